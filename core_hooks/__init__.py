@@ -1,0 +1,38 @@
+"""megaplug's host. The names in `__all__` are the public API; everything else may change."""
+
+from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.hooks import hookimpl
+from core_hooks.api.lazy import lazy
+from core_hooks.api.machine import Hardware, Machine
+from core_hooks.api.records import (
+    AttentionBackend,
+    Command,
+    DatasetSource,
+    Dispatcher,
+    ModelProvider,
+    Platform,
+    PreparedData,
+    Recipe,
+)
+from core_hooks.api.seams import Seam, require_seams
+from core_hooks.version import __version__
+
+__all__ = [
+    "AttentionBackend",
+    "Command",
+    "DatasetSource",
+    "Dispatcher",
+    "Hardware",
+    "Machine",
+    "MegaplugError",
+    "ModelProvider",
+    "Platform",
+    "PreparedData",
+    "Recipe",
+    "Seam",
+    "__version__",
+    "hookimpl",
+    "lazy",
+    "require_seams",
+    "suggest",
+]

@@ -1,0 +1,28 @@
+"""The one error that users see without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MegaplugError(Exception):
+    """A mistake that the user can fix. The message names the cause and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean a or b?" for the names nearest to `word`, or "" if none is near."""
+    names = sorted(set(known))
+    close = difflib.get_close_matches(word, names, n=3, cutoff=0.7)
+    if close:
+        scores = [difflib.SequenceMatcher(None, word, name).ratio() for name in close]
+        close = [name for name, score in zip(close, scores, strict=True) if score > scores[0] - 0.05]
+    else:
+        close = [name for name in names if word and word.lower() in name.lower()][:3]
+    return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def one_line(error: BaseException) -> str:
+    """Describe any exception for a terminal: ours by its message, others with their type."""
+    if isinstance(error, MegaplugError):
+        return str(error)
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

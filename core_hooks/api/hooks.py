@@ -1,0 +1,62 @@
+"""The hooks. Each takes no arguments, and returns or yields records."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from core_hooks.api.records import (
+    AttentionBackend,
+    Command,
+    DatasetSource,
+    Dispatcher,
+    ModelProvider,
+    Platform,
+    Recipe,
+)
+
+PROJECT = "megaplug"
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+@hookspec
+def megaplug_model_providers() -> Iterable[ModelProvider]:
+    """Architectures."""
+    return ()
+
+
+@hookspec
+def megaplug_attention_backends() -> Iterable[AttentionBackend]:
+    """Softmax, GDN and Mamba kernels."""
+    return ()
+
+
+@hookspec
+def megaplug_dispatchers() -> Iterable[Dispatcher]:
+    """MoE token dispatchers."""
+    return ()
+
+
+@hookspec
+def megaplug_dataset_sources() -> Iterable[DatasetSource]:
+    """Kinds of training data."""
+    return ()
+
+
+@hookspec
+def megaplug_recipes() -> Iterable[Recipe]:
+    """Training configurations."""
+    return ()
+
+
+@hookspec
+def megaplug_platforms() -> Iterable[Platform]:
+    """Places where Megatron can run."""
+    return ()
+
+
+@hookspec
+def megaplug_commands() -> Iterable[Command]:
+    """Verbs of the `megaplug` command."""
+    return ()

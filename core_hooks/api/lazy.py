@@ -1,0 +1,18 @@
+"""Name a function without importing its module, so that listing plugins stays instant."""
+
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def lazy(target: str, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    """Return a function that imports `"package.module:function"` when called, and calls it.
+
+    Further arguments are bound as by `functools.partial`.
+    """
+    return partial(_call, target, *args, **kwargs)
+
+
+def _call(target: str, /, *args: Any, **kwargs: Any) -> Any:
+    return pkgutil.resolve_name(target)(*args, **kwargs)

@@ -1,0 +1,75 @@
+"""What a component is judged against: this machine, or hardware that is only described."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from core_hooks.api.errors import MegaplugError, suggest
+
+# Compute capability and usable memory in GiB.
+_GPUS = {
+    "a100": ((8, 0), 79.2),
+    "h100": ((9, 0), 79.2),
+    "h20": ((9, 0), 95.0),
+    "h200": ((9, 0), 139.8),
+    "b200": ((10, 0), 178.3),
+    "gb200": ((10, 0), 184.0),
+    "b300": ((10, 3), 267.7),
+    "gb300": ((10, 3), 276.5),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`count` devices of one kind. `name` is "cpu" or a GPU's short name, such as "h100"."""
+
+    name: str
+    count: int = 1
+    capability: tuple[int, int] | None = None
+    memory_gib: float | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read "h100:8", "gb200" or "cpu"."""
+        name, _, count = text.strip().lower().partition(":")
+        if name != "cpu" and name not in _GPUS:
+            raise MegaplugError(
+                f"Unknown hardware {name!r}.{suggest(name, _GPUS)} Known: cpu, {', '.join(_GPUS)}."
+            )
+        if count and not (count.isdecimal() and int(count) > 0):
+            raise MegaplugError(f"{text!r} needs a positive number of devices after the colon, as in h100:8.")
+        return cls(name, int(count or 1), *_GPUS.get(name, (None, None)))
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.count}"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Hardware and the packages beside it.
+
+    `version` takes a distribution's name, or "cudnn", and gives None for what is not installed.
+    """
+
+    hardware: Hardware
+    version: Callable[[str], Version | None]
+
+    @classmethod
+    def described(cls, hardware: Hardware) -> Self:
+        """That hardware with the newest release of every package."""
+        return cls(hardware, lambda name: Version("9999"))
+
+    def has(self, name: str, versions: str = "") -> bool:
+        """Whether `name` is installed, in a version such as ">=3.4,<3.7.1" if one is given.
+
+        NVIDIA's containers ship builds like 3.4.0a0+git1; these count as their release.
+        """
+        found = self.version(name)
+        return found is not None and found.base_version in SpecifierSet(versions)

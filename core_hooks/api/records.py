@@ -1,0 +1,170 @@
+"""The frozen, named records that hooks declare.
+
+A record holds no torch or Megatron object: its functions, usually made with `lazy`, import those
+when a run selects it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from core_hooks.api.machine import Machine
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
+type Config = Any
+"""Bridge's `ConfigContainer`."""
+
+type Module = Any
+"""A `torch.nn.Module`."""
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    name: str
+    summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(Record):
+    """What attention backends and dispatchers share."""
+
+    unavailable: Callable[[Machine, Config], str | None] = _nothing
+    """Why it cannot run this config on this machine, with the remedy; None if it can."""
+
+    configure: Callable[[Config], None] = _nothing
+    """Set the config fields that it needs. Runs after the user's overrides."""
+
+    install: Callable[[Module], None] = _nothing
+    """Put it into a built model chunk. Must not add, remove or rename parameters."""
+
+    kernels: Callable[[Module], Iterable[str]] | None = None
+    """After the first step: the kernels that this model chunk really ran, for the manifest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackend(Backend):
+    """A token mixer's kernels, chosen with `attention.KIND=NAME`."""
+
+    kind: Literal["softmax", "gdn", "mamba"]
+
+    packed: bool = True
+    """Whether it keeps the samples of a packed (THD) row apart."""
+
+    context_parallel: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dispatcher(Backend):
+    """A way to move tokens to their experts, chosen with `dispatcher=NAME`."""
+
+    factory: Callable[..., Any] | None = None
+    """Builds each MoE layer's dispatcher, called as Core's `MoETokenDispatcher` classes are:
+    `factory(num_local_experts, local_expert_indices, config=..., pg_collection=...)`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelProvider(Record):
+    """An architecture, chosen with `model=NAME`."""
+
+    build: Callable[[str | None], Any]
+    """Return Bridge's model config: offline for None, else for the Hugging Face folder at that path."""
+
+    attention: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"softmax": ("fused", "flash")})
+    """For each kind of attention in the model, the backends that `auto` tries, best first."""
+
+    dispatchers: Sequence[str] = ("alltoall",)
+    """The dispatchers that `auto` tries, best first, when the model has experts."""
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """What a dataset source found on disk."""
+
+    fingerprint: Mapping[str, Any]
+    """JSON values that decide which row stands at which index. A resume is refused if one differs,
+    and the message quotes its key, so name the keys for people."""
+
+    report: Sequence[str] = ()
+    """Lines to show when the run starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetSource(Record):
+    """A kind of training data, chosen with `dataset=NAME`."""
+
+    config: Callable[[], Any]
+    """Return the default `config.dataset`: one of Bridge's dataset configs, or a `DatasetProvider`
+    dataclass, whose `build_datasets` makes the datasets."""
+
+    configure: Callable[[Config], None] = _nothing
+    """Check the fields and derive the ones that follow from the rest of the config. Reads no file."""
+
+    prepare: Callable[[Config], PreparedData]
+    """Check the files against the resolved config, and fill caches. Runs before the ranks start and
+    again in every rank, in several processes at once."""
+
+    alternatives: Sequence[str] = ()
+    """Fields that each name the training data. When the user sets one, the recipe's are cleared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Record):
+    """A whole training configuration."""
+
+    build: Callable[[Config], Config | None]
+    """Edit the config that it is given, or return another. That config holds Bridge's defaults for
+    `task`, the model and the dataset."""
+
+    task: Literal["pretrain", "sft", "peft"] = "sft"
+    model: str | None = None
+    dataset: str | None = None
+    aliases: Sequence[str] = ()
+    tier: Literal["library", "benchmark"] = "library"
+
+    hardware: str = "cpu"
+    """What it was written for, such as "h100:8"."""
+
+    components: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    """By slot ("attention.gdn", "dispatcher", "platform"): one name, or candidates for `auto`."""
+
+    notice: str = ""
+    """Shown whenever the recipe is used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform(Record):
+    """Where Megatron runs, chosen with `platform=NAME`."""
+
+    device: Literal["cuda", "cpu"]
+    """"cuda" ranks are started by torchrun. "cpu" ranks are forked after one import."""
+
+    unavailable: Callable[[Machine], str | None] = _nothing
+
+    activate: Callable[[], None] = _nothing
+    """Make Bridge importable and runnable. Runs once in a worker process, before any Megatron import."""
+
+    adapt: Callable[[Config], None] = _nothing
+    """Edit the config to run here, or raise `MegaplugError`. The host reports every field it changes."""
+
+    candidates: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By slot, further names for `auto` to try after the model's or the recipe's."""
+
+    notes: Sequence[str] = ()
+    """What it replaces beyond config fields, shown when a run starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Record):
+    """A verb of the `megaplug` command."""
+
+    configure: Callable[["ArgumentParser"], None]
+    """Add the arguments. Called only when the verb is used."""
+
+    run: Callable[["Namespace"], int | None]
+    """Do the work, and return the exit status."""
