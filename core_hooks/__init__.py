@@ -1,5 +1,6 @@
 """megaplug's host. The names in `__all__` are the public API; everything else may change."""
 
+from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.hooks import hookimpl
 from core_hooks.api.lazy import lazy
@@ -32,6 +33,7 @@ __all__ = [
     "Seam",
     "__version__",
     "hookimpl",
+    "is_packed",
     "lazy",
     "require_seams",
     "suggest",

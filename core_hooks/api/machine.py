@@ -36,9 +36,7 @@ class Hardware:
         """Read "h100:8", "gb200" or "cpu"."""
         name, _, count = text.strip().lower().partition(":")
         if name != "cpu" and name not in _GPUS:
-            raise MegaplugError(
-                f"Unknown hardware {name!r}.{suggest(name, _GPUS)} Known: cpu, {', '.join(_GPUS)}."
-            )
+            raise MegaplugError(f"Unknown hardware {name!r}.{suggest(name, _GPUS)} Known: cpu, {', '.join(_GPUS)}.")
         if count and not (count.isdecimal() and int(count) > 0):
             raise MegaplugError(f"{text!r} needs a positive number of devices after the colon, as in h100:8.")
         return cls(name, int(count or 1), *_GPUS.get(name, (None, None)))

@@ -1,0 +1,1 @@
+"""Qwen3.5 for megaplug. Its public interface is the names that `plugin.py` declares."""

@@ -1,0 +1,46 @@
+# Needs only some python3 with venv. uv, kept in .tools, finds or fetches Python 3.12 for .venv.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: install demo test lint pins
+
+install: .venv/.installed
+
+demo: install
+	rm -rf runs/demo
+	$(BIN)/megaplug run qwen35_tiny_sft_thd_config --out runs/demo
+
+test: .venv/.test-tools lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy core_hooks plugins/*/src
+
+pins: $(UV)
+	cd core_hooks/stack && compile="$(abspath $(UV)) pip compile -q --python-version 3.12 --no-annotate --no-header" && \
+	$$compile training.in -o training.txt && \
+	$$compile gpu.in -c training.txt | grep -vxFf training.txt > gpu.txt
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install -q "uv>=0.13,<0.14"
+
+# pyenv's versions are not on PATH unless they are selected.
+$(BIN)/python: | $(UV)
+	$(UV) venv -q --python "$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)" .venv
+
+.venv/.installed: $(PROJECTS:=/pyproject.toml) $(wildcard core_hooks/stack/*.txt) | $(BIN)/python $(UV)
+	$(UV) pip install -q --python .venv -c core_hooks/stack/training.txt -e ".[setup]" $(addprefix -e ,$(filter-out .,$(PROJECTS)))
+	$(BIN)/megaplug setup
+	touch $@
+
+# trl is there for its copies of real chat templates.
+.venv/.test-tools: requirements-test.txt .venv/.installed
+	$(UV) pip install -q --python .venv -c core_hooks/stack/training.txt -r requirements-test.txt
+	$(UV) pip install -q --python .venv --no-deps trl==1.20.0
+	touch $@

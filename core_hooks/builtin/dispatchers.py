@@ -1,0 +1,61 @@
+"""Core's five MoE token dispatchers."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from core_hooks import Dispatcher, Machine
+from core_hooks.builtin.cuda import why_not_cuda
+
+
+def dispatchers() -> Iterator[Dispatcher]:
+    yield Dispatcher(name="alltoall", summary="All-to-all; runs anywhere", configure=partial(_plain, "alltoall"))
+    yield Dispatcher(
+        name="allgather",
+        summary="Every rank gathers all tokens; for small expert groups",
+        configure=partial(_plain, "allgather"),
+    )
+    for name, summary, unavailable in [
+        ("deepep", "DeepEP; not on GB200", _why_not_deepep),
+        ("hybridep", "HybridEP, for NVLink domains", _why_not_hybridep),
+        ("ncclep", "NCCL EP, on Hopper and Blackwell", _why_not_ncclep),
+    ]:
+        yield Dispatcher(name=name, summary=summary, unavailable=unavailable, configure=partial(_flex, name))
+
+
+def _plain(name: str, config: Any) -> None:
+    config.model.moe_token_dispatcher_type = name
+    config.model.moe_flex_dispatcher_backend = None
+
+
+def _flex(name: str, config: Any) -> None:
+    config.model.moe_token_dispatcher_type = "flex"
+    config.model.moe_flex_dispatcher_backend = name
+    config.model.moe_shared_expert_overlap = False
+
+
+def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], package: str) -> str | None:
+    model, capability = config.model, machine.hardware.capability
+    if reason := why_not_cuda(machine):
+        return f"{reason}; use dispatcher=alltoall"
+    if capability is None or capability[0] not in generations:
+        return f"it does not run on {machine.hardware.name}; use dispatcher=alltoall"
+    if model.expert_model_parallel_size * (model.expert_tensor_parallel_size or 1) == 1:
+        return "all experts are on one rank, so there is nothing to send; use dispatcher=alltoall"
+    if not machine.has(package):
+        return f"{package} is not installed; use NVIDIA's container, or dispatcher=alltoall"
+    return None
+
+
+def _why_not_deepep(machine: Machine, config: Any) -> str | None:
+    if machine.hardware.name.startswith("gb"):
+        return f"it does not run on {machine.hardware.name}; use dispatcher=hybridep or dispatcher=alltoall"
+    return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
+
+
+def _why_not_hybridep(machine: Machine, config: Any) -> str | None:
+    return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
+
+
+def _why_not_ncclep(machine: Machine, config: Any) -> str | None:
+    return _why_not_flex(machine, config, (9, 10), "transformer-engine")

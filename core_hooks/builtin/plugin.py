@@ -1,0 +1,55 @@
+"""What Megatron already has, declared through the same hooks as any plugin."""
+
+from collections.abc import Iterator
+
+from core_hooks import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Platform, hookimpl, lazy
+from core_hooks.builtin import dispatchers, softmax
+from core_hooks.builtin.cuda import why_not_cuda
+
+
+@hookimpl
+def megaplug_attention_backends() -> Iterator[AttentionBackend]:
+    yield from softmax.backends()
+
+
+@hookimpl
+def megaplug_dispatchers() -> Iterator[Dispatcher]:
+    yield from dispatchers.dispatchers()
+
+
+@hookimpl
+def megaplug_model_providers() -> Iterator[ModelProvider]:
+    yield ModelProvider(
+        name="huggingface",
+        summary="Any Hugging Face model that Bridge supports; set hf_model=FOLDER_OR_NAME",
+        build=lazy("core_hooks.builtin.huggingface:model_config"),
+    )
+
+
+@hookimpl
+def megaplug_dataset_sources() -> Iterator[DatasetSource]:
+    yield DatasetSource(
+        name="indexed",
+        summary="Megatron's .bin and .idx files; set dataset.data_path",
+        config=lazy("core_hooks.builtin.datasets:pretraining_config"),
+        prepare=lazy("core_hooks.builtin.datasets:prepare_indexed"),
+        alternatives=("data_path", "blend", "blend_per_split"),
+    )
+    yield DatasetSource(
+        name="mock",
+        summary="Generated tokens, for measuring speed",
+        config=lazy("core_hooks.builtin.datasets:pretraining_config"),
+        configure=lazy("core_hooks.builtin.datasets:refuse_files"),
+        prepare=lazy("core_hooks.builtin.datasets:prepare_mock"),
+    )
+
+
+@hookimpl
+def megaplug_platforms() -> Iterator[Platform]:
+    yield Platform(
+        name="cuda",
+        summary="NVIDIA GPUs with Transformer Engine",
+        device="cuda",
+        unavailable=why_not_cuda,
+        activate=lazy("core_hooks.upstream:supply_missing_apex"),
+    )

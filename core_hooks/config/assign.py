@@ -1,0 +1,87 @@
+"""Put the user's overrides into the config, and see that they stay there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.config.coerce import MismatchError, coerce_field
+from core_hooks.config.overrides import Override
+from core_hooks.config.tree import declared, is_section, no_such_field, plain, read
+from core_hooks.plan import SELECTORS
+
+
+class Assigned:
+    """The overrides that were applied to a config, with the values they gave."""
+
+    def __init__(self, config: Any, overrides: Sequence[Override]) -> None:
+        self._config = config
+        self._wanted: dict[str, tuple[Override, Any]] = {}
+        # A whole section goes in before the fields inside it.
+        for override in sorted(overrides, key=lambda override: override.key.count(".")):
+            _assign(config, override)
+            refreshed = [earlier for earlier, _ in self._wanted.values() if override.key.startswith(f"{earlier.key}.")]
+            for each in [*refreshed, override]:
+                self._wanted[each.key] = each, plain(read(config, each.key))
+            self.require_held(str(override))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._wanted
+
+    def lost(self) -> list[Override]:
+        return [
+            override for override, value in self._wanted.values() if plain(read(self._config, override.key)) != value
+        ]
+
+    def require_held(self, winner: str, remedy: str = "") -> None:
+        """Refuse any override that the stage just run, called `winner`, has undone."""
+        for override in self.lost():
+            raise self.refusal(override, winner, remedy)
+
+    def refusal(self, override: Override, winner: str, remedy: str = "") -> MegaplugError:
+        final = plain(read(self._config, override.key))
+        outcome = "replaces it" if isinstance(final, dict) else f"sets it to {final}"
+        return MegaplugError(f"{override} would not hold: {winner} {outcome}. {remedy or 'Change that, or drop this.'}")
+
+
+def _assign(config: Any, override: Override) -> None:
+    *path, name = override.key.replace("model.transformer.", "model.").split(".")
+    section = config
+    for depth, part in enumerate(path):
+        if isinstance(section, dict):
+            section = section.setdefault(part, {})
+            continue
+        if part not in declared(section):
+            raise MegaplugError(no_such_field(config, override.key, SELECTORS))
+        if getattr(section, part) is None:
+            setattr(section, part, _empty(section, part, ".".join(path[: depth + 1]), override))
+        section = getattr(section, part)
+        if not (is_section(section) or isinstance(section, dict)):
+            raise MegaplugError(
+                f"Cannot set {override.key}: {'.'.join(path[: depth + 1])} has no fields. Set it whole."
+            )
+    value = override.parsed()
+    if isinstance(section, dict):
+        section[name] = value
+    elif name not in declared(section):
+        raise MegaplugError(no_such_field(config, override.key, SELECTORS))
+    elif override.key == "mixed_precision" and isinstance(value, str):
+        config.mixed_precision = upstream.named_precision(value)
+    else:
+        try:
+            setattr(section, name, coerce_field(*declared(section)[name], value))
+        except MismatchError as mismatch:
+            expected = str(mismatch)
+            raise MegaplugError(
+                f"{override} is wrong: the field takes {expected}{'.' * ('?' not in expected)}"
+            ) from None
+
+
+def _empty(section: Any, name: str, key: str, override: Override) -> dict[str, Any]:
+    try:
+        value = coerce_field(*declared(section)[name], {})
+    except MismatchError:
+        value = None
+    if not isinstance(value, dict):
+        raise MegaplugError(f"Cannot set {override.key}: this recipe has no {key}. Start from a recipe that has one.")
+    return value

@@ -1,0 +1,146 @@
+"""Choose the platform, the attention backends and the dispatcher."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from core_hooks.api.config import is_packed
+from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import AttentionBackend, Backend, Dispatcher, ModelProvider, Platform, Record
+from core_hooks.plan import SLOTS, Plan
+from core_hooks.registry.catalog import Entry
+
+type Wish = str | Sequence[str]
+"""One name, which must work, or candidates for `auto`."""
+
+
+@dataclass(frozen=True)
+class Choice[R: Record]:
+    entry: Entry[R]
+    reason: str
+
+    @property
+    def record(self) -> R:
+        return self.entry.record
+
+    def describe(self) -> dict[str, Any]:
+        plugin = self.entry.plugin
+        return {
+            "name": self.record.name,
+            "plugin": plugin.name,
+            "distribution": plugin.distribution,
+            "version": plugin.version,
+            "reason": self.reason,
+        }
+
+
+def choose_platform(plan: Plan, machine: Machine) -> Choice[Platform]:
+    # Never the CPU beside a GPU: a broken GPU stack is an error, not a slow run.
+    default = ("cuda",) if machine.hardware.is_gpu else ("cuda", "cpu")
+    return _choose(
+        plan,
+        "platform",
+        plan.recipe.record.components.get("platform", default),
+        default,
+        lambda name: plan.catalog.find(Platform, name, "platform"),
+        lambda platform: platform.unavailable(machine),
+    )
+
+
+def choose_backends(
+    plan: Plan, config: Any, machine: Machine, provider: ModelProvider | None, platform: Platform
+) -> dict[str, Choice[Backend]]:
+    """A backend for every slot that the model has."""
+    recipe = plan.recipe.record
+    for slot in recipe.components:
+        if slot not in (*SLOTS, "platform"):
+            raise MegaplugError(
+                f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, SLOTS)}"
+            )
+    wishes = _provider_wishes(config, provider) if provider else _config_wishes(config)
+    choices = {}
+    for slot in SLOTS:
+        if slot not in wishes:
+            if name := plan.selected(slot):
+                raise MegaplugError(f"{slot}={name} would have no effect: this model has no such layers. Drop it.")
+            continue
+        wish = recipe.components.get(slot, wishes[slot])
+        wish = wishes[slot] if wish == "auto" else wish
+        lists = (each for each in (wish, wishes[slot]) if not isinstance(each, str))
+        candidates = [*next(lists, _STOCK_CANDIDATES.get(slot, ())), *platform.candidates.get(slot, ())]
+        choices[slot] = _choose_backend(plan, slot, wish, list(dict.fromkeys(candidates)), config, machine)
+    return choices
+
+
+_STOCK_CANDIDATES = {"attention.softmax": ("te_auto", "flash"), "dispatcher": ("alltoall",)}
+
+
+def _provider_wishes(config: Any, provider: ModelProvider) -> dict[str, Wish]:
+    wishes: dict[str, Wish] = {f"attention.{kind}": names for kind, names in provider.attention.items()}
+    if config.model.num_moe_experts:
+        wishes["dispatcher"] = provider.dispatchers
+    return wishes
+
+
+def _config_wishes(config: Any) -> dict[str, Wish]:
+    """For a recipe that brings its own model config, as Bridge's do: what that config asks for."""
+    model = config.model
+    attention = getattr(model, "attention_backend", None)
+    attention = getattr(attention, "name", attention) or "auto"
+    wishes: dict[str, Wish] = {}
+    if attention != "local":
+        wishes["attention.softmax"] = _STOCK_CANDIDATES["attention.softmax"] if attention == "auto" else attention
+    if getattr(model, "num_moe_experts", None):
+        kind = model.moe_token_dispatcher_type
+        wishes["dispatcher"] = model.moe_flex_dispatcher_backend if kind == "flex" else kind
+    return wishes
+
+
+def _choose_backend(
+    plan: Plan, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine
+) -> Choice[Backend]:
+    kind = slot.partition(".")[2]
+
+    def find(name: str) -> Entry[Any]:
+        if kind:
+            return plan.catalog.find(AttentionBackend, name, f"{kind} attention backend", kind)
+        return plan.catalog.find(Dispatcher, name, "dispatcher")
+
+    def why_not(backend: Backend) -> str | None:
+        if isinstance(backend, AttentionBackend):
+            if is_packed(config) and not backend.packed:
+                return "it does not keep packed samples apart; choose another, or train padded"
+            if config.model.context_parallel_size > 1 and not backend.context_parallel:
+                return "it does not support context parallelism; choose another, or set model.context_parallel_size=1"
+        return backend.unavailable(machine, config)
+
+    return _choose(plan, slot, wish, candidates, find, why_not)
+
+
+def _choose[R: Record](
+    plan: Plan,
+    slot: str,
+    wish: Wish,
+    candidates: Sequence[str],
+    find: Callable[[str], Entry[R]],
+    why_not: Callable[[R], str | None],
+) -> Choice[R]:
+    named = plan.selected(slot)
+    if (name := named or wish) != "auto" and isinstance(name, str):
+        entry, who = find(name), "named by the user" if named else "named by the recipe"
+        if reason := why_not(entry.record):
+            hint = "" if named else f" Or let megaplug choose, with {slot}=auto."
+            raise MegaplugError(f"{slot}={name}, {who}, cannot run: {reason}.{hint}")
+        return Choice(entry, who)
+    passed_over = []
+    for name in wish if slot == "platform" and not isinstance(wish, str) else candidates:
+        try:
+            entry = find(name)
+        except MegaplugError as error:
+            passed_over.append(f"{name}: {error}")
+            continue
+        if (reason := why_not(entry.record)) is None:
+            return Choice(entry, "; ".join(["auto", *(f"not {each}" for each in passed_over)]))
+        passed_over.append(f"{name}: {reason}")
+    raise MegaplugError("\n  ".join([f"No candidate for {slot} can run here:", *passed_over]))

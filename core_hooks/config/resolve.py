@@ -1,0 +1,54 @@
+"""Let Bridge resolve a draft, and refuse every override that does not survive it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.config.draft import Draft
+from core_hooks.config.tree import read
+from core_hooks.config.winners import find_winner
+
+
+def resolve(draft: Draft, redraft: Callable[[], Draft], world_size: int) -> None:
+    """Resolve `draft.config` in place. `redraft` builds it anew, to find out why an override was lost."""
+    os.environ["WORLD_SIZE"] = str(world_size)
+    _refuse_dead_overrides(draft)
+    try:
+        upstream.resolve(draft.config)
+    except (AssertionError, ValueError, NotImplementedError) as error:
+        raise MegaplugError(f"Bridge refuses this config: {upstream.explain(error)}") from error
+    for override in draft.assigned.lost():
+        raise draft.assigned.refusal(override, find_winner(redraft().config, override.key, upstream.resolve))
+
+
+def _refuse_dead_overrides(draft: Draft) -> None:
+    """These stay in the config, but Bridge acts on another setting."""
+    config, assigned = draft.config, draft.assigned
+    decay = config.optimizer.weight_decay
+    schedule = (config.scheduler.start_weight_decay, config.scheduler.end_weight_decay)
+    if "optimizer.weight_decay" in assigned and schedule != (decay, decay):
+        raise MegaplugError(
+            f"optimizer.weight_decay={decay} would not hold: scheduler.start_weight_decay and "
+            f"scheduler.end_weight_decay {schedule} overwrite it at every step. Set those two."
+        )
+    if "model.vocab_size" in assigned and config.tokenizer.use_tokenizer_vocab_size:
+        raise MegaplugError(
+            f"model.vocab_size={config.model.vocab_size} would not hold: tokenizer.use_tokenizer_vocab_size "
+            "takes the size from the tokenizer. Set that to false."
+        )
+    lengths = [read(config, key) for key in ("model.seq_length", "dataset.seq_length")]
+    if "model.seq_length" in assigned and "dataset.seq_length" in assigned and lengths[0] != lengths[1]:
+        raise MegaplugError(f"model.seq_length and dataset.seq_length differ: {lengths}. Set one; the other follows.")
+    _refuse_shadowed_variables(config, assigned)
+
+
+def _refuse_shadowed_variables(config: Any, assigned: Any) -> None:
+    for name, value in config.env_vars.items():
+        given = "env_vars" in assigned or f"env_vars.{name}" in assigned
+        if given and os.environ.get(name, str(value)) != str(value):
+            raise MegaplugError(
+                f"env_vars.{name}={value} would not hold: the environment has {name}={os.environ[name]}, "
+                "which Bridge keeps. Unset it."
+            )

@@ -1,0 +1,97 @@
+"""Bridge's config as a tree of the names that users type."""
+
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields, is_dataclass
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError, suggest
+
+# Functions and run-time handles: neither settings nor JSON.
+_HIDDEN = {"pre_wrap_hooks", "post_wrap_hooks", "transformer"}
+
+
+def is_section(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
+
+
+def declared(section: Any) -> dict[str, tuple[Any, Field[Any]]]:
+    """A section's fields and their owners. A model config also answers for its nested `transformer`."""
+    owners = [inner, section] if is_section(inner := vars(section).get("transformer")) else [section]
+    return {
+        field.name: (owner, field)
+        for owner in owners
+        for field in fields(owner)
+        if not field.name.startswith("_") and field.name not in _HIDDEN
+    }
+
+
+def read(config: Any, key: str) -> Any:
+    for name in key.split("."):
+        config = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+    return config
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types, the same in every process."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if is_section(value):
+        return {name: plain(getattr(owner, name, None)) for name, (owner, _) in declared(value).items()}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if hasattr(value, "input_data"):  # a pipeline layout, which Core parses in place
+        return plain(value.input_data)
+    if hasattr(value, "func") and hasattr(value, "keywords"):
+        return plain(value.func)
+    if hasattr(value, "__qualname__"):
+        return getattr(value, "__name__", value.__qualname__)
+    text = str(value)
+    return type(value).__name__ if " at 0x" in text else text.removeprefix("torch.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) and value else {prefix + name: value}
+    return flat
+
+
+def no_such_field(config: Any, key: str, extra: tuple[str, ...] = ()) -> str:
+    """Say that `key` is unknown, and suggest fields of its section, or else its name in another section."""
+    known = [*plain(config), *flatten(plain(config)), *extra]
+    section, _, name = key.rpartition(".")
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    if elsewhere:
+        hint = f" Did you mean {' or '.join(dict.fromkeys(elsewhere[:3]))}?"
+    elif (hint := suggest(name, siblings)) and section:
+        hint = hint.replace("mean ", f"mean {section}.").replace(" or ", f" or {section}.")
+    return f"{key} is not a field.{hint or suggest(key, known) or ' `megaplug show` lists them all.'}"
+
+
+def stray_attributes(section: Any, prefix: str = "") -> Iterator[str]:
+    """Attributes that were assigned but are no field: dataclasses take any name, and Bridge never reads it."""
+    names = {field.name for field in fields(section)}
+    for name, value in vars(section).items():
+        if name.startswith("_"):
+            continue
+        if name not in names and not hasattr(type(section), name):
+            yield prefix + name
+        elif is_section(value):
+            yield from stray_attributes(value, prefix if name == "transformer" else f"{prefix}{name}.")
+
+
+def refuse_strays(config: Any, culprit: str, allowed: frozenset[str] = frozenset()) -> None:
+    if strays := [key for key in stray_attributes(config) if key not in allowed]:
+        raise MegaplugError("\n".join(f"{culprit} sets {key}, but {no_such_field(config, key)}" for key in strays))

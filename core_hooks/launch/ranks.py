@@ -1,0 +1,49 @@
+"""Recognise ranks that torchrun or srun started."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from core_hooks.api.errors import MegaplugError
+
+
+def outside_rank(environment: Mapping[str, str] = os.environ) -> dict[str, str] | None:
+    """This process's torch.distributed variables if it is already a rank, else None."""
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        variables = {"LOCAL_RANK": "0", "GROUP_RANK": "0", **environment}
+        if environment["WORLD_SIZE"] == "1":
+            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **variables}
+        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in variables]:
+            raise MegaplugError(f"RANK is set but {' and '.join(missing)} is not. Start with torchrun, or unset RANK.")
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+        return {name: variables[name] for name in names}
+    # sbatch sets SLURM_PROCID and SLURM_NTASKS in the batch script too, but no step. A step of one
+    # task, such as `srun --pty bash`, is a place to launch from.
+    tasks = environment.get("SLURM_STEP_NUM_TASKS") or (
+        environment.get("SLURM_NTASKS") if {"SLURM_STEP_ID", "SLURM_LOCALID"} <= environment.keys() else None
+    )
+    if "SLURM_PROCID" not in environment or tasks in (None, "1"):
+        return None
+    nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_NODELIST", "127.0.0.1")
+    job = int(environment.get("SLURM_JOB_ID", "0")) + int(environment.get("SLURM_STEP_ID", "0"))
+    return {
+        "RANK": environment["SLURM_PROCID"],
+        "WORLD_SIZE": str(tasks),
+        "LOCAL_RANK": environment.get("SLURM_LOCALID", "0"),
+        "GROUP_RANK": environment.get("SLURM_NODEID", "0"),
+        "MASTER_ADDR": environment.get("MASTER_ADDR") or first_host(nodes),
+        "MASTER_PORT": environment.get("MASTER_PORT") or str(15000 + job % 10000),
+    }
+
+
+def first_host(nodes: str) -> str:
+    """The first host of a Slurm list: "gpu[03-05,09]-ib,login" gives "gpu03-ib"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def free_port() -> int:
+    import socket
+
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])

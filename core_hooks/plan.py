@@ -1,0 +1,91 @@
+"""What a command asks for, settled as far as it can be without importing Megatron."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.records import Recipe
+from core_hooks.config.overrides import Override, read_overrides
+from core_hooks.registry.catalog import Catalog, Entry
+from core_hooks.registry.discovery import discover
+
+SLOTS = ("attention.softmax", "attention.gdn", "attention.mamba", "dispatcher")
+SELECTORS = (*SLOTS, "model", "dataset", "platform", "hf_model")
+"""Keys that choose a component rather than set one of Bridge's fields."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Travels to worker processes as JSON. Each loads the plugins again and so gets the same records."""
+
+    recipe_name: str
+    overrides: Sequence[Override]
+    notices: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    plugin_files: Sequence[str] = ()
+    out: str | None = None
+    nproc: int | None = None
+
+    @classmethod
+    def create(
+        cls,
+        recipe: str,
+        overrides: Sequence[str],
+        *,
+        config: str | Path | None,
+        disable: Sequence[str],
+        plugins: Sequence[str | Path],
+        out: str | Path | None = None,
+        nproc: int | None = None,
+    ) -> Self:
+        """Make a plan whose recipe exists."""
+        if nproc is not None and nproc < 1:
+            raise MegaplugError(f"--nproc must be at least 1, not {nproc}.")
+        read, notices = read_overrides(overrides, [config] if config else [])
+        folder = None if out is None else str(Path(out).expanduser().absolute())
+        plan = cls(recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc)
+        plan.catalog.find_recipe(recipe)
+        return plan
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(discover(self.disable, self.plugin_files))
+
+    @cached_property
+    def recipe(self) -> Entry[Recipe]:
+        return self.catalog.find_recipe(self.recipe_name)[0]
+
+    def identity(self) -> dict[str, str]:
+        recipe = self.recipe.record
+        return {"recipe": recipe.name, "plugin": self.recipe.plugin.name, "tier": recipe.tier, "task": recipe.task}
+
+    def all_notices(self) -> list[str]:
+        broken = [
+            f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in self.catalog.plugins if plugin.error
+        ]
+        return [*broken, *self.catalog.find_recipe(self.recipe_name)[1], *self.notices]
+
+    @property
+    def field_overrides(self) -> list[Override]:
+        return [override for override in self.overrides if override.key not in SELECTORS]
+
+    def selected(self, selector: str) -> str | None:
+        """The name that the user gave for one of `SELECTORS`."""
+        for override in self.overrides:
+            if override.key == selector:
+                if not isinstance(override.value, str) or not override.value:
+                    raise MegaplugError(f"{override} is wrong: {selector} takes a name.")
+                return override.value.strip("'\"")
+        return None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        values = json.loads(text)
+        return cls(**values | {"overrides": [Override(**override) for override in values["overrides"]]})

@@ -1,0 +1,65 @@
+"""`megaplug list`: the records as JSON values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api import records
+from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.registry.catalog import Catalog
+from core_hooks.registry.discovery import discover
+
+CATEGORIES: dict[str, type[records.Record]] = {
+    "recipes": records.Recipe,
+    "models": records.ModelProvider,
+    "attention": records.AttentionBackend,
+    "dispatchers": records.Dispatcher,
+    "datasets": records.DatasetSource,
+    "platforms": records.Platform,
+}
+_DETAILS = ("kind", "aliases", "tier", "task", "hardware", "model", "packed", "context_parallel", "summary")
+
+
+def list_entries(
+    category: str | None = None, *, disable: Sequence[str] = (), plugins: Sequence[str | Path] = ()
+) -> list[dict[str, Any]]:
+    """Everything in one of `CATEGORIES` or in "plugins"; by default, in all of them."""
+    return describe_entries(Catalog(discover(disable, [str(file) for file in plugins])), category)
+
+
+def describe_entries(catalog: Catalog, category: str | None) -> list[dict[str, Any]]:
+    known = [*CATEGORIES, "plugins"]
+    if category is None:
+        return [row for each in known for row in describe_entries(catalog, each)]
+    if category not in known:
+        raise MegaplugError(f"Cannot list {category!r}.{suggest(category, known)} Choose from {', '.join(known)}.")
+    if category == "plugins":
+        return describe_plugins(catalog)
+    return [
+        {
+            "name": entry.record.name,
+            "plugin": entry.plugin.name,
+            "category": category,
+            **{name: _plain(getattr(entry.record, name)) for name in _DETAILS if hasattr(entry.record, name)},
+        }
+        for entry in catalog.entries(CATEGORIES[category])
+    ]
+
+
+def describe_plugins(catalog: Catalog) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": plugin.name,
+            "plugin": plugin.name,
+            "category": "plugins",
+            "distribution": plugin.distribution,
+            "version": plugin.version,
+            "disabled": plugin.disabled,
+            "error": plugin.error,
+        }
+        for plugin in catalog.plugins
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,125 @@
+"""The callback that writes the run folder and draws the progress bar."""
+
+import time
+from typing import Any, TextIO
+
+import torch
+from megatron.bridge.training.callbacks import Callback
+from megatron.core.utils import unwrap_model
+
+from core_hooks import upstream
+from core_hooks.runs.folder import saved_step
+from core_hooks.runs.manifest import build_manifest
+from core_hooks.runs.metrics import MetricsFile
+from core_hooks.training.meter import Meter
+from core_hooks.training.preflight import Ready
+from core_hooks.training.progress import Progress
+
+
+def gather[T](value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * torch.distributed.get_world_size()
+    if len(values) > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
+class Recorder(Callback):
+    """Runs on every rank, since the last pipeline stage has the loss; only rank 0 writes."""
+
+    def __init__(self, ready: Ready, meter: Meter, terminal: TextIO) -> None:
+        self._ready, self._meter, self._terminal = ready, meter, terminal
+        self._manifest = build_manifest(ready)  # now, before Bridge hangs run-time objects on the config
+        self._metrics: MetricsFile | None = None
+        self._progress: Progress | None = None
+        self._first_step = True
+        self._started = self._lr = 0.0
+
+    def _open(self, context: Any) -> None:
+        if self._metrics is None and torch.distributed.get_rank() == 0:
+            step = context.state.train_state.step
+            self._ready.folder.write_manifest(self._manifest)
+            self._metrics = MetricsFile(self._ready.folder.metrics_file, step)
+            self._progress = Progress(self._terminal, step, context.state.cfg.train.train_iters)
+
+    on_train_start = on_eval_start = _open
+
+    def on_train_step_start(self, context: Any) -> None:
+        self._meter.tokens = self._meter.supervised_tokens = 0
+        groups = [group for group in context.optimizer.param_groups if not group.get("is_decoupled_lr")]
+        self._lr = float(groups[0]["lr"]) if groups else 0.0
+        self._started = time.perf_counter()
+
+    def on_train_step_end(self, context: Any) -> None:
+        loss = (context.loss_dict or {}).get("lm loss")
+        totals = [
+            0.0 if loss is None else float(loss),
+            loss is not None,
+            self._meter.tokens,
+            self._meter.supervised_tokens,
+        ]
+        if torch.distributed.get_world_size() > 1:
+            summed = torch.tensor(totals, dtype=torch.float64, device="cuda")
+            torch.distributed.all_reduce(summed)
+            totals = summed.tolist()
+        seconds = time.perf_counter() - self._started
+        loss_sum, reporters, tokens, supervised = totals
+        if self._first_step:
+            self._first_step = False
+            self._record_kernels(context.model)
+        if self._metrics and self._progress and reporters:
+            step, mean = context.state.train_state.step + 1, loss_sum / reporters
+            self._metrics.record(
+                step,
+                loss=mean,
+                grad_norm=None if context.grad_norm is None else float(context.grad_norm),
+                lr=self._lr,
+                tokens=int(tokens),
+                supervised_tokens=int(supervised),
+                seconds=seconds,
+            )
+            self._progress.step(step, mean, int(tokens), seconds)
+
+    def on_eval_end(self, context: Any) -> None:
+        loss = (context.total_loss_dict or {}).get("lm loss")
+        reports = gather((None if loss is None else float(loss), dict(self._meter.source_losses)))
+        self._meter.source_losses.clear()
+        if not (self._metrics and self._progress):
+            return
+        validation: dict[str, Any] = {"loss": next((loss for loss, _ in reports if loss is not None), None)}
+        for name in sorted({name for _, sources in reports for name in sources}):
+            total, count = map(sum, zip(*(sources[name] for _, sources in reports if name in sources), strict=True))
+            validation.setdefault("sources", {})[name] = total / count if count else None
+        self._metrics.record(context.state.train_state.step, validation=validation)
+        self._progress.validation(context.state.train_state.step, validation)
+
+    def on_test_end(self, context: Any) -> None:
+        self._meter.source_losses.clear()
+
+    def _record_kernels(self, model: list[Any]) -> None:
+        mine: dict[str, set[str]] = {"format": self._meter.formats}
+        for slot, choice in self._ready.draft.backends.items():
+            observe = choice.record.kernels or (upstream.dispatcher_classes if slot == "dispatcher" else None)
+            if observe:
+                mine[slot] = {kernel for chunk in unwrap_model(model) for kernel in observe(chunk)}
+        everyone = gather(mine)
+        if self._metrics:
+            seen = {slot: sorted(set().union(*(each[slot] for each in everyone))) for slot in mine}
+            self._manifest["format"] = "+".join(seen.pop("format")) or None
+            self._manifest["kernels"] = seen
+            self._ready.folder.write_manifest(self._manifest)
+
+    def on_train_end(self, context: Any) -> None:
+        if self._metrics and self._ready.draft.platform.record.device == "cuda":
+            self._manifest["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+            self._ready.folder.write_manifest(self._manifest)
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.close()
+
+    def finish(self) -> None:
+        if self._progress:
+            save = self._ready.config.checkpoint.save
+            saved = f"step {step} is saved in {save}" if (step := saved_step(save)) else "no checkpoint was saved"
+            print(f"Done: {self._progress.summary()}{saved}.", file=self._terminal)

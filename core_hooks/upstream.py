@@ -1,0 +1,164 @@
+"""Everything in the host that reaches into Bridge's, Core's or Transformer Engine's internals."""
+
+import contextlib
+import importlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.machine import Hardware
+from core_hooks.api.seams import Seam, require_seams
+
+SEAMS = (
+    Seam("megatron.bridge.training.initialize:compile_helpers", "skipping a `make` that has no Makefile"),
+    Seam("megatron.bridge.training.pretrain:runtime_config_update", "training on the config as it was checked"),
+    Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
+    Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
+    Seam("megatron.bridge.training.mixed_precision:MIXED_PRECISION_RECIPES", "precision recipes by name"),
+    Seam("megatron.bridge.training.utils.checkpoint_utils:file_exists", "showing a config without its files"),
+    Seam("megatron.bridge.utils.activation_map:str_to_callable", "activation functions by name"),
+    Seam("megatron.core.tensor_parallel.layers:_grad_accum_fusion_available", "running without APEX"),
+    Seam("megatron.core.transformer.moe.moe_layer:MoELayer", "replacing the token dispatcher"),
+)
+
+
+def check() -> None:
+    require_seams("megaplug", SEAMS)
+
+
+def is_config(value: Any) -> bool:
+    from megatron.bridge.training.config import ConfigContainer
+
+    return isinstance(value, ConfigContainer)
+
+
+def named_precision(name: str) -> Any:
+    from megatron.bridge.training.mixed_precision import MIXED_PRECISION_RECIPES as recipes
+
+    name = name.replace("-", "_")
+    if name not in recipes:
+        raise MegaplugError(f"mixed_precision={name} is unknown.{suggest(name, recipes)} Known: {', '.join(recipes)}.")
+    precision = recipes[name]()
+    precision.finalize()
+    return precision
+
+
+def named_function(name: Any) -> Callable[..., Any] | None:
+    from megatron.bridge.utils.activation_map import str_to_callable
+
+    try:
+        return str_to_callable(name) if isinstance(name, str) else None
+    except ValueError:
+        return None
+
+
+def resolve(config: Any) -> None:
+    from megatron.bridge.training.config import runtime_config_update
+
+    runtime_config_update(config)
+
+
+def explain(error: BaseException) -> str:
+    """An upstream error's message, or the failed line where it is a bare assertion."""
+    return " ".join(str(error).split()) or str(traceback.extract_tb(error.__traceback__)[-1].line)
+
+
+@contextlib.contextmanager
+def as_on(hardware: Hardware) -> Iterator[None]:
+    """Let validation see `hardware`, and take every checkpoint path to exist."""
+    major, minor = hardware.capability or (0, 0)
+    card = SimpleNamespace(major=major, minor=minor, name=f"NVIDIA {hardware.name.upper()}")
+    with (
+        mock.patch("torch.cuda.get_device_properties", lambda *device: card),
+        mock.patch("torch.cuda.get_device_capability", lambda *device: (major, minor)),
+        mock.patch("megatron.bridge.training.utils.checkpoint_utils.file_exists", lambda path: True),
+    ):
+        yield
+
+
+def before_wrapping(config: Any, function: Callable[[list[Any]], None]) -> None:
+    """Call `function` on this rank's model chunks once they are built. Checkpoints do not record it."""
+    from megatron.bridge.training.setup import _register_pre_wrap_hook
+
+    def hook(chunks: list[Any]) -> list[Any]:
+        function(chunks)
+        return chunks
+
+    _register_pre_wrap_hook(config.model, hook)
+
+
+def replace_dispatchers(chunk: Any, factory: Callable[..., Any]) -> None:
+    """Core picks the dispatcher from a closed list, so an outside one is assigned afterwards."""
+    from megatron.core.transformer.moe.moe_layer import MoELayer
+
+    for layer in chunk.modules():
+        if isinstance(layer, MoELayer):
+            layer.token_dispatcher = factory(
+                layer.num_local_experts,
+                layer.local_expert_indices,
+                config=layer.config,
+                pg_collection=chunk.pg_collection,
+            )
+            if layer.use_shared_expert and layer.shared_expert_overlap:
+                layer.token_dispatcher.set_shared_experts(layer.shared_experts)
+
+
+def dispatcher_classes(chunk: Any) -> set[str]:
+    from megatron.core.transformer.moe.moe_layer import MoELayer
+
+    return {type(layer.token_dispatcher).__name__ for layer in chunk.modules() if isinstance(layer, MoELayer)}
+
+
+def attention_kernels(chunk: Any) -> list[str]:
+    """The kernel that Transformer Engine picked for its latest attention call."""
+    module = importlib.import_module("transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention")
+    picked = module._attention_backends
+    names = {
+        "use_flash_attention": f"FlashAttention {picked['flash_attention_backend']}",
+        "use_fused_attention": "cuDNN fused attention",
+        "use_unfused_attention": "Transformer Engine unfused attention",
+    }
+    return [name for flag, name in names.items() if picked[flag]]
+
+
+def supply_missing_apex() -> None:
+    """Core's output layer adds its weight gradient into the main one through APEX alone, while Bridge
+    turns that fusion on whenever Transformer Engine is there. Do the same product without APEX."""
+    import torch
+    from megatron.core.tensor_parallel import layers
+
+    if layers._grad_accum_fusion_available:
+        return
+
+    def accumulate(inputs: Any, grad_output: Any, main_grad: Any) -> None:
+        left, right = grad_output.flatten(0, -2).t(), inputs.flatten(0, -2)
+        wider = {} if left.dtype == main_grad.dtype else {"out_dtype": main_grad.dtype}
+        torch.addmm(main_grad, left, right, out=main_grad, **wider)
+
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate
+    )
+    layers._grad_accum_fusion_available = True
+
+
+def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: Callable[[BaseException], None]) -> None:
+    """Run Bridge's loop on a resolved config. `failed` is called before Bridge closes the connections,
+    which makes the other ranks fail too."""
+    pretrain = importlib.import_module("megatron.bridge.training.pretrain")
+    clean_up = pretrain._cleanup_after_pretrain_failure
+
+    def report_then_clean_up(*arguments: Any) -> None:
+        if isinstance(error := sys.exception(), Exception):
+            failed(error)
+        clean_up(*arguments)
+
+    with (
+        mock.patch("megatron.bridge.training.initialize.compile_helpers", lambda: None),
+        mock.patch.object(pretrain, "runtime_config_update", lambda config: None),
+        mock.patch.object(pretrain, "_cleanup_after_pretrain_failure", report_then_clean_up),
+    ):
+        pretrain.pretrain(config, step, callbacks=callbacks)

@@ -1,0 +1,82 @@
+"""Put a backend's kernels into Core's GDN layers, and note the ones that run."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from megaplug_qwen35 import upstream
+from megaplug_qwen35.gdn import reference
+
+_CORE_NAMES = {"flash_qla": "fla", "fla": "fla", "transformer_engine": "transformer_engine", "reference": "torch"}
+_RULE_NAMES = {
+    "flash_qla": "FlashQLA gated delta rule",
+    "fla": "FLA gated delta rule",
+    "transformer_engine": "cuDNN gated delta rule",
+    "reference": "PyTorch gated delta rule",
+}
+
+_nonempty: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def configure(name: str, config: Any) -> None:
+    config.model.gdn_kernel_backend = _CORE_NAMES[name]
+    if name == "reference":
+        config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = False
+        upstream.build_without_fla()
+
+
+def install(name: str, chunk: Any) -> None:
+    for layer in upstream.gdn_layers(chunk):
+        upstream.filter_boundaries(layer, without_empty_segments)
+        if name == "reference":
+            upstream.replace_preparation(layer, reference.prepare)
+        rule = _rule(name, layer.gated_delta_rule)
+        del layer.gated_delta_rule  # Transformer Engine's is a module, which a plain attribute cannot replace
+        layer.gated_delta_rule = _Noted(rule, [_RULE_NAMES[name], *_other_kernels(name, layer.config)])
+
+
+def kernels(chunk: Any) -> list[str]:
+    rules = [layer.gated_delta_rule for layer in upstream.gdn_layers(chunk)]
+    return [name for rule in rules if rule.ran for name in rule.names]
+
+
+def without_empty_segments(offsets: torch.Tensor, check: Callable[[], Any]) -> torch.Tensor:
+    """Loaders pad the offsets with empty segments, on which FlashQLA crashes.
+
+    All the layers see one tensor a micro-batch, so it is checked and filtered once.
+    """
+    if offsets not in _nonempty:
+        check()
+        _nonempty[offsets] = torch.unique_consecutive(offsets)
+    return _nonempty[offsets]
+
+
+class _Noted:
+    def __init__(self, rule: Callable[..., Any], names: list[str]) -> None:
+        self._rule, self.names, self.ran = rule, names, False
+
+    def __call__(self, **inputs: Any) -> Any:
+        self.ran = True
+        return self._rule(**inputs)
+
+
+def _rule(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    if name == "reference":
+        return reference.gated_delta_rule
+    if name == "flash_qla":
+        from flash_qla import chunk_gated_delta_rule
+
+        return chunk_gated_delta_rule
+    if name == "fla":
+        os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands the work to FlashQLA whenever that is installed
+    return stock
+
+
+def _other_kernels(name: str, config: Any) -> list[str]:
+    if name == "reference":
+        return ["PyTorch convolution"]
+    convolution = "Core fused convolution and gates" if config.gdn_pre_gated_delta_rule_fusion else "FLA convolution"
+    return [convolution, *["Core fused gated norm"] * config.gdn_gated_output_norm_fusion]

@@ -1,0 +1,64 @@
+"""The architectures, as fields of the Hugging Face text config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+COMMON: dict[str, Any] = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "full_attention_interval": 4,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "max_position_embeddings": 262144,
+    "initializer_range": 0.02,
+    "eos_token_id": 248044,
+    "mtp_num_hidden_layers": 1,
+    "dtype": "bfloat16",
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    summary: str
+    fields: dict[str, Any]
+
+
+def _size(summary: str, hidden: int, layers: int, heads: tuple[int, int, int], tied: bool, **more: Any) -> Size:
+    names = ("num_attention_heads", "num_key_value_heads", "linear_num_value_heads")
+    shape = {"hidden_size": hidden, "num_hidden_layers": layers, "tie_word_embeddings": tied}
+    return Size(summary, COMMON | shape | dict(zip(names, heads, strict=True)) | more)
+
+
+def _experts(count: int, chosen: int, width: int) -> dict[str, Any]:
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+        "router_aux_loss_coef": 0.001,
+    }
+
+
+# Four GDN key heads and four layers, so that TP2 x CP2 and PP4 fit.
+_TOY: dict[str, Any] = {
+    "vocab_size": 384,
+    "eos_token_id": None,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+SIZES = {
+    "qwen35_0p8b": _size("Qwen3.5-0.8B, text only", 1024, 24, (8, 2, 16), True, intermediate_size=3584),
+    "qwen35_2b": _size("Qwen3.5-2B, text only", 2048, 24, (8, 2, 16), True, intermediate_size=6144),
+    "qwen35_4b": _size("Qwen3.5-4B, text only", 2560, 32, (16, 4, 32), True, intermediate_size=9216),
+    "qwen35_9b": _size("Qwen3.5-9B, text only", 4096, 32, (16, 4, 32), False, intermediate_size=12288),
+    "qwen35_35b_a3b": _size("Qwen3.5-35B-A3B, text only", 2048, 40, (16, 2, 32), False, **_experts(256, 8, 512)),
+    "qwen35_tiny": _size("A toy dense Qwen3.5", 64, 4, (4, 2, 4), True, intermediate_size=128, **_TOY),
+    "qwen35_tiny_moe": _size("A toy Qwen3.5 with experts", 64, 4, (4, 2, 8), False, **_experts(8, 2, 32), **_TOY),
+}
