@@ -1,0 +1,28 @@
+"""Pack, inspect and blend packed Parquet. The names in `__all__` are the public API; the rest may change."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megaplug_parquet_blend.blending.preview import BlendReport, preview_blend
+    from megaplug_parquet_blend.inspection import Inspection, inspect_source
+    from megaplug_parquet_blend.packing.pack import pack
+    from megaplug_parquet_blend.packing.report import PackReport
+
+__all__ = ["BlendReport", "Inspection", "PackReport", "inspect_source", "pack", "preview_blend"]
+
+# Loaded on first use, since the host imports this package just to list it.
+_MODULES = {
+    "BlendReport": "blending.preview",
+    "Inspection": "inspection",
+    "PackReport": "packing.report",
+    "inspect_source": "inspection",
+    "pack": "packing.pack",
+    "preview_blend": "blending.preview",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

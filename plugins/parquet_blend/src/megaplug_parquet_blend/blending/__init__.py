@@ -1,0 +1,1 @@
+"""Which sample of which source stands at an index."""

@@ -1,0 +1,112 @@
+"""`data blend`, and the same table at the start of a run: what each source really contributes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megaplug_parquet_blend.blending.blend import Blend, Pool, WeightUnit
+from megaplug_parquet_blend.blending.weights import check_blend
+from megaplug_parquet_blend.cache import Cache
+from megaplug_parquet_blend.store.checks import check_targets, check_tokenizers
+from megaplug_parquet_blend.store.index import REAL, SUPERVISED
+from megaplug_parquet_blend.store.source import open_source
+
+_COUNTED_SAMPLES = 1 << 18  # Beyond this many in all, token counts are scaled up from the first ones drawn.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceShare:
+    """`rows` are drawn from `available` ones. The shares are fractions of the whole blend's."""
+
+    name: str
+    weight: float
+    available: int
+    held_out: int
+    rows: int
+    epochs: float
+    tokens: int
+    supervised_tokens: int
+    token_share: float
+    supervised_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlendReport:
+    samples: int
+    unit: str
+    sources: list[SourceShare]
+
+    def __str__(self) -> str:
+        lines = [f"{self.samples:,} {self.unit}:"]
+        for share in self.sources:
+            held = f" ({share.held_out:,} more held out)" if share.held_out else ""
+            lines.append(
+                f"  {share.name}: weight {share.weight:g}, {share.rows:,} {self.unit}, {share.epochs:,.2f} epochs of "
+                f"{share.available:,}{held}, {share.token_share:.1%} of tokens, "
+                f"{share.supervised_share:.1%} of supervised tokens" + ("" if share.rows else "; NEVER DRAWN")
+            )
+        return "\n".join(lines)
+
+
+def preview_blend(
+    sources: Sequence[str | Path],
+    weights: Sequence[float],
+    *,
+    samples: int | None = None,
+    seed: int = 1234,
+    weight_unit: WeightUnit = "rows",
+    validation_proportion: float = 0.0,
+    cache_dir: str | Path | None = None,
+) -> BlendReport:
+    """What a run with these settings would draw. `samples` defaults to the sum of the sources' rows."""
+    check_blend(sources, weights)
+    opened = [open_source(spec, Cache.at(cache_dir)) for spec in sources]
+    check_tokenizers(opened)
+    for source in opened:
+        check_targets(source)
+    blend = Blend(
+        opened, weights, seed=seed, samples=samples, weight_unit=weight_unit, held_share=validation_proportion
+    )
+    return describe(blend, blend.size)
+
+
+def describe(blend: Blend, samples: int) -> BlendReport:
+    counts = blend.counts(samples)
+    limit = max(1024, _COUNTED_SAMPLES // len(counts))
+    tokens = np.array([_tokens_drawn(pool, count, limit) for pool, count in zip(blend.pools, counts, strict=True)])
+    shares = tokens / np.maximum(tokens.sum(axis=0), 1)
+    sources = [
+        SourceShare(
+            name=pool.source.name,
+            weight=float(blend.weights[number]),
+            available=pool.size,
+            held_out=pool.held,
+            rows=counts[number],
+            epochs=counts[number] / pool.size,
+            tokens=round(tokens[number, 0]),
+            supervised_tokens=round(tokens[number, 1]),
+            token_share=float(shares[number, 0]),
+            supervised_share=float(shares[number, 1]),
+        )
+        for number, pool in enumerate(blend.pools)
+    ]
+    return BlendReport(samples=samples, unit=blend.unit, sources=sources)
+
+
+def _tokens_drawn(pool: Pool, count: int, limit: int) -> np.ndarray:
+    """The real and the supervised tokens of the pool's first `count` draws."""
+
+    def opening(epoch: int, places: int) -> np.ndarray:
+        if places == pool.source.size(pool.unit):
+            return np.array([pool.source.total(REAL), pool.source.total(SUPERVISED)], float)
+        if not places:
+            return np.zeros(2)
+        numbers = pool.draw(epoch, np.arange(min(places, limit)))
+        return (
+            np.array([pool.source.tokens_in(pool.unit, numbers, kind).mean() for kind in (REAL, SUPERVISED)]) * places
+        )
+
+    epochs, rest = divmod(count, max(pool.used, 1))
+    return opening(epochs, rest) + (epochs * opening(0, pool.used) if epochs else 0)

@@ -1,0 +1,93 @@
+"""Megatron's blend schedule, with any position reached in constant time.
+
+Sample i goes to the source with the largest `share * max(i, 1) - count`, the first on ties. With
+whole-number weights that sum to P, every source has had exactly its share after each P samples, so
+two tables say everything: the first period, which `max(i, 1)` makes special, and all the others.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK = 512
+
+
+class _Period(NamedTuple):
+    choices: np.ndarray
+    """[blocks, _BLOCK]: the source of each sample. The last block may run past the period's end."""
+    counts: np.ndarray
+    """[blocks, sources]: the samples that each source has had when a block starts."""
+
+
+class Schedule:
+    def __init__(self, weights: Sequence[int]) -> None:
+        self.weights = np.array(weights, np.int64)
+        self.period = sum(weights)
+        self._first = _solve(self.weights, None)
+        self._later = _solve(self.weights, self._first)
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        """The source of that sample, and how many samples it gave before."""
+        laps, table, block, step = self._locate(index)
+        choices = table.choices[block]
+        source = int(choices[step])
+        earlier = int(table.counts[block, source]) + int(np.count_nonzero(choices[:step] == source))
+        return source, laps * int(self.weights[source]) + earlier
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each source gives."""
+        laps, table, block, step = self._locate(samples)
+        rest = table.counts[block] + np.bincount(table.choices[block, :step], minlength=len(self.weights))
+        return [laps * int(weight) + int(count) for weight, count in zip(self.weights, rest, strict=True)]
+
+    def _locate(self, index: int) -> tuple[int, _Period, int, int]:
+        laps, offset = divmod(index, self.period)
+        return laps, self._later if laps else self._first, *divmod(offset, _BLOCK)
+
+
+def _solve(weights: np.ndarray, first: _Period | None) -> _Period:
+    """Run the rule over a period; `first` is None for the first one.
+
+    A million steps one after another take seconds. So all blocks run side by side from guessed
+    counts, and a block runs again while its start differs from its predecessor's end. The rule soon
+    forgets a wrong start, and what is left when nothing differs is exactly the sequential result.
+    """
+    period, heaviest = int(weights.sum()), int(weights.argmax())
+    offsets = np.arange(0, period, _BLOCK)
+
+    def balanced(counts: np.ndarray) -> np.ndarray:
+        counts[:, heaviest] += offsets - counts.sum(axis=1)
+        return counts
+
+    if first is None:
+        choices = np.empty((len(offsets), _BLOCK), np.min_scalar_type(len(weights)))
+        starts = balanced(np.outer(offsets, weights) // period)
+        stale = np.arange(len(offsets))
+    else:
+        choices, starts, stale = first.choices.copy(), first.counts.copy(), np.array([0])
+    ends = np.roll(starts, -1, axis=0)
+    while len(stale):
+        choices[stale], ends[stale] = _run(weights, offsets[stale], starts[stale], first is None)
+        wanted = np.concatenate([starts[:1], ends[:-1]])
+        # Counts never fall, so one pass carries a rare source's draw to every later block. The first
+        # block that disagrees has a correct predecessor, and takes its end as it is.
+        settled = int(np.append((wanted != starts).any(axis=1), True).argmax()) + 1
+        wanted[settled:] = balanced(np.maximum.accumulate(wanted))[settled:]
+        stale = np.flatnonzero((wanted != starts).any(axis=1))
+        starts = wanted
+    return _Period(choices, starts)
+
+
+def _run(weights: np.ndarray, offsets: np.ndarray, starts: np.ndarray, opening: bool) -> tuple[np.ndarray, np.ndarray]:
+    period = int(weights.sum())
+    errors = np.outer(offsets, weights) - starts * period
+    flat, rows = errors.reshape(-1), np.arange(len(offsets)) * len(weights)
+    choices = np.empty((_BLOCK, len(offsets)), np.intp)
+    for step, chosen in enumerate(choices):
+        errors.argmax(axis=1, out=chosen)
+        if step == 0 and opening and offsets[0] == 0:
+            chosen[0] = weights.argmax()
+        flat[rows + chosen] -= period
+        errors += weights
+    return choices.T, (np.outer(offsets + _BLOCK, weights) - errors) // period

@@ -1,0 +1,110 @@
+"""Render a chat template as transformers does, and note which message each piece of text came from.
+
+Templates rewrite earlier turns, so rendering prefixes does not locate a turn, and people can type
+anything, so searching the text does not either. Instead the template's loops are made to report
+the message that they are on while the one real rendering is produced.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+type Spans = dict[int, tuple[int, int]]
+"""By message number, where its text starts and ends."""
+
+
+class TracedTemplate:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters.update(tojson=_to_json, loop_begins=self._begin, loop_at=self._at, loop_ends=self._end)
+        environment.globals.update(
+            raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form), namespace=_Namespace
+        )
+        tree = _ReportLoops().visit(environment.parse(source))
+        self._template = environment.from_string(tree.set_environment(environment))
+        self._variables = {"documents": None, **variables}
+        self._numbers: dict[int, int] = {}
+        self._owners: list[int | None] = [None]
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, prompt: bool = False
+    ) -> tuple[str, Spans]:
+        self._numbers = {id(message): number for number, message in enumerate(messages)}
+        owners = self._owners = [None]
+        pieces, position = [], 0
+        spans: Spans = {}
+        for piece in self._template.generate(
+            self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
+        ):
+            pieces.append(piece)
+            end = position + len(piece)
+            if piece and (owner := owners[-1]) is not None:
+                spans[owner] = (spans[owner][0] if owner in spans else position, end)
+            position = end
+        return "".join(pieces), spans
+
+    def _begin(self, _: Any) -> None:
+        self._owners.append(self._owners[-1])
+
+    def _at(self, item: Any) -> None:
+        self._owners[-1] = self._numbers.get(id(item), self._owners[-2])
+
+    def _end(self, _: Any) -> None:
+        self._owners.pop()
+
+
+class _ReportLoops(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.Node | list[nodes.Node]:
+        self.generic_visit(node)
+        if not isinstance(node.target, nodes.Name):
+            return node
+
+        def report(event: str, name: str) -> nodes.Node:
+            call = nodes.Filter(nodes.Name(name, "load"), event, [], [], None, None)
+            return nodes.ExprStmt(call).set_lineno(node.lineno)
+
+        node.body.insert(0, report("loop_at", node.target.name))
+        # Passing a variable keeps Jinja from folding the calls away as constants.
+        return [report("loop_begins", "messages"), node, report("loop_ends", "messages")]
+
+
+class _GenerationTag(Extension):
+    """Accept `{% generation %}` blocks. The mask comes from the roles, so they only group text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Templates are downloaded, so they may not set the attributes that Python calls by itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            _raise(f"A namespace cannot have the attribute {name}.")
+        super().__setitem__(name, value)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

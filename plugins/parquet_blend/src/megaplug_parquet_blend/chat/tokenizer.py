@@ -1,0 +1,92 @@
+"""Find a Hugging Face tokenizer, and keep in the cache what packing and checking need of it."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.cache import Cache, digest_file
+from megaplug_parquet_blend.chat import export
+
+_VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model", "tekken.json"]
+_FILES = [
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "config.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    folder: Path
+    digest: str
+    """Names the vocabulary: two tokenizers with one digest mean the same by every id."""
+    vocab_size: int
+    eos_id: int | None
+    special_tokens: dict[str, Any]
+    templates: dict[str, str]
+
+    def backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        backend.post_processor = None  # It would only add tokens that the template writes, and trim offsets.
+        return backend
+
+
+def load_tokenizer(name: str | Path, cache: Cache) -> Tokenizer:
+    """`name` is a folder or a name on the Hugging Face Hub."""
+    source = _locate(str(name))
+    files = sorted({file for pattern in _FILES for file in source.glob(pattern) if file.is_file()})
+    if not any(fnmatch(file.name, pattern) for file in files for pattern in _VOCABULARIES):
+        raise MegaplugError(f"{name} holds no tokenizer. Name a folder with a tokenizer.json, or a model on the Hub.")
+    key = [version("transformers"), version("tokenizers"), {file.name: digest_file(file) for file in files}]
+
+    def build(folder: Path) -> dict[str, Any]:
+        command = [sys.executable, "-P", export.__file__, str(source), str(folder)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise MegaplugError(
+                f"transformers cannot load the tokenizer {name} ({cause}). "
+                "It needs a tokenizer.json and no custom code."
+            )
+        return json.loads((folder / "facts.json").read_text())
+
+    folder, facts = cache.entry("tokenizers", key, build)
+    local = Path(name).expanduser()
+    return Tokenizer(str(local.absolute() if local.exists() else name), folder, **facts)
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise MegaplugError(f"The tokenizer folder {name} does not exist. Check the path.")
+    from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES, tqdm_class=Quiet))
+    except Exception as error:  # The Hub's client raises the errors of whichever HTTP library it uses.
+        cause = str(error).strip().partition("\n")[0]
+        raise MegaplugError(
+            f"The tokenizer {name} is not a folder, and could not be fetched from the Hugging Face Hub ({cause}). "
+            "Check the name, or give a local folder."
+        ) from error

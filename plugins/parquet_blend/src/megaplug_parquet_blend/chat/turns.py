@@ -1,0 +1,81 @@
+"""Find the assistant's turns in a rendered conversation, without their role header."""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import jinja2
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.chat.template import Spans, TracedTemplate
+from megaplug_parquet_blend.raw.record import BadRecord, Conversation
+
+_RENDER_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_CHAT = [{"role": role, "content": f"Probe{number}"} for number, role in enumerate(["user", "assistant"] * 2)]
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+_TOOL_CHAT: list[dict[str, Any]] = [
+    _CHAT[0],
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "Probe2", "name": "probe", "tool_call_id": "call00001"},
+    _CHAT[3],
+]
+_REMEDY = "Pass --chat-template with a template that writes each message in one loop over `messages`."
+
+
+class TurnFinder:
+    """Learns from made-up conversations how a template opens and closes a turn."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], control_tokens: Sequence[str]) -> None:
+        try:
+            self._template = TracedTemplate(source, variables)
+            text, spans = self._template.render(_CHAT)
+            question, _ = self._template.render(_CHAT[:1])
+            prompted, _ = self._template.render(_CHAT[:1], prompt=True)
+        except _RENDER_ERRORS as error:
+            raise MegaplugError(
+                f"The chat template fails on a plain conversation: {error}. "
+                "Fix it, or pass another with --chat-template."
+            ) from error
+        turns = [text[slice(*spans.get(number, (0, 0)))] for number in (1, 3)]
+        if "Probe1" not in turns[0] or "Probe3" not in turns[1] or any(f"Probe{n}" in "".join(turns) for n in (0, 2)):
+            raise MegaplugError(f"The assistant's turns cannot be told from the rest in this chat template. {_REMEDY}")
+        before, _, after = turns[0].partition("Probe1")
+        openings = [before, turns[1].partition("Probe3")[0]]
+        if prompt := prompted[len(_common_start([question, prompted])) :]:
+            openings.append(prompt)
+        # Some generation prompts go on to open the reasoning, which belongs to the turn.
+        self._header = _common_start(openings).partition("<think>")[0]
+        ends = [after.rfind(token) + len(token) for token in control_tokens if token.strip() and token in after]
+        self._separator = after[max(ends) :] if ends else ""
+        self.has_end_token = bool(ends)
+        self._separates_tools = self._tool_results_stand_apart()
+
+    def _tool_results_stand_apart(self) -> bool:
+        try:
+            text, spans = self._template.render(_TOOL_CHAT)
+        except _RENDER_ERRORS:
+            return True  # A real conversation with tools will meet the template's own message.
+        return not any("Probe2" in text[slice(*spans[number])] for number in (1, 3) if number in spans)
+
+    def find(self, conversation: Conversation) -> tuple[str, Spans]:
+        """The text, and the span of each assistant message that it shows."""
+        messages = conversation.messages
+        if not self._separates_tools and any(message["role"] == "tool" for message in messages):
+            raise BadRecord(f"the chat template writes tool results inside the assistant's turn. {_REMEDY}")
+        try:
+            text, spans = self._template.render(messages, conversation.tools)
+        except _RENDER_ERRORS as error:
+            raise BadRecord(
+                f"the chat template refuses this conversation ({error}). Fix the record, or pass --chat-template."
+            ) from error
+        turns = {}
+        for number, (start, end) in spans.items():
+            if messages[number]["role"] == "assistant":
+                start += len(self._header) if text.startswith(self._header, start, end) else 0
+                end -= len(self._separator) if text.endswith(self._separator, start, end) else 0
+                turns[number] = (start, end)
+        return text, turns
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))

@@ -1,0 +1,89 @@
+"""The arguments of `megaplug data`."""
+
+import json
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+import megaplug_parquet_blend as api
+
+
+def configure(parser: ArgumentParser) -> None:
+    verbs = parser.add_subparsers(dest="data_verb", required=True, metavar="VERB")
+
+    def verb(name: str, summary: str) -> Any:
+        sub = verbs.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--json", action="store_true", help="print one JSON value")
+        sub.add_argument("--cache-dir", metavar="DIR", help="default: $XDG_CACHE_HOME/megaplug")
+        return sub.add_argument
+
+    add = verb("pack", "Turn conversations into packed Parquet.")
+    add("files", nargs="+", metavar="FILE", help="JSONL, JSON, CSV or Parquet: a file, folder, glob or hf://NAME")
+    add("--tokenizer", required=True, help="a Hugging Face folder or name")
+    add("--seq-length", required=True, type=int, metavar="N", help="tokens in a row")
+    add("--out", required=True, metavar="DIR")
+    add("--pad-multiple", type=int, default=1, metavar="M", help="align sequences for context or sequence parallelism")
+    add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokenizer's template")
+    add("--template-arg", type=_setting, action="append", metavar="NAME=VALUE", help="a variable for the template")
+    add("--column", type=_pair, action="append", metavar="PART=NAME", help="as in prompt=problem, or messages=chat")
+    add("--overlong", choices=["drop", "truncate", "error"], default="drop", help="default: drop, and count")
+    add("--encoding", help="of text files; default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found")
+    add("--subset", help="of a Hugging Face dataset")
+    add("--split", default="train", help="of a Hugging Face dataset; default: train")
+    add("--workers", type=int, metavar="N", help="default: all cores")
+
+    add = verb("inspect", "Check every row of packed data, and show what it teaches.")
+    add("source", metavar="SOURCE", help="a packed file, folder or glob")
+    add("--show", type=int, default=2, metavar="N", help="conversations to decode; default: 2")
+    add("--tokenizer", help="default: the one that the files record")
+
+    add = verb("blend", "Preview what a blend draws from each source.")
+    add("sources", nargs="+", metavar="SOURCE", help="a packed file, folder or glob")
+    add("--weights", nargs="+", required=True, type=float, metavar="W")
+    add("--samples", type=int, metavar="N", help="rows to draw; default: the sum of the sources")
+    add("--seed", type=int, default=1234, metavar="S")
+    add("--weight-unit", choices=["rows", "tokens", "supervised_tokens"], default="rows", help="what weights count")
+    add("--validation-proportion", type=float, default=0.0, metavar="P", help="the share of each source to hold out")
+
+
+def run(args: Namespace) -> None:
+    with redirect_stdout(sys.stderr):
+        report = _report(args)
+    text = json.dumps(asdict(report), indent=2) if args.json else str(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _report(args: Namespace) -> Any:
+    def options(names: str) -> dict[str, Any]:
+        return {name: getattr(args, name) for name in [*names.split(), "cache_dir"]}
+
+    if args.data_verb == "inspect":
+        return api.inspect_source(args.source, **options("show tokenizer"))
+    if args.data_verb == "blend":
+        return api.preview_blend(
+            args.sources, args.weights, **options("samples seed weight_unit validation_proportion")
+        )
+    return api.pack(
+        args.files,
+        columns=dict(args.column or ()),
+        chat_template_kwargs=dict(args.template_arg or ()),
+        **options("tokenizer seq_length out pad_multiple chat_template overlong encoding subset split workers"),
+    )
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise ArgumentTypeError(f"{text!r} needs a name, an equals sign and a value")
+    return name, value
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, value = _pair(text)
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

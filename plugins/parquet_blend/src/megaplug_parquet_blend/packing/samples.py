@@ -1,0 +1,88 @@
+"""The work on a batch of records: recognise, tokenize, apply the length policy, pad."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.chat.encoder import Encoder
+from megaplug_parquet_blend.raw.record import BadRecord, Record
+from megaplug_parquet_blend.raw.shapes import to_conversation
+from megaplug_parquet_blend.store.format import ID, LEARNED, Header
+
+type Overlong = Literal["drop", "truncate", "error"]
+
+_BATCH_CHARS = 1 << 17
+
+
+def in_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += record.size + 64
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+    """Where each kind of loss first occurred."""
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.first = other.first | self.first
+
+
+@dataclass(frozen=True)
+class Sampler:
+    encoder: Encoder
+    header: Header
+    columns: Mapping[str, str]
+    overlong: Overlong
+
+    def __call__(self, records: list[Record]) -> tuple[list[np.ndarray], Tally]:
+        sequences, tally = [], Tally()
+        for record in records:
+            events: Counter[str] = Counter()
+            try:
+                tokens = self._fit(self.encoder.encode(to_conversation(record.value, self.columns), events), events)
+            except BadRecord as error:
+                raise MegaplugError(f"{record.where}: {error}") from None
+            for event, count in events.items():
+                if count:
+                    tally.counts[event] += count
+                    tally.first.setdefault(event, record.where)
+            if tokens is not None:
+                tally.counts["tokens"] += len(tokens) - 1
+                tally.counts["supervised_tokens"] += int(np.count_nonzero(tokens >= LEARNED))
+                if padding := -(len(tokens) - 1) % self.header.pad_multiple:
+                    tokens = np.append(tokens, np.full(padding, self.header.pad_id, np.uint32))
+                sequences.append(tokens)
+        tally.counts.update(records=len(records), conversations=len(sequences))
+        return sequences, tally
+
+    def _fit(self, tokens: np.ndarray | None, events: Counter[str]) -> np.ndarray | None:
+        if tokens is None or not len(tokens) or tokens.max() < LEARNED:
+            events["without_target"] += 1
+            return None
+        limit = self.header.pack_size
+        if len(tokens) - 1 <= limit:
+            return tokens
+        if self.overlong == "error":
+            raise BadRecord(
+                f"the conversation has {len(tokens) - 1} tokens, more than the sequence length of {limit}. "
+                "Raise that, or set the overlong policy to drop or truncate."
+            )
+        if self.overlong == "drop" or tokens[:limit].max() < LEARNED:
+            events["overlong_dropped"] += 1
+            return None
+        events["truncated"] += 1
+        return np.append(tokens[:limit], tokens[limit] & ID)

@@ -1,0 +1,82 @@
+"""Write packed rows so that the output is either complete or as it was before."""
+
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import batched
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.store.format import ID, LEARNED, SCHEMA, Header, is_parquet
+
+FILE_NAME = "packed.idx.parquet"
+_GROUP_TOKENS = 1 << 18
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[IO[bytes]]:
+    """A hidden file that becomes the folder's packed file when the block ends without an error."""
+    if is_parquet(folder) or (folder.exists() and not folder.is_dir()):
+        raise MegaplugError(f"--out names a folder, and {folder} is a file's name. Choose another.")
+    partial, created = folder / ".packing.partial", not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if others := sorted(file.name for file in folder.iterdir() if is_parquet(file) and file.name != FILE_NAME):
+            raise MegaplugError(
+                f"{folder} holds other Parquet files ({others[0]}), which would be read as part of this source. "
+                "Choose another --out."
+            )
+        with partial.open("ab") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise MegaplugError(f"Another pack is writing to {folder}. Wait, or choose another --out.") from None
+            except OSError:
+                pass  # Some cluster file systems have no locks.
+            try:
+                file.truncate(0)
+                file.seek(0)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(folder / FILE_NAME)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
+    except OSError as error:
+        raise MegaplugError(f"Cannot write to {folder}: {error}. Choose a writable --out with room.") from error
+    finally:
+        if created:
+            with suppress(OSError):
+                folder.rmdir()  # Succeeds only if nothing came of it.
+
+
+def write_rows(file: IO[bytes], rows: Iterable[list[np.ndarray]], header: Header) -> int:
+    """Return the number of rows."""
+    schema, count = SCHEMA.with_metadata(header.metadata()), 0
+    with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False, write_page_checksum=True) as writer:
+        for group in batched(rows, max(1, _GROUP_TOKENS // header.pack_size)):
+            tokens = np.concatenate([sequence for row in group for sequence in row])
+            bounds = [np.cumsum([0, *map(len, row)]) for row in group]
+            sizes = [row[-1] for row in bounds]
+            columns = [
+                _lists((tokens & ID).astype(np.int64), sizes),
+                _lists((tokens >= LEARNED).astype(np.int8), sizes),
+                _lists(np.concatenate([row[:-1] for row in bounds]), [len(row) for row in group]),
+            ]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+            count += len(group)
+    return count
+
+
+def _lists(values: np.ndarray, sizes: list[int]) -> pa.Array:
+    def wrap(array: np.ndarray) -> pa.Array:  # `pa.array` would import pandas, which takes longer than a small pack.
+        return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(array)])
+
+    return pa.ListArray.from_arrays(wrap(np.cumsum([0, *sizes], dtype=np.int32)), wrap(values))

@@ -1,0 +1,83 @@
+"""What the readers hand on, and the limits that all of them keep."""
+
+import ast
+import json
+from typing import Any, NamedTuple
+
+MAX_RECORD_CHARS = 16 * 2**20
+MAX_NESTING = 64
+TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. Split or remove it."
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten or remove it."
+
+
+class BadRecord(Exception):
+    """A cause and a remedy, to which the caller adds the file and the line."""
+
+
+class Record(NamedTuple):
+    where: str
+    value: Any
+    size: int
+    """Roughly its characters, to bound the memory of a batch."""
+
+
+class Conversation(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        seen: set[str] = set()
+        for key, item in pairs:
+            if key in seen or item != value[key]:
+                raise BadRecord(f"the key {key!r} appears twice in one object. Keep one.")
+            seen.add(key)
+    return value
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise BadRecord(TOO_DEEP)
+
+
+def nested(value: Any, name: str) -> Any:
+    """A list or an object, which a table may hold as JSON text or, from pandas, as Python's."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        parsed = DECODER.decode(value)
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    except ValueError as error:
+        try:
+            parsed = json.loads(json.dumps(ast.literal_eval(value.strip())))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise BadRecord(f"{name} is text but not valid JSON ({error}): {value[:40]!r}. Fix it.") from None
+    check_nesting(parsed)
+    return parsed
+
+
+def plain_name(name: Any) -> str:
+    return str(name).strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def plain_keys(value: dict[Any, Any]) -> dict[str, Any]:
+    """The same object with lower-case, unpadded keys."""
+    result = {plain_name(key): item for key, item in value.items()}
+    if len(result) < len(value):
+        for key, item in value.items():
+            if result[plain_name(key)] != item:
+                raise BadRecord(f"two fields are called {plain_name(key)!r}, but for case or spaces. Rename one.")
+    return result

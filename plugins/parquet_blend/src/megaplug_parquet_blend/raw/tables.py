@@ -1,0 +1,92 @@
+"""Stream the rows of Parquet files, Arrow files and Hugging Face datasets."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.raw.record import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Record
+
+HUB = "hf://"
+_BATCH = 128
+
+
+def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
+    """Each record with the share of the file that is done."""
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        if "seq_start_id" in file.schema_arrow.names:
+            raise MegaplugError(f"{path} is packed already. Train on it with dataset.packed_train_data_path.")
+        rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+        for number, record in enumerate(_records(rows, str(path)), 1):
+            yield record, number / file.metadata.num_rows
+
+
+def read_arrow(path: Path) -> Iterator[tuple[Record, float]]:
+    """A shard that `Dataset.save_to_disk` wrote."""
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        if b'"_type": "Json"' in (pa.ipc.open_stream(file).schema.metadata or {}).get(b"huggingface", b""):
+            rows = _datasets().Dataset.from_file(str(path))  # Only the library knows which text is JSON.
+        else:
+            file.seek(0)
+            rows = (row for batch in pa.ipc.open_stream(file) for row in batch.to_pylist())
+        for record in _records(rows, str(path)):
+            yield record, file.tell() / size
+
+
+def read_hub(spec: str, subset: str | None, split: str) -> Iterator[Record]:
+    datasets = _datasets()
+    try:
+        yield from _records(datasets.load_dataset(spec.removeprefix(HUB), subset, split=split, streaming=True), spec)
+    except MegaplugError:
+        raise
+    except Exception as error:  # The library raises its own errors, its HTTP client's and plain ones.
+        cause = " ".join(str(error).split())[:300]
+        raise MegaplugError(f"Cannot read {spec} ({cause}). Check the name, --subset and --split.") from error
+
+
+def _datasets() -> Any:
+    before = os.environ.get("USE_TORCH")
+    if "torch" not in sys.modules:
+        os.environ["USE_TORCH"] = "0"  # Or the library imports torch, to make datasets that are torch's too.
+    try:
+        import datasets
+    except ImportError as error:
+        raise MegaplugError("Reading this needs Hugging Face's library. Run `pip install datasets`.") from error
+    finally:
+        os.environ.pop("USE_TORCH", None)
+        os.environ.update({} if before is None else {"USE_TORCH": before})
+    return datasets
+
+
+def _records(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        where = f"{name}, row {number}"
+        sizes: list[int] = []
+        try:
+            value = {key: _without_nulls(cell, sizes, 1) for key, cell in row.items()}
+        except RecursionError:
+            raise MegaplugError(f"{where}: {TOO_DEEP}") from None
+        if (size := sum(sizes)) > MAX_RECORD_CHARS:
+            raise MegaplugError(f"{where}: {TOO_LONG}")
+        yield Record(where, value, size)
+
+
+def _without_nulls(value: Any, sizes: list[int], depth: int) -> Any:
+    """Arrow gives every struct the fields of all the others, as nulls, which a template would print."""
+    if depth > MAX_NESTING:
+        raise RecursionError
+    if isinstance(value, str | bytes):
+        sizes.append(len(value))
+    elif isinstance(value, dict):
+        return {key: _without_nulls(item, sizes, depth + 1) for key, item in value.items() if item is not None}
+    elif isinstance(value, list):
+        if value and isinstance(value[0], tuple):  # An Arrow map.
+            return _without_nulls(dict(value), sizes, depth)
+        return [_without_nulls(item, sizes, depth + 1) for item in value]
+    return value

@@ -1,0 +1,71 @@
+"""Decode a source's shards once into flat arrays, from which any row is one slice.
+
+Parquet can only be decoded a row group at a time, and Bridge puts 500 rows in each.
+
+tokens     uint32, every stored token with its mask entry in the top bit
+sequences  int64 [sequences + 1, 3], running totals of stored, real and supervised tokens
+rows       int64 [rows + 1], a running total of sequences
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from megaplug_parquet_blend.store.format import ID, LEARNED, Header, unpadded_lengths
+from megaplug_parquet_blend.store.shard import Rows, open_shard, read_rows
+
+STORED, REAL, SUPERVISED = range(3)
+
+
+def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any]:
+    hashes = [xxhash.xxh3_64() for _ in Rows._fields]
+    totals, sequences, rows = np.zeros((1, 3), np.int64), 0, 0
+    largest = (-1, 0)
+    headers: dict[Header | None, int] = {}
+    shard_ends = []
+    with ExitStack() as stack:
+        out = {part: stack.enter_context((folder / part).open("wb")) for part in ("tokens", "sequences", "rows")}
+        out["sequences"].write(totals.tobytes())
+        out["rows"].write(np.int64(0).tobytes())
+        sizes = [file.stat().st_size for file in files]
+        bar = stack.enter_context(
+            tqdm(desc=f"Indexing {name}", total=sum(sizes), unit="B", unit_scale=True, delay=2, leave=False)
+        )
+        for number, path in enumerate(files):
+            with open_shard(path) as file:
+                header = Header.read(file.metadata.metadata, path)
+                headers.setdefault(header, number)
+                for batch in read_rows(file, path):
+                    for state, array in zip(hashes, batch, strict=True):
+                        state.update(array.tobytes())
+                    ids = batch.tokens & ID
+                    if (top := int(ids.max())) > largest[0]:
+                        sequence = np.searchsorted(batch.lengths.cumsum(), ids.argmax(), "right")
+                        largest = (top, rows + int(np.searchsorted(batch.counts.cumsum(), sequence, "right")))
+                    totals = totals[-1] + _token_counts(batch, header).cumsum(axis=0)
+                    out["tokens"].write(batch.tokens.tobytes())
+                    out["sequences"].write(totals.tobytes())
+                    out["rows"].write((sequences + batch.counts.cumsum()).tobytes())
+                    sequences, rows = sequences + len(batch.lengths), rows + len(batch.counts)
+                    bar.update(sizes[number] * len(batch.counts) // file.metadata.num_rows)
+            shard_ends.append(rows)
+    return {
+        "digest": xxhash.xxh3_64_hexdigest(b"".join(state.digest() for state in hashes)),
+        "largest_id": largest,
+        "shard_ends": shard_ends,
+        "headers": [(number, asdict(header)) for header, number in headers.items() if header],
+    }
+
+
+def _token_counts(batch: Rows, header: Header | None) -> np.ndarray:
+    starts, real = batch.lengths.cumsum() - batch.lengths, batch.lengths - 1
+    if header and header.pad_multiple > 1:
+        real = np.clip(unpadded_lengths(batch.tokens, starts, header.pad_id), 1, real)
+    supervised = np.add.reduceat(batch.tokens >= LEARNED, starts, dtype=np.int64)
+    return np.stack([batch.lengths, real, supervised], axis=1)

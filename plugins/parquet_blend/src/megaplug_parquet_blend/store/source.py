@@ -1,0 +1,110 @@
+"""One logical source: any number of shards, read through their index."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.cache import Cache
+from megaplug_parquet_blend.paths import expand
+from megaplug_parquet_blend.store.format import Header, is_parquet, round_up
+from megaplug_parquet_blend.store.index import REAL, STORED, build_index
+
+type Unit = Literal["rows", "conversations"]
+
+_CHUNK = 1 << 16
+
+
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    boundaries: np.ndarray
+    real: np.ndarray
+    """The inputs of each sequence, without the padding that the file is known to hold."""
+
+
+@lru_cache(maxsize=192)  # A map holds a file open, so their number is bounded.
+def _mapped(path: str, dtype: str) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r"))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Holds no open file and no array, so it is cheap to send to a loader's workers."""
+
+    name: str
+    files: list[Path]
+    index: str
+    digest: str
+    """Names the rows and their order, however they are sharded or compressed."""
+    shard_ends: list[int]
+    largest_id: tuple[int, int]
+    """The id, and the row that holds it."""
+    headers: dict[Path, Header]
+    """Each distinct header, by the first file that has it."""
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return _mapped(f"{self.index}/rows", "int64")
+
+    @property
+    def _sequences(self) -> np.ndarray:
+        return _mapped(f"{self.index}/sequences", "int64").reshape(-1, 3)
+
+    def size(self, unit: Unit) -> int:
+        return len(self._rows if unit == "rows" else self._sequences) - 1
+
+    def total(self, kind: int) -> int:
+        """All the source's `STORED`, `REAL` or `SUPERVISED` tokens."""
+        return int(self._sequences[-1, kind])
+
+    def tokens_in(self, unit: Unit, numbers: np.ndarray, kind: int) -> np.ndarray:
+        first, stop = (self._rows[numbers], self._rows[numbers + 1]) if unit == "rows" else (numbers, numbers + 1)
+        return self._sequences[stop, kind] - self._sequences[first, kind]
+
+    def read(self, unit: Unit, number: int) -> Sample:
+        first, stop = self._rows[number : number + 2] if unit == "rows" else (number, number + 1)
+        totals = self._sequences[first : stop + 1]
+        offsets = totals[:, STORED]
+        tokens = _mapped(f"{self.index}/tokens", "uint32")[offsets[0] : offsets[-1]]
+        return Sample(tokens, offsets - offsets[0], totals[1:, REAL] - totals[:-1, REAL])
+
+    def widths(self, unit: Unit, multiple: int = 1) -> Iterator[np.ndarray]:
+        """In chunks, the positions that each sample takes once its sequences are aligned to `multiple`."""
+        for start in range(0, self.size(unit), _CHUNK):
+            if unit == "conversations":
+                yield round_up(np.diff(self._sequences[start : start + _CHUNK + 1, REAL]), multiple)
+            else:
+                rows = self._rows[start : start + _CHUNK + 1]
+                inputs = np.diff(self._sequences[rows[0] : rows[-1] + 1, STORED]) - 1
+                yield np.add.reduceat(round_up(inputs, multiple), rows[:-1] - rows[0])
+
+    def widest(self, unit: Unit, multiple: int = 1) -> tuple[int, int]:
+        """The most positions that a sample takes, and its row."""
+        chunks = enumerate(self.widths(unit, multiple))
+        width, number = max((int(chunk.max()), n * _CHUNK + int(chunk.argmax())) for n, chunk in chunks)
+        return width, number if unit == "rows" else int(np.searchsorted(self._rows, number, "right")) - 1
+
+    def locate(self, row: int) -> str:
+        shard = bisect_right(self.shard_ends, row)
+        return f"{self.files[shard]}, row {row - (self.shard_ends[shard - 1] if shard else 0) + 1}"
+
+
+def open_source(spec: str | Path, cache: Cache, name: str | None = None) -> Source:
+    """Open a file, folder or glob. The first time, every row is checked and indexed."""
+    files = expand(spec, is_parquet, "Parquet files (.parquet or .pq)")
+    if not is_parquet(files[0]):
+        raise MegaplugError(
+            f"{spec} is not a Parquet file. Pack it with `megaplug data pack`, "
+            "or name it in dataset.raw_train_data_path or dataset.raw_train_data_blend."
+        )
+    name = name or str(spec)
+    folder, facts = cache.entry("indexes", cache.content(files), partial(build_index, files, name))
+    if not facts["shard_ends"][-1]:
+        raise MegaplugError(f"{spec} is empty: it has no rows. Pack it again, or leave it out.")
+    headers = {files[number]: Header(**values) for number, values in facts["headers"]}
+    return Source(name, files, str(folder), facts["digest"], facts["shard_ends"], tuple(facts["largest_id"]), headers)

@@ -1,0 +1,71 @@
+"""The map-style datasets that Bridge's loader indexes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from megaplug_parquet_blend.blending.blend import Blend
+from megaplug_parquet_blend.store.format import ID, LEARNED
+from megaplug_parquet_blend.store.source import Source, Unit
+from megaplug_parquet_blend.training.collate import Collator, Item
+
+type RowFormat = Literal["packed", "padded", "unpacked"]
+
+
+def unit_of(row_format: RowFormat) -> Unit:
+    return "rows" if row_format == "packed" else "conversations"
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """The same (source, sample) pairs over and over, so that every evaluation sees the same ones."""
+
+    picks: Sequence[tuple[int, int]]
+    period: int
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        return self.picks[index % self.period % len(self.picks)]
+
+
+@dataclass(frozen=True)
+class BlendDataset:
+    sources: Sequence[Source]
+    order: Blend | Cycle
+    length: int
+    row_format: RowFormat
+    collator: Collator
+    fold_padding: bool = False
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Item:
+        """As in Bridge, a negative index counts from the end, and teaches nothing."""
+        if not -self.length <= index < self.length:
+            raise IndexError(f"index {index} is outside a dataset of {self.length} samples")
+        source, number = self.order[int(index) % self.length]
+        sample = self.sources[source].read(unit_of(self.row_format), number)
+        return {
+            "input_ids": (sample.tokens & ID).astype(np.int64),
+            "loss_mask": ((sample.tokens >= LEARNED) & (index >= 0)).astype(np.int64),
+            "seq_boundaries": sample.boundaries,
+            "real_lengths": sample.real,
+            "source_id": source,
+        }
+
+    def collate_fn(self, items: Sequence[Item]) -> dict[str, Any] | list[dict[str, Any]]:
+        if self.row_format == "unpacked":
+            return [_tensors(self.collator.unpacked(item, self.fold_padding)) for item in items]
+        batch = self.collator.packed(items) if self.row_format == "packed" else self.collator.padded(items)
+        if isinstance(self.order, Cycle):
+            batch["source_ids"] = np.array([item["source_id"] for item in items], np.int64)
+            batch["source_names"] = [source.name for source in self.sources]
+        return _tensors(batch)
+
+
+def _tensors(arrays: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    return {key: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for key, value in arrays.items()}

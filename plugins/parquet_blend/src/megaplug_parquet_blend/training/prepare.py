@@ -1,0 +1,159 @@
+"""Open and check a run's data, and build its datasets."""
+
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Any, Self
+
+from core_hooks import PreparedData
+from megaplug_parquet_blend.blending.blend import ORDER_VERSION, Blend
+from megaplug_parquet_blend.blending.preview import describe
+from megaplug_parquet_blend.cache import Cache
+from megaplug_parquet_blend.chat.tokenizer import Tokenizer, load_tokenizer
+from megaplug_parquet_blend.store import checks
+from megaplug_parquet_blend.store.source import Source
+from megaplug_parquet_blend.training.collate import Collator
+from megaplug_parquet_blend.training.datasets import BlendDataset, Cycle, unit_of
+from megaplug_parquet_blend.training.settings import Settings
+from megaplug_parquet_blend.training.splits import Opener, choose_splits
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the data must fit, from the rest of the config."""
+
+    tokenizer: str | None = None
+    vocab_size: int | None = None
+    evaluation_size: int | None = None
+    """The samples of one evaluation; None for all that there are."""
+    evaluations: int = 0
+
+    @classmethod
+    def of(cls, cfg: Any) -> Self:
+        tokenizer, validation = cfg.tokenizer, cfg.validation
+        name = (
+            tokenizer.tokenizer_model if tokenizer.tokenizer_type in ("HuggingFaceTokenizer", "SFTTokenizer") else None
+        )
+        batch = validation.eval_global_batch_size or cfg.train.global_batch_size
+        return cls(
+            tokenizer=str(name) if name else None,
+            vocab_size=None if tokenizer.use_tokenizer_vocab_size else cfg.model.vocab_size,
+            evaluation_size=(validation.eval_iters or 0) * (batch or 0),
+            # A generous bound, since the loader must not run dry whatever intervals earlier runs had.
+            evaluations=2 * ((cfg.train.train_iters or 0) + 1),
+        )
+
+
+class Data:
+    """A run's sources, opened and checked."""
+
+    def __init__(self, settings: Settings, run: Run) -> None:
+        settings.check()
+        self.settings, self.run = settings, run
+        splits = choose_splits(settings, evaluates=bool(run.evaluation_size))
+        cache = Cache.at(settings.cache_dir)
+        tokenizer = load_tokenizer(run.tokenizer, cache) if run.tokenizer else None
+        opener = Opener(settings, cache, tokenizer)
+        self.unit, self.notes = unit_of(settings.row_format), opener.notes
+        self.train = opener.open(splits.train)
+        self.validation = opener.open(splits.validation) if splits.validation else []
+        self.test = opener.open(splits.test) if splits.test else []
+        self._check([*self.train, *self.validation, *self.test], tokenizer)
+        self.blend = Blend(
+            self.train,
+            splits.train.weights,
+            seed=settings.seed,
+            unit=self.unit,
+            samples=settings.max_train_samples,
+            weight_unit=settings.weight_unit,
+            held_share=settings.validation_proportion or 0.0,
+        )
+
+    def _check(self, sources: list[Source], tokenizer: Tokenizer | None) -> None:
+        checks.check_tokenizers(sources, tokenizer)
+        for source in sources:
+            if self.run.vocab_size:
+                checks.check_ids(source, self.run.vocab_size, "the model's")
+            if tokenizer:
+                checks.check_ids(source, tokenizer.vocab_size, "the tokenizer's")
+            checks.check_targets(source)
+            checks.check_width(source, self.unit, self.settings.seq_length, self.settings.pad_multiple)
+            if not (tokenizer and source.headers):
+                lacking = "the run has no Hugging Face tokenizer" if source.headers else "it records no tokenizer"
+                self.notes.append(f"{source.name}: {lacking}, so only the range of its ids was checked.")
+            elif not self.settings.chat_template and any(
+                header.chat_template != tokenizer.templates.get("default") for header in source.headers.values()
+            ):
+                self.notes.append(f"{source.name} was packed with a chat template other than the tokenizer's.")
+
+    def datasets(self, pad_id: int, train_samples: int, valid_samples: int = 0) -> tuple[BlendDataset | None, ...]:
+        settings, size = self.settings, self.blend.size
+        collator = Collator(settings.seq_length, pad_id, settings.pad_multiple, settings.pad_to_max_length)
+
+        def dataset(sources: list[Source], order: Blend | Cycle, length: int) -> BlendDataset:
+            return BlendDataset(sources, order, length, settings.row_format, collator, settings.fold_alignment_padding)
+
+        def evaluation(sources: list[Source]) -> BlendDataset | None:
+            if not (picks := self.evaluated(sources)):
+                return None
+            period = self.run.evaluation_size or len(picks)
+            return dataset(sources, Cycle(picks, period), max(period, valid_samples, period * self.run.evaluations))
+
+        length = size if train_samples <= size else (train_samples // size + 1) * size
+        return dataset(self.train, self.blend, length), evaluation(self.validation or self.train), evaluation(self.test)
+
+    def evaluated(self, sources: list[Source]) -> list[tuple[int, int]]:
+        """The distinct samples of one evaluation, taken from the sources in turn."""
+        if sources is self.train:
+            samples = [map(pool.held_out, range(pool.held)) for pool in self.blend.pools]
+        else:
+            samples = [map(int, range(source.size(self.unit))) for source in sources]
+        turns = (pick for turn in zip_longest(*samples) for pick in enumerate(turn) if pick[1] is not None)
+        return list(islice(turns, self.run.evaluation_size))
+
+
+def open_data(cfg: Any) -> Data:
+    """Open the data, and leave it with the provider, whose `build_datasets` does not see `cfg`."""
+    data = cfg.dataset.opened = Data(cfg.dataset, Run.of(cfg))
+    return data
+
+
+def prepare(cfg: Any) -> PreparedData:
+    data = open_data(cfg)
+    samples = cfg.train.train_samples or (cfg.train.train_iters or 0) * (cfg.train.global_batch_size or 0)
+    table = f"This run draws {describe(data.blend, samples or data.blend.size)}".splitlines()
+    return PreparedData(_fingerprint(data), [*data.notes, *table, *_evaluation_lines(data)])
+
+
+def _fingerprint(data: Data) -> dict[str, Any]:
+    settings = data.settings
+    sources = {
+        f"source {number} content": f"{source.size('rows')} rows, digest {source.digest}"
+        for number, source in enumerate(data.train, 1)
+    }
+    return {
+        "number of sources": len(data.train),
+        **sources,
+        "weight unit": settings.weight_unit,
+        "weights": ":".join(map(str, data.blend.schedule.weights)),
+        "seed": settings.seed,
+        "max_train_samples": settings.max_train_samples,
+        "validation_proportion": settings.validation_proportion or 0.0,
+        "row format": settings.row_format,
+        "seq_length": settings.seq_length,
+        "sample order version": ORDER_VERSION,
+    }
+
+
+def _evaluation_lines(data: Data) -> list[str]:
+    sources = data.validation or data.train
+    available = sum(s.size(data.unit) for s in data.validation) + sum(pool.held for pool in data.blend.pools)
+    if not available:
+        return []
+    if not (picks := data.evaluated(sources)):
+        return [f"The {available:,} validation {data.unit} are not evaluated, since validation.eval_iters is 0."]
+    lines = [f"Every evaluation sees the same {len(picks):,} of {available:,} validation {data.unit}."]
+    if len(picks) < len(sources):
+        lines.append("That is too few to reach every source. Raise validation.eval_iters.")
+    if data.settings.row_format == "unpacked" and len(sources) > 1:
+        lines.append("Global-batch packing mixes the sources in a micro-batch, so there is no loss per source.")
+    return lines

@@ -1,0 +1,51 @@
+"""`cfg.dataset`. This is the only module that touches Bridge."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from core_hooks import Seam, require_seams
+from megaplug_parquet_blend.training.prepare import Data, Run, open_data
+from megaplug_parquet_blend.training.settings import Settings
+
+require_seams(
+    "megaplug-parquet-blend",
+    [
+        Seam("megatron.bridge.data.base:DatasetProvider.build_datasets", "handing datasets to the training loop"),
+        Seam("megatron.bridge.data.packing.config:PackedSequenceSpecs", "telling every pipeline stage of packed rows"),
+    ],
+)
+
+from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider  # noqa: E402
+from megatron.bridge.data.packing.config import PackedSequenceSpecs  # noqa: E402
+
+
+@dataclass(kw_only=True)
+class ParquetBlendConfig(Settings, DatasetProvider):
+    dataloader_type: Literal["single", "cyclic", "batch", "external"] | None = "single"
+    offline_packing_specs: PackedSequenceSpecs | None = field(default_factory=PackedSequenceSpecs)
+
+    opened = None  # What `prepare` opened. Not a field, so it stays out of run_config.yaml.
+
+    @staticmethod
+    def default_specs() -> PackedSequenceSpecs:
+        return PackedSequenceSpecs()
+
+    def epoch_size(self, cfg: Any) -> int:
+        """The samples of one pass over the blend: rows or, without offline packing, conversations."""
+        return open_data(cfg).blend.size
+
+    def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, ...]:
+        tokenizer = context.tokenizer
+        # Under plain Bridge nothing has called `prepare`, and the context is all that is known of the run.
+        data = self.opened or Data(self, Run(_name(tokenizer), getattr(tokenizer, "vocab_size", None)))
+        return data.datasets(_pad_id(tokenizer), context.train_samples, context.valid_samples)
+
+
+def _name(tokenizer: Any) -> str | None:
+    is_hugging_face = getattr(tokenizer, "library", None) == "huggingface"
+    return str(tokenizer.path) if is_hugging_face else None
+
+
+def _pad_id(tokenizer: Any) -> int:
+    ids = (getattr(tokenizer, name, None) for name in ("eos_id", "eod"))
+    return next((value for value in ids if value is not None), 0)

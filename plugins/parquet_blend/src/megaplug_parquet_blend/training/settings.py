@@ -1,0 +1,134 @@
+"""The fields of `cfg.dataset` that are ours, apart from Bridge so that they can be used without it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.blending.weights import check_blend
+from megaplug_parquet_blend.plugin import TRAIN_FIELDS
+from megaplug_parquet_blend.training.datasets import RowFormat
+
+
+@dataclass(frozen=True)
+class Named:
+    """Sources as the user named them."""
+
+    specs: list[str]
+    weights: list[float]
+    raw: bool
+
+
+@dataclass(kw_only=True)
+class Settings:
+    seq_length: int = 4096
+    seed: int = 1234
+
+    packed_train_data_blend: list[list[Any]] | None = None
+    """[[sources], [weights]]"""
+    packed_train_data_path: str | None = None
+    raw_train_data_blend: list[list[Any]] | None = None
+    raw_train_data_path: str | None = None
+    max_train_samples: int | None = None
+    weight_unit: Literal["rows", "tokens", "supervised_tokens"] = "rows"
+
+    validation_proportion: float | None = None
+    packed_val_data_path: str | None = None
+    dataset_root: str | None = None
+    """A folder with raw `validation`, `test` and `training` files, for the splits that nothing else gives."""
+    do_validation: bool | None = None
+    do_test: bool | None = None
+
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    columns: dict[str, str] | None = None
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    encoding: str | None = None
+    cache_dir: str | None = None
+
+    enable_offline_packing: bool = True
+    offline_packing_specs: Any = None
+    pad_to_max_length: bool = True
+    enable_global_batch_packing: bool = False
+    global_batch_packing_pad_to_multiple_of: int = 1
+    fold_alignment_padding: bool = False
+
+    @property
+    def yields_unpacked_samples(self) -> bool:
+        return self.enable_global_batch_packing
+
+    @property
+    def row_format(self) -> RowFormat:
+        if self.enable_global_batch_packing:
+            return "unpacked"
+        return "packed" if self.enable_offline_packing else "padded"
+
+    @property
+    def pad_multiple(self) -> int:
+        """What each sequence is aligned to. A padded row is aligned as a whole."""
+        if self.row_format == "unpacked":
+            return self.global_batch_packing_pad_to_multiple_of
+        return (self.spec("pad_seq_to_mult") or 1) if self.row_format == "packed" else 1
+
+    def spec(self, name: str) -> Any:
+        return getattr(self.offline_packing_specs, name, None)
+
+    def train_data(self) -> Named | None:
+        values = {name: getattr(self, name) for name in TRAIN_FIELDS}
+        values["offline_packing_specs.packed_train_data_path"] = self.spec("packed_train_data_path")
+        if not (found := _only_one(values, "training")):
+            return None
+        name, value = found
+        if name.endswith("path"):
+            return Named([str(value)], [1], name.startswith("raw"))
+        pair = isinstance(value, list | tuple) and len(value) == 2
+        if not pair or not all(isinstance(part, list | tuple) for part in value):
+            raise MegaplugError(f"dataset.{name} must be [[sources], [weights]], as in [[a,b],[3,1]]; not {value!r}.")
+        specs, weights = value
+        check_blend(specs, weights, f"dataset.{name}")
+        for spec in specs:
+            if not isinstance(spec, str | Path):
+                raise MegaplugError(f"dataset.{name} has the source {spec!r}, which is not a path. Put it in quotes.")
+        return Named([str(spec) for spec in specs], list(weights), name.startswith("raw"))
+
+    def validation_field(self) -> tuple[str, Any] | None:
+        values = {
+            "validation_proportion": self.validation_proportion or None,
+            "packed_val_data_path": self.packed_val_data_path,
+            "offline_packing_specs.packed_val_data_path": self.spec("packed_val_data_path"),
+        }
+        return _only_one(values, "validation")
+
+    def check(self) -> None:
+        """Refuse what is wrong whatever the files hold."""
+        self.train_data()
+        if (field := self.validation_field()) and self.do_validation is False:
+            raise MegaplugError(f"dataset.{field[0]} is set, but dataset.do_validation is false. Unset one of them.")
+        if not 0 <= (self.validation_proportion or 0) < 1:
+            raise MegaplugError(
+                f"dataset.validation_proportion must be from 0 to below 1, not {self.validation_proportion}."
+            )
+        for name in ("seq_length", "max_train_samples", "global_batch_packing_pad_to_multiple_of"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise MegaplugError(f"dataset.{name} must be positive, not {value}.")
+        if self.spec("pad_cu_seqlens"):
+            raise MegaplugError(
+                "dataset.offline_packing_specs.pad_cu_seqlens needs one of Bridge's metadata files per source, "
+                "which a blend does not have. Turn it off, with any CUDA graph that captures attention."
+            )
+        for name in ("packed_metadata_path", "max_single_sequence_length", "tokenizer_model_name"):
+            if self.spec(name) is not None:
+                raise MegaplugError(f"dataset.offline_packing_specs.{name} has no effect on this dataset. Unset it.")
+        if self.spec("packed_sequence_size") not in (None, -1, self.seq_length):
+            raise MegaplugError(
+                f"dataset.offline_packing_specs.packed_sequence_size is {self.spec('packed_sequence_size')}, but it "
+                f"follows dataset.seq_length, which is {self.seq_length}. Set that instead."
+            )
+
+
+def _only_one(values: dict[str, Any], split: str) -> tuple[str, Any] | None:
+    given = [(name, value) for name, value in values.items() if value is not None]
+    if len(given) > 1:
+        names = " and ".join(f"dataset.{name}" for name, _ in given)
+        raise MegaplugError(f"Competing sources of {split} data: {names} are set together. Keep one.")
+    return given[0] if given else None
