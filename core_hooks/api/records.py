@@ -35,7 +35,7 @@ class Backend(Record):
     """What attention backends and dispatchers share."""
 
     unavailable: Callable[[Machine, Config], str | None] = _nothing
-    """Why it cannot run this config on this machine, with the remedy; None if it can."""
+    """Why it cannot run this config on this machine, as "cause; remedy". None if it can."""
 
     configure: Callable[[Config], None] = _nothing
     """Set the config fields that it needs. Runs after the user's overrides."""
@@ -81,6 +81,10 @@ class ModelProvider(Record):
     dispatchers: Sequence[str] = ("alltoall",)
     """The dispatchers that `auto` tries, best first, when the model has experts."""
 
+    shrink: Callable[[Config], None] | None = None
+    """Make `config.model` a toy for `rehearse`: every kind of layer stays, and every count still divides
+    by the parallel layout. The host sets the vocabulary and the sequence length."""
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -120,6 +124,13 @@ class Recipe(Record):
     build: Callable[[Config], Config | None]
     """Edit the config that it is given, or return another. That config holds Bridge's defaults for
     `task`, the model and the dataset."""
+
+    profile: Callable[[Config], None] | None = None
+    """Fit the config to `hardware`, after `build`. It may change execution and bookkeeping fields, and
+    those in `differences`; anything else fails the recipe."""
+
+    differences: Mapping[str, str] = field(default_factory=dict)
+    """Convergence fields that `profile` changes on purpose, each with the reason."""
 
     task: Literal["pretrain", "sft", "peft"] = "sft"
     model: str | None = None

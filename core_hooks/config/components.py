@@ -133,14 +133,23 @@ def _choose[R: Record](
             hint = "" if named else f" Or let megaplug choose, with {slot}=auto."
             raise MegaplugError(f"{slot}={name}, {who}, cannot run: {reason}.{hint}")
         return Choice(entry, who)
-    passed_over = []
+    passed_over: dict[str, str] = {}
     for name in wish if slot == "platform" and not isinstance(wish, str) else candidates:
         try:
             entry = find(name)
         except MegaplugError as error:
-            passed_over.append(f"{name}: {error}")
+            passed_over[name] = str(error)
             continue
         if (reason := why_not(entry.record)) is None:
-            return Choice(entry, "; ".join(["auto", *(f"not {each}" for each in passed_over)]))
-        passed_over.append(f"{name}: {reason}")
-    raise MegaplugError("\n  ".join([f"No candidate for {slot} can run here:", *passed_over]))
+            return Choice(entry, _auto_reason(passed_over))
+        passed_over[name] = reason
+    lines = [f"{name}: {reason}" for name, reason in passed_over.items()]
+    raise MegaplugError("\n  ".join([f"No candidate for {slot} can run here:", *lines]))
+
+
+def _auto_reason(passed_over: dict[str, str]) -> str:
+    """Why the better candidates lost, without their remedies, which follow a semicolon."""
+    by_cause: dict[str, list[str]] = {}
+    for name, reason in passed_over.items():
+        by_cause.setdefault(reason.splitlines()[0].partition(";")[0], []).append(name)
+    return "; ".join(["auto", *(f"not {', '.join(names)}: {cause}" for cause, names in by_cause.items())])

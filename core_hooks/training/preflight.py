@@ -2,7 +2,7 @@
 
 import contextlib
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -48,6 +48,8 @@ def preflight(plan: Plan, terminal: TextIO | None, ranks: int | None) -> Ready:
     assert plan.out is not None
     machine = this_machine()
     platform = choose_platform(plan, machine)
+    if platform.record.device == "cpu":  # whatever else this machine has
+        machine = replace(machine, hardware=Hardware("cpu"))
     _say(terminal, *plan.all_notices(), f"{plan.recipe.exact_name} on {platform.record.name}: importing Megatron")
     platform.record.activate()
     upstream.check()

@@ -47,7 +47,7 @@ def _unavailable(why_not: Callable[[Machine, Any], str | None], machine: Machine
 def _why_not_on_gpu(machine: Machine, config: Any) -> str | None:
     """What all the GPU backends need: they share FLA's or Core's convolution."""
     precision = config.mixed_precision or config.model
-    if not machine.hardware.is_gpu or config.dist.distributed_backend == "gloo":
+    if not machine.hardware.is_gpu:
         return "it needs an NVIDIA GPU; use attention.gdn=reference"
     if not (precision.bf16 or precision.fp16):
         return "it needs BF16 or FP16; set mixed_precision=bf16_mixed or use attention.gdn=reference"

@@ -1,0 +1,38 @@
+"""What a run's manifest says."""
+
+import platform
+from typing import Any
+
+from core_hooks.config.tree import plain
+from core_hooks.stack.probe import this_machine
+from core_hooks.stack.requirements import REPORTED
+from core_hooks.training.preflight import Ready
+from core_hooks.version import __version__
+
+
+def build_manifest(ready: Ready) -> dict[str, Any]:
+    """`format` and `kernels` are filled in after the first step, from what it really ran."""
+    machine, plan, draft = this_machine(), ready.plan, ready.draft
+    on_gpus = draft.platform.record.device == "cuda"
+    return {
+        "megaplug": __version__,
+        **plan.identity(),
+        "overrides": [str(override) for override in plan.overrides],
+        "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{ready.world_size}",
+        "components": draft.components,
+        "format": None,
+        "kernels": {},
+        "platform_changes": draft.platform_changes,
+        "platform_notes": list(draft.platform.record.notes),
+        "data": {"fingerprint": plain(ready.data.fingerprint), "report": list(ready.data.report)},
+        "plugins": [
+            {"name": plugin.name, "distribution": plugin.distribution, "version": plugin.version}
+            for plugin in plan.catalog.plugins
+            if plugin.records
+        ],
+        "versions": {
+            "python": platform.python_version(),
+            **{name: str(version) for name in REPORTED if (version := machine.version(name))},
+        },
+        "config": plain(draft.config),
+    }

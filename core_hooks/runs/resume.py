@@ -1,0 +1,54 @@
+"""Decide where a run starts, and refuse a start that would silently be another than the user means."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.runs.folder import RunFolder, saved_step
+
+
+def starting_step(config: Any, folder: RunFolder, fingerprint: Mapping[str, Any]) -> int:
+    """The step that training continues from; 0 for a new run."""
+    checkpoint = config.checkpoint
+    own = saved_step(checkpoint.save)
+    if checkpoint.load != checkpoint.save:
+        if own:
+            raise MegaplugError(
+                f"{checkpoint.save} already holds step {own}, and checkpoint.load={checkpoint.load} would start over "
+                "and overwrite it. Drop checkpoint.load to resume, or choose another --out."
+            )
+        if checkpoint.load is not None and not _holds_checkpoint(checkpoint.load):
+            raise MegaplugError(
+                f"checkpoint.load={checkpoint.load} holds no checkpoint, so training would start from step 0. "
+                "Fix the path, or drop it."
+            )
+    pretrained = checkpoint.pretrained_checkpoint
+    if pretrained and not own and not _holds_checkpoint(pretrained):
+        raise MegaplugError(
+            f"checkpoint.pretrained_checkpoint={pretrained} is neither a Megatron checkpoint nor a Hugging Face "
+            "folder with weights, so training would start from random ones. Fix the path."
+        )
+    if own and (manifest := folder.read_manifest()):
+        _require_same_data(manifest["data"]["fingerprint"], fingerprint, folder)
+    return 0 if checkpoint.finetune else checkpoint.ckpt_step or saved_step(checkpoint.load)
+
+
+def _holds_checkpoint(path: str) -> bool:
+    from megatron.bridge.training.utils.checkpoint_utils import checkpoint_exists, is_hf_checkpoint_dir
+
+    return bool(checkpoint_exists(path) or (Path(path).is_dir() and is_hf_checkpoint_dir(path)))
+
+
+def _require_same_data(before: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder) -> None:
+    # Bridge resumes by a count of samples alone: on other data it would skip or repeat rows unnoticed.
+    changes = [
+        f"  {key}: was {before.get(key, 'absent')}, is {now.get(key, 'absent')}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        remedy = (
+            f"Restore it, or start a new run from these weights with checkpoint.pretrained_checkpoint={folder.path}"
+        )
+        raise MegaplugError("\n".join(["Cannot resume, because the data changed:", *changes, f"{remedy}/checkpoints."]))

@@ -1,0 +1,73 @@
+"""Imports Bridge once, on the CPU platform, and forks for each request: an import costs more than a test."""
+
+import gc
+import json
+import os
+import pkgutil
+import sys
+import traceback
+from pathlib import Path
+
+import megaplug_cpu
+
+
+def forked(function, stdout, stderr):
+    """Run `function` in a child with those descriptors as its output, and return its exit status."""
+    sys.stdout.flush()
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = 1
+    try:
+        for number, target in enumerate([os.dup(stdout), os.dup(stderr)], start=1):
+            os.dup2(target, number)
+        status = function() or 0
+    except SystemExit as stop:
+        status = stop.code
+    except BaseException:  # noqa: BLE001
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def command(request):
+    """The real command line. Only the way that its workers start differs: by fork, not exec."""
+    from core_hooks.cli import main
+    from core_hooks.launch import process, worker
+
+    process.run_worker = lambda arguments, log: forked(lambda: worker.main(*arguments), 2, log.fileno())
+    return main(request["words"])
+
+
+def call(request):
+    sys.path.insert(0, request["folder"])
+    result = pkgutil.resolve_name(request["target"])(**request["arguments"])
+    Path(request["result"]).write_text(json.dumps(result))
+
+
+def serve(request):
+    def work():
+        os.chdir(request["cwd"])
+        os.environ.update(request["env"])
+        return command(request) if "words" in request else call(request)
+
+    with Path(request["stdout"]).open("w") as stdout, Path(request["stderr"]).open("w") as stderr:
+        return forked(work, stdout.fileno(), stderr.fileno())
+
+
+def main():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    megaplug_cpu.activate()
+    import hydra.core.override_parser.overrides_parser  # noqa: F401
+    import megatron.bridge.training.gpt_step
+    import megatron.bridge.training.pretrain  # noqa: F401
+
+    gc.freeze()
+    for line in sys.stdin:
+        print(serve(json.loads(line)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
