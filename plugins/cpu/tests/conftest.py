@@ -1,5 +1,6 @@
 """Activation cannot be undone, so Megatron runs in one worker process, which forks the ranks of each job."""
 
+import functools
 import json
 import os
 import subprocess
@@ -38,3 +39,16 @@ def job(tmp_path_factory):
             return results
 
         yield run
+
+
+@pytest.fixture(scope="session")
+def weights(job, tmp_path_factory):
+    """`weights(name)` is a Hugging Face folder that holds one of worker/models.py's models."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        job("models:save", name=name, folder=folder)
+        return folder
+
+    return save

@@ -36,7 +36,13 @@ _REPLACED = {
     "model.cross_entropy_fusion_impl": "native",
 }
 
-_CLEARED = ("model.symmetric_ar_type", "model.pipeline_model_parallel_comm_backend", "dist.sharp_enabled_group")
+_CLEARED = {
+    "model": """
+        moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
+        symmetric_ar_type pipeline_model_parallel_comm_backend
+    """,
+    "dist": "sharp_enabled_group",
+}
 
 _FP32 = {
     "mixed_precision": "params_dtype pipeline_dtype",
@@ -59,7 +65,7 @@ def adapt(config: Any) -> None:
         replace(config, path, False)
     for path, value in _REPLACED.items():
         replace(config, path, value)
-    for path in _CLEARED:
+    for path in _paths(_CLEARED):
         replace(config, path, None)
 
 

@@ -56,6 +56,11 @@ def _also_for_cpu_tensors(move: Function) -> Function:
     return wrapped
 
 
+def _copy_storage(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Refill a freed storage without autograd noticing."""
+    target.untyped_storage().resize_(source.untyped_storage().nbytes()).copy_(source.untyped_storage())
+
+
 def _knowing_the_stand_in(version: Function) -> Function:
     return lambda name: package.VERSION if name == "transformer-engine" else version(name)
 
@@ -107,6 +112,11 @@ MEGATRON = (
         "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
         "all-to-all split sizes, which Core converts only when they come from a GPU",
         _also_for_cpu_tensors,
+    ),
+    _set(
+        "megatron.core.activation_policy.recompute.checkpointing:_get_share_storage",
+        "selective recompute, for which Core would compile C++ during the first step",
+        lambda: _copy_storage,
     ),
 )
 

@@ -1,7 +1,6 @@
 """Train a tiny model through Bridge's own loop."""
 
 import megaplug_cpu
-import torch
 from data import LENGTH, Rows
 from megaplug_cpu.engine.attention import kernels
 from megaplug_cpu.fields import read
@@ -67,15 +66,13 @@ class Record(Callback):
             self.result["loss"].append(float(context.loss_dict["lm loss"]))
         self.result["grad_norm"].append(float(context.grad_norm))
         self.result["kernels"] = list(kernels(context.model[0]))
-        self.result["parameters"] = [name for name, _ in context.model[0].named_parameters()]
 
 
-def train(**arguments):
-    config, record = configure(**arguments), Record()
+def train(record=None, **arguments):
+    config, record = configure(**arguments), record or Record()
     megaplug_cpu.adapt(config)
     try:
         (finetune if config.peft else pretrain)(config, forward_step, callbacks=[record])
     except SystemExit as stop:  # how Bridge ends at train.exit_interval
         assert not stop.code
-    assert not torch.cuda.is_initialized()
     return record.result

@@ -131,8 +131,11 @@ class DotProductAttention(Module):
                 if not 0 <= start < end <= len(query):
                     raise ValueError(f"A segment spans tokens {start} to {end} of a row of {len(query)}")
                 mask = _window_mask(end - start, self.window_size, causal)
+                q, k, v = (tensor[start:end].permute(1, 2, 0, 3) for tensor in inputs)
                 output[start:end] = functional.scaled_dot_product_attention(
-                    *(tensor[start:end].permute(1, 2, 0, 3) for tensor in inputs),
+                    q,
+                    k,
+                    v,
                     attn_mask=mask,
                     is_causal=causal and mask is None,
                     dropout_p=dropout,

@@ -1,0 +1,93 @@
+"""What `adapt` changes and refuses, and what a GPU's config keeps without it."""
+
+import pytest
+
+TP2 = {"model.tensor_model_parallel_size": 2, "model.sequence_parallel": True}
+
+
+def test_adapt_changes_only_what_needs_it_and_only_once(job, weights):
+    settings = {"model.attention_backend": "fused", "model.moe_token_dispatcher_type": "flex"}
+    (result,) = job("configs:adapt", folder=weights("qwen35_moe"), settings=settings)
+    first, second = result["changes"]
+    assert (first["mixed_precision.bf16"], first["mixed_precision.fp32"]) == ("False", "True")
+    assert {path: value for path, value in first.items() if not path.startswith("mixed_precision.")} == {
+        "dist.distributed_backend": "gloo",
+        "model.gradient_accumulation_fusion": "False",
+        "model.moe_permute_fusion": "False",
+        "optimizer.bf16": "False",
+    }
+    assert second == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"mixed_precision": "fp16_mixed"}, ["FP16 with loss scaling; set mixed_precision=bf16_mixed"]),
+        ({"mixed_precision": "bf16_with_mxfp8_mixed"}, ["FP8"]),
+        ({"mixed_precision": "bf16_with_nvfp4_mixed"}, ["FP4"]),
+        ({"mixed_precision": None, "model.fp8": "hybrid"}, ["model.fp8 asks for FP8"]),
+        (
+            {"ddp.use_megatron_fsdp": True, "model.softmax_type": "learnable", "optimizer.optimizer": "muon"},
+            ["set ddp.use_megatron_fsdp=false", "set model.softmax_type=vanilla", "set optimizer.optimizer=adam"],
+        ),
+    ],
+)
+def test_refusals_name_every_remedy_and_change_nothing(job, weights, settings, expected):
+    (result,) = job("configs:adapt", folder=weights("qwen35_moe"), settings=settings)
+    assert [text for text in expected if text not in result["refusal"]] == []
+    assert result["changes"] == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    ("lora", "settings", "refused"),
+    [
+        ({}, {"model.expert_tensor_parallel_size": 2}, True),
+        ({"target_modules": ["*.3.mlp.experts.linear_fc2"]}, TP2, True),  # without EP, expert TP follows TP
+        ({}, {**TP2, "model.expert_model_parallel_size": 2}, False),
+        ({"target_modules": ["linear_qkv", "*.shared_experts.linear_fc1"]}, TP2, False),
+    ],
+)
+def test_lora_on_tensor_parallel_experts_is_refused(job, weights, lora, settings, refused):
+    (result,) = job("configs:adapt", folder=weights("qwen35_moe"), lora=lora, settings=settings)
+    assert ("set model.expert_tensor_parallel_size=1" in (result["refusal"] or "")) == refused
+
+
+def test_a_model_too_large_for_the_machine_is_refused(job, weights):
+    (refusal,) = job("configs:adapt_2b", folder=weights("qwen35"), gib=16)
+    assert "about 1.9B parameters" in refusal
+    assert "this machine has 16 GiB. Run it on a GPU" in refusal
+    assert job("configs:adapt_2b", folder=weights("qwen35"), gib=16, lora={}) == [None]
+    assert job("configs:adapt_2b", folder=weights("qwen35"), gib=64) == [None]
+
+
+@pytest.mark.parametrize("model", ["qwen35_moe", "nemotron", "llama"])
+def test_the_parameter_count_is_a_close_lower_bound(job, weights, model):
+    ((estimate, real),) = job("configs:parameter_counts", folder=weights(model))
+    assert 0.85 * real < estimate <= real
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "model.apply_rope_fusion": True,
+            "model.moe_grouped_gemm": True,
+            "model.moe_permute_fusion": True,
+            "model.moe_router_fusion": True,
+            "model.cross_entropy_fusion_impl": "te",
+            "model.cuda_graph_impl": "transformer_engine",
+            "model.use_te_rng_tracker": True,
+            "optimizer.use_precision_aware_optimizer": True,
+        },
+        {
+            **TP2,
+            "comm_overlap.tp_comm_overlap": True,
+            "model.tp_comm_overlap": True,
+            "model.expert_model_parallel_size": 4,
+            "model.moe_token_dispatcher_type": "flex",
+            "model.moe_flex_dispatcher_backend": "hybridep",
+        },
+    ],
+)
+def test_a_gpus_config_resolves_unchanged_without_adapt(job, weights, settings):
+    assert job("configs:resolve_for_gpus", folder=weights("qwen35_moe"), settings=settings) == [[]]
