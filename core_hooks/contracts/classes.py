@@ -1,0 +1,47 @@
+"""The class of a config field, from the table in fields.toml."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Literal
+
+type FieldClass = Literal["convergence", "execution", "bookkeeping"]
+
+
+@cache
+def listed() -> Mapping[str, str]:
+    """Each dotted name in the table, and the list that it is in: a class, or "denied"."""
+    table = tomllib.loads(files("core_hooks.contracts").joinpath("fields.toml").read_text())
+    return {
+        f"{section}.{name}".removeprefix("."): kind
+        for section, lists in table.items()
+        for kind, names in lists.items()
+        for name in names.split()
+    }
+
+
+def owning_field(key: str) -> str:
+    """The listed field whose value holds `key`, as `env_vars` holds `env_vars.NAME`; else `key` itself."""
+    parts = key.split(".")
+    prefixes = (".".join(parts[:length]) for length in range(1, len(parts)))
+    return next((prefix for prefix in prefixes if prefix in listed()), key)
+
+
+def classify(key: str) -> FieldClass:
+    """An unlisted name counts as convergence, and a whole section as its strictest field."""
+    kinds = _kinds(key)
+    if kinds == {"bookkeeping"}:
+        return "bookkeeping"
+    return "execution" if kinds <= {"execution", "bookkeeping"} else "convergence"
+
+
+def is_denied(key: str) -> bool:
+    """Whether a hardware profile may never change `key`, whatever reason it gives."""
+    return "denied" in _kinds(key)
+
+
+def _kinds(key: str) -> set[str]:
+    if kind := listed().get(owning_field(key)):
+        return {kind}
+    return {kind for name, kind in listed().items() if name.startswith(f"{key}.")} or {"convergence"}
