@@ -1,0 +1,31 @@
+"""The hooks."""
+
+from collections.abc import Iterator
+
+from core_hooks import AttentionBackend, ModelProvider, Recipe, hookimpl, lazy
+from megaplug_nemotron.mamba import backends
+from megaplug_nemotron.recipes import records
+from megaplug_nemotron.shrink import shrink
+from megaplug_nemotron.sizes import SIZES
+
+
+@hookimpl
+def megaplug_model_providers() -> Iterator[ModelProvider]:
+    for name, size in SIZES.items():
+        yield ModelProvider(
+            name=name,
+            summary=size.summary,
+            build=lazy("megaplug_nemotron.model:model_config", name),
+            attention={"softmax": ("fused", "flash"), "mamba": backends.BEST_FIRST},
+            shrink=shrink,
+        )
+
+
+@hookimpl
+def megaplug_attention_backends() -> Iterator[AttentionBackend]:
+    yield from backends.backends()
+
+
+@hookimpl
+def megaplug_recipes() -> Iterator[Recipe]:
+    yield from records.recipes()

@@ -1,0 +1,45 @@
+"""The pieces that the hardware profiles are made of."""
+
+from typing import Any
+
+from megatron.bridge.training.comm_overlap import CommOverlapConfig
+
+DISPATCHER_SMS = 16
+
+
+def eight_gpus(config: Any, *, tensor: int) -> None:
+    """EP8 in eager mode. Each fusion is named, since Bridge's defaults depend on what is installed."""
+    model = config.model
+    model.tensor_model_parallel_size, model.sequence_parallel = tensor, tensor > 1
+    model.pipeline_model_parallel_size = model.context_parallel_size = 1
+    model.expert_model_parallel_size, model.expert_tensor_parallel_size = 8, 1
+    model.cuda_graph_impl = "none"
+
+    model.gradient_accumulation_fusion = config.peft is None  # frozen weights have no gradient to accumulate
+    model.moe_grouped_gemm = model.moe_permute_fusion = model.use_fused_weighted_squared_relu = True
+    model.moe_router_fusion = model.moe_shared_expert_overlap = False
+    model.cross_entropy_loss_fusion, model.cross_entropy_fusion_impl = True, "native"
+
+    # Bridge then overlaps the data-parallel collectives wherever there is more than one replica.
+    config.comm_overlap = CommOverlapConfig(tp_comm_overlap=False)
+    config.env_vars |= {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "NCCL_GRAPH_REGISTER": 0,  # NCCL cannot register expandable segments
+        "NCCL_NVLS_ENABLE": 0,
+        "TORCH_NCCL_AVOID_RECORD_STREAMS": 1,
+        "TORCH_NCCL_HIGH_PRIORITY": 1,
+    }
+
+
+def pretraining(config: Any, *, nvlink_domain: int) -> None:
+    """Tune HybridEP for a domain of that many GPUs, and have all ranks collect garbage on the same step."""
+    config.model.moe_flex_dispatcher_num_sms = DISPATCHER_SMS
+    config.train.manual_gc, config.train.manual_gc_interval = True, 100
+    config.dataset.num_workers = 8
+    config.env_vars |= {
+        "CUDA_DEVICE_MAX_CONNECTIONS": 32,
+        "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": 8,
+        "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": 128,
+        "NVLINK_DOMAIN_SIZE": nvlink_domain,
+        "USE_MNNVL": int(nvlink_domain > 8),
+    }

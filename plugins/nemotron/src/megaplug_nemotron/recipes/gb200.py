@@ -1,0 +1,33 @@
+"""Profiles for eight GB200s, which need neither tensor parallelism nor recompute."""
+
+from typing import Any
+
+from megatron.bridge.utils.cuda_graph import set_cuda_graph_modules
+
+from megaplug_nemotron.recipes import execution
+
+
+def pretrain(config: Any) -> None:
+    execution.eight_gpus(config, tensor=1)
+    execution.pretraining(config, nvlink_domain=72)
+    model = config.model
+    model.cuda_graph_impl, model.cuda_graph_warmup_steps = "transformer_engine", 3
+    set_cuda_graph_modules(model, ["attn", "mamba", "moe_router", "moe_preprocess"])
+    model.use_te_rng_tracker = config.rng.te_rng_tracker = True
+    config.mixed_precision.grad_reduce_in_fp32 = False
+    for direction in ("FWD", "BWD"):
+        config.env_vars[f"NVTE_NORM_{direction}_USE_CUDNN"] = 1
+        config.env_vars[f"NVTE_{direction}_LAYERNORM_SM_MARGIN"] = 20  # leaves room for the dispatcher's SMs
+
+
+def benchmark(config: Any) -> None:
+    pretrain(config)
+    config.model.cross_entropy_fusion_impl = "te"
+
+
+def sft(config: Any) -> None:
+    """Eager, since a CUDA graph cannot take the boundaries of a packed row."""
+    execution.eight_gpus(config, tensor=1)
+
+
+peft = sft
