@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 _BLOCK = 512
+_PASSES = 100
+_FEW_SOURCES = 128  # With more, the rule takes longer than a block to forget a wrong start.
 
 
 class _Period(NamedTuple):
@@ -52,6 +54,7 @@ def _solve(weights: np.ndarray, first: _Period | None) -> _Period:
     A million steps one after another take seconds. So all blocks run side by side from guessed
     counts, and a block runs again while its start differs from its predecessor's end. The rule soon
     forgets a wrong start, and what is left when nothing differs is exactly the sequential result.
+    Whatever has not settled by then is run in order.
     """
     period, heaviest = int(weights.sum()), int(weights.argmax())
     offsets = np.arange(0, period, _BLOCK)
@@ -67,7 +70,9 @@ def _solve(weights: np.ndarray, first: _Period | None) -> _Period:
     else:
         choices, starts, stale = first.choices.copy(), first.counts.copy(), np.array([0])
     ends = np.roll(starts, -1, axis=0)
-    while len(stale):
+    for _ in range(_PASSES if len(weights) <= _FEW_SOURCES else 0):
+        if not len(stale):
+            return _Period(choices, starts)
         choices[stale], ends[stale] = _run(weights, offsets[stale], starts[stale], first is None)
         wanted = np.concatenate([starts[:1], ends[:-1]])
         # Counts never fall, so one pass carries a rare source's draw to every later block. The first
@@ -76,12 +81,20 @@ def _solve(weights: np.ndarray, first: _Period | None) -> _Period:
         wanted[settled:] = balanced(np.maximum.accumulate(wanted))[settled:]
         stale = np.flatnonzero((wanted != starts).any(axis=1))
         starts = wanted
+    unrun = set(stale.tolist())
+    for block in range(len(offsets)):
+        start = ends[block - 1] if block else starts[0]
+        if block in unrun or (start != starts[block]).any():
+            starts[block], one = start, slice(block, block + 1)
+            choices[one], ends[one] = _run(weights, offsets[one], starts[one], first is None)
     return _Period(choices, starts)
 
 
 def _run(weights: np.ndarray, offsets: np.ndarray, starts: np.ndarray, opening: bool) -> tuple[np.ndarray, np.ndarray]:
     period = int(weights.sum())
     errors = np.outer(offsets, weights) - starts * period
+    if np.abs(errors).max() + _BLOCK * period < 2**31:
+        errors, weights = errors.astype(np.int32), weights.astype(np.int32)  # Twice as fast.
     flat, rows = errors.reshape(-1), np.arange(len(offsets)) * len(weights)
     choices = np.empty((_BLOCK, len(offsets)), np.intp)
     for step, chosen in enumerate(choices):

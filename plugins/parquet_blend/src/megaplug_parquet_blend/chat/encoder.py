@@ -64,7 +64,7 @@ def _says_something(message: Mapping[str, Any]) -> bool:
 
 def _tokens_touching(encoding: Encoding, start: int, end: int) -> tuple[int, int]:
     first, stop = encoding.char_to_token(start), encoding.char_to_token(end)
-    if first is not None and stop is not None and encoding.token_to_chars(stop)[0] == end:
+    if first is not None and stop is not None and (chars := encoding.token_to_chars(stop)) and chars[0] == end:
         return first, stop
     # A token straddles the edge, or no token covers it. Listing every offset is slower.
     offsets = encoding.offsets

@@ -80,7 +80,8 @@ def _locate(name: str) -> Path:
 
     class Quiet(tqdm):
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*args, **options)
 
     try:
         return Path(snapshot_download(name, allow_patterns=_FILES, tqdm_class=Quiet))

@@ -1,5 +1,6 @@
 """Find the assistant's turns in a rendered conversation, without their role header."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -29,7 +30,6 @@ class TurnFinder:
         try:
             self._template = TracedTemplate(source, variables)
             text, spans = self._template.render(_CHAT)
-            question, _ = self._template.render(_CHAT[:1])
             prompted, _ = self._template.render(_CHAT[:1], prompt=True)
         except _RENDER_ERRORS as error:
             raise MegaplugError(
@@ -41,10 +41,11 @@ class TurnFinder:
             raise MegaplugError(f"The assistant's turns cannot be told from the rest in this chat template. {_REMEDY}")
         before, _, after = turns[0].partition("Probe1")
         openings = [before, turns[1].partition("Probe3")[0]]
-        if prompt := prompted[len(_common_start([question, prompted])) :]:
-            openings.append(prompt)
-        # Some generation prompts go on to open the reasoning, which belongs to the turn.
-        self._header = _common_start(openings).partition("<think>")[0]
+        start = spans[1][0]
+        if prompted.startswith(text[:start]) and prompted[start:]:
+            openings.append(prompted[start:])
+        # Some generation prompts go on to open or close the reasoning, which belongs to the turn.
+        self._header = _common_start([re.split("</?think>", opening)[0] for opening in openings])
         ends = [after.rfind(token) + len(token) for token in control_tokens if token.strip() and token in after]
         self._separator = after[max(ends) :] if ends else ""
         self.has_end_token = bool(ends)
@@ -71,7 +72,10 @@ class TurnFinder:
         turns = {}
         for number, (start, end) in spans.items():
             if messages[number]["role"] == "assistant":
-                start += len(self._header) if text.startswith(self._header, start, end) else 0
+                header = self._header
+                if not text.startswith(header, start, end):  # A tool call may open a little differently.
+                    header = _common_start([header, text[start:end]])
+                start += len(header)
                 end -= len(self._separator) if text.endswith(self._separator, start, end) else 0
                 turns[number] = (start, end)
         return text, turns

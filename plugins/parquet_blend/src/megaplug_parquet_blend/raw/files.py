@@ -1,6 +1,7 @@
 """Pick the reader for each input by its content."""
 
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from megaplug_parquet_blend.raw.record import Record
 from megaplug_parquet_blend.raw.text import COMPRESSED, READ_ERRORS, encoding_of, read_head, undecodable_line, unpacked
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow")
+_JSON_START = re.compile(r'[\[\s]*\{\s*"')
 _NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json")
 
 
@@ -78,7 +80,7 @@ class Reader:
         if not self.encoding and not encoding.startswith("utf"):
             self.notes.append(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, pass --encoding.")
         start = head[:4096].decode(encoding, "ignore").lstrip("\ufeff\x1e \t\r\n")
-        is_json = start.startswith(("{", "[")) or data_suffix(path) in (".json", ".jsonl", ".ndjson")
+        is_json = data_suffix(path) in (".json", ".jsonl", ".ndjson") or bool(_JSON_START.match(start))
         try:
             with unpacked(path) as (content, file), io.TextIOWrapper(content, encoding) as text:
                 for record in read_json(text, str(path)) if is_json else read_csv(text, str(path), self.columns):

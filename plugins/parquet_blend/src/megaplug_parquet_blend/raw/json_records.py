@@ -29,15 +29,26 @@ def read_json(text: IO[str], name: str) -> Iterator[Record]:
                 yield stream.record()
                 stream.skip(",")
                 continue
-            stream.skip("[")
-            while not stream.skip("]"):
-                if not stream.peek():
-                    raise BadRecord("the file ends before its array does. It may be cut short; copy it again.")
-                yield stream.record()
-                if not stream.skip(",") and stream.peek() not in ("]", ""):
-                    raise BadRecord("a comma is missing between two records of the array. Add it.")
+            items = stream.array()
+            if record := next(items, None):
+                yield _gathered(record, items) if _is_message(record.value) else record
+                yield from items
     except BadRecord as error:
         raise MegaplugError(f"{name}, line {stream.line}: {error}") from None
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and len(value) == 2 and value.keys() in ({"role", "content"}, {"from", "value"})
+
+
+def _gathered(first: Record, rest: Iterator[Record]) -> Record:
+    """An array of messages is one conversation."""
+    messages, size = [first.value], first.size
+    for record in rest:
+        messages.append(record.value)
+        if (size := size + record.size) > MAX_RECORD_CHARS:
+            raise BadRecord(TOO_LONG)
+    return Record(first.where, messages, size)
 
 
 class _Stream:
@@ -68,6 +79,15 @@ class _Stream:
         found = self.peek() == character
         self._at += found
         return found
+
+    def array(self) -> Iterator[Record]:
+        self.skip("[")
+        while not self.skip("]"):
+            if not self.peek():
+                raise BadRecord("the file ends before its array does. It may be cut short; copy it again.")
+            yield self.record()
+            if not self.skip(",") and self.peek() not in ("]", ""):
+                raise BadRecord("a comma is missing between two records of the array. Add it.")
 
     def record(self) -> Record:
         while True:

@@ -1,8 +1,11 @@
 """Stream the rows of Parquet files, Arrow files and Hugging Face datasets."""
 
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import pyarrow.parquet as pq
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw.record import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Record
+from megaplug_parquet_blend.raw.text import unpacked
 
 HUB = "hf://"
 _BATCH = 128
@@ -18,10 +22,16 @@ _BATCH = 128
 
 def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
     """Each record with the share of the file that is done."""
-    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+    with ExitStack() as stack:
+        content, stored = stack.enter_context(unpacked(path))
+        if content is not stored:  # Parquet is read from its end, which a compressed stream cannot seek to.
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(content, copy)
+            content = copy
+        file = stack.enter_context(pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False))
         if "seq_start_id" in file.schema_arrow.names:
             raise MegaplugError(f"{path} is packed already. Train on it with dataset.packed_train_data_path.")
-        rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+        rows = (row for batch in file.iter_batches(_BATCH, use_threads=False) for row in batch.to_pylist())
         for number, record in enumerate(_records(rows, str(path)), 1):
             yield record, number / file.metadata.num_rows
 

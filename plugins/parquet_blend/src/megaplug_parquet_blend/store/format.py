@@ -59,12 +59,3 @@ class Header:
 
 def round_up[T: (int, np.ndarray)](value: T, multiple: int) -> T:
     return -(-value // multiple) * multiple
-
-
-def unpadded_lengths(tokens: np.ndarray, starts: np.ndarray, pad_id: int) -> np.ndarray:
-    """How many inputs each sequence keeps without its trailing, unlearned `pad_id`s.
-
-    `tokens` holds the sequences one after another, none of them empty, with `LEARNED` set.
-    """
-    ends = np.where(tokens == pad_id, 0, np.arange(1, len(tokens) + 1))
-    return np.maximum(np.maximum.reduceat(ends, starts) - starts, 0)

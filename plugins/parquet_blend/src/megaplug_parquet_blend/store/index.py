@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from megaplug_parquet_blend.store.format import ID, LEARNED, Header, unpadded_lengths
+from megaplug_parquet_blend.store.format import ID, LEARNED, Header
 from megaplug_parquet_blend.store.shard import Rows, open_shard, read_rows
 
 STORED, REAL, SUPERVISED = range(3)
@@ -66,6 +66,9 @@ def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any
 def _token_counts(batch: Rows, header: Header | None) -> np.ndarray:
     starts, real = batch.lengths.cumsum() - batch.lengths, batch.lengths - 1
     if header and header.pad_multiple > 1:
-        real = np.clip(unpadded_lengths(batch.tokens, starts, header.pad_id), 1, real)
+        # The conversation ends at its last token that is learned, or is not the pad token.
+        places = np.arange(len(batch.tokens))
+        reach = np.where(batch.tokens == header.pad_id, 0, places + (batch.tokens >= LEARNED))
+        real = np.clip(np.maximum.reduceat(reach, starts) - starts, 1, real)
     supervised = np.add.reduceat(batch.tokens >= LEARNED, starts, dtype=np.int64)
     return np.stack([batch.lengths, real, supervised], axis=1)

@@ -1,6 +1,6 @@
 """Decide where each split comes from, and open it, packing raw files into the cache."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,5 +106,5 @@ class Opener:
             return asdict(report)
 
         folder, facts = self.cache.entry("packs", [*key, options], build)
-        self.notes += f"{spec}: {PackReport(**facts | {'out': 'the cache'})}".splitlines()
+        self.notes += f"{spec}: {replace(PackReport(**facts), out='the cache')}".splitlines()
         return folder
