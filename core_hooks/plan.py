@@ -29,6 +29,7 @@ class Plan:
     plugin_files: Sequence[str] = ()
     out: str | None = None
     nproc: int | None = None
+    ignore_memory: bool = False
 
     @classmethod
     def create(
@@ -36,18 +37,19 @@ class Plan:
         recipe: str,
         overrides: Sequence[str],
         *,
-        config: str | Path | None,
-        disable: Sequence[str],
-        plugins: Sequence[str | Path],
+        config: str | Path | None = None,
+        disable: Sequence[str] = (),
+        plugins: Sequence[str | Path] = (),
         out: str | Path | None = None,
         nproc: int | None = None,
+        ignore_memory: bool = False,
     ) -> Self:
         """Make a plan whose recipe exists."""
         if nproc is not None and nproc < 1:
             raise MegaplugError(f"--nproc must be at least 1, not {nproc}.")
         read, notices = read_overrides(overrides, [config] if config else [])
         folder = None if out is None else str(Path(out).expanduser().absolute())
-        plan = cls(recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc)
+        plan = cls(recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc, ignore_memory)
         plan.catalog.find_recipe(recipe)
         return plan
 

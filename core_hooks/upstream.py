@@ -13,11 +13,15 @@ from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Hardware
 from core_hooks.api.seams import Seam, require_seams
 
+_PACKING_RULES = "_validate_thd_per_token_loss_mode"
+
 SEAMS = (
     Seam("megatron.bridge.training.initialize:compile_helpers", "skipping a `make` that has no Makefile"),
     Seam("megatron.bridge.training.pretrain:runtime_config_update", "training on the config as it was checked"),
     Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
+    Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
+    Seam(f"megatron.bridge.training.config:ConfigContainer.{_PACKING_RULES}", "global-batch packing in a pipeline"),
     Seam("megatron.bridge.training.mixed_precision:MIXED_PRECISION_RECIPES", "precision recipes by name"),
     Seam("megatron.bridge.training.utils.checkpoint_utils:file_exists", "showing a config without its files"),
     Seam("megatron.bridge.utils.activation_map:str_to_callable", "activation functions by name"),
@@ -57,9 +61,26 @@ def named_function(name: Any) -> Callable[..., Any] | None:
 
 
 def resolve(config: Any) -> None:
-    from megatron.bridge.training.config import runtime_config_update
+    from megatron.bridge.training.config import ConfigContainer, runtime_config_update
 
-    runtime_config_update(config)
+    stock = getattr(ConfigContainer, _PACKING_RULES)
+
+    def allowing_a_pipeline(self: Any, feature: str) -> None:
+        # Core's scheduler serves every pipeline stage; Bridge only has not lifted its refusal, which comes
+        # after its other rules. The rehearsal tests hold this to one process at PP2 and PP4.
+        try:
+            stock(self, feature)
+        except ValueError as error:
+            if not (feature == "Global-batch packing" and "support pipeline parallelism" in str(error)):
+                raise
+
+    with mock.patch.object(ConfigContainer, _PACKING_RULES, allowing_a_pipeline):
+        runtime_config_update(config)
+
+
+def vocabulary_of(size: int) -> contextlib.AbstractContextManager[Any]:
+    """Build the model with `size` tokens, whatever the tokenizer has."""
+    return mock.patch("megatron.bridge.training.setup._validate_and_set_vocab_size", lambda **sizes: (size, False))
 
 
 def explain(error: BaseException) -> str:

@@ -3,29 +3,62 @@ except `run` in a process that is itself a rank."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
+from core_hooks.api.machine import Hardware
+from core_hooks.config.tree import flatten
+from core_hooks.contracts import split_differences
 from core_hooks.launch.launcher import ask_worker, launch
 from core_hooks.plan import Plan
 from core_hooks.registry.listing import list_entries
 from core_hooks.stack.doctor import doctor
 from core_hooks.stack.install import setup
 
-__all__ = ["doctor", "list_entries", "run", "setup", "show"]
+__all__ = ["Options", "check", "diff", "doctor", "list_entries", "rehearse", "run", "setup", "show"]
 
 
-def show(
-    recipe: str,
-    overrides: Sequence[str] = (),
-    *,
-    config: str | Path | None = None,
-    nproc: int | None = None,
-    disable: Sequence[str] = (),
-    plugins: Sequence[str | Path] = (),
-) -> dict[str, Any]:
+class Options(TypedDict, total=False):
+    """The keyword arguments of every verb that takes a recipe, as the flags of the same names."""
+
+    config: str | Path | None
+    nproc: int | None
+    disable: Sequence[str]
+    plugins: Sequence[str | Path]
+
+
+def show(recipe: str, overrides: Sequence[str] = (), **options: Unpack[Options]) -> dict[str, Any]:
     """The recipe's components and final config, as on its own hardware."""
-    plan = Plan.create(recipe, overrides, config=config, disable=disable, plugins=plugins, nproc=nproc)
-    return ask_worker(plan, "show")
+    return ask_worker(Plan.create(recipe, overrides, **options), "show")
+
+
+def diff(a: str, b: str, overrides: Sequence[str] = (), **options: Unpack[Options]) -> dict[str, Any]:
+    """The fields in which two recipes differ, by class. The overrides apply to both."""
+    first, second = (Plan.create(recipe, overrides, **options) for recipe in (a, b))
+    shown = ask_worker(first, "diff", other=second.to_json())
+    differences: dict[str, Any] = dict(split_differences(*(flatten(each["config"]) for each in shown)))
+    names = [{slot: choice["name"] for slot, choice in each["components"].items()} for each in shown]
+    for slot in names[0] | names[1]:
+        if (pair := [each.get(slot) for each in names])[0] != pair[1]:
+            kind = "convergence" if slot in ("model", "dataset") else "execution"
+            differences[kind].append({"field": slot, "a": pair[0], "b": pair[1]})
+    for item in differences["convergence"]:
+        reasons = (plan.recipe.record.differences.get(item["field"]) for plan in (first, second))
+        item["reason"] = " / ".join(dict.fromkeys(filter(None, reasons))) or None
+    return {"a": a, "b": b, "notices": [*shown[0]["notices"], *shown[1]["notices"]], **differences}
+
+
+def check(
+    recipe: str, overrides: Sequence[str] = (), *, on: str | None = None, **options: Unpack[Options]
+) -> dict[str, Any]:
+    """Whether it will run here, or `on` hardware such as "h100:8". The result's `problems` lists them all."""
+    if on is not None:
+        Hardware.parse(on)
+    return ask_worker(Plan.create(recipe, overrides, **options), "check", on=on)
+
+
+def rehearse(recipe: str, overrides: Sequence[str] = (), **options: Unpack[Options]) -> dict[str, Any]:
+    """Train a toy of the model on CPU ranks in the real layout. The result's `ok` says if it matched one process."""
+    return ask_worker(Plan.create(recipe, overrides, **options), "rehearse")
 
 
 def run(
@@ -33,10 +66,8 @@ def run(
     overrides: Sequence[str] = (),
     *,
     out: str | Path,
-    config: str | Path | None = None,
-    nproc: int | None = None,
-    disable: Sequence[str] = (),
-    plugins: Sequence[str | Path] = (),
+    ignore_memory: bool = False,
+    **options: Unpack[Options],
 ) -> None:
     """Train into the folder `out`, or resume the run that is there."""
-    launch(Plan.create(recipe, overrides, config=config, disable=disable, plugins=plugins, out=out, nproc=nproc))
+    launch(Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options))

@@ -104,7 +104,8 @@ class DatasetSource(Record):
 
     config: Callable[[], Any]
     """Return the default `config.dataset`: one of Bridge's dataset configs, or a `DatasetProvider`
-    dataclass, whose `build_datasets` makes the datasets."""
+    dataclass, whose `build_datasets` makes the datasets. If it has `epoch_size(config)`,
+    the number of samples in one pass, `train.num_epochs` works."""
 
     configure: Callable[[Config], None] = _nothing
     """Check the fields and derive the ones that follow from the rest of the config. Reads no file."""
@@ -115,6 +116,10 @@ class DatasetSource(Record):
 
     alternatives: Sequence[str] = ()
     """Fields that each name the training data. When the user sets one, the recipe's are cleared."""
+
+    sample: Callable[[Config, str, int], None] | None = None
+    """For `rehearse` when no data is named: `sample(config, folder, vocabulary_size)` points the config
+    at generated data, which it may write into `folder`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,25 +3,27 @@
 from pathlib import Path
 from typing import Any
 
-from megatron.bridge.training.config import GPTDatasetConfig
+from megatron.bridge.training.config import GPTDatasetConfig, MockGPTDatasetConfig
+from megatron.core.datasets.utils import get_blend_from_list
 
 from core_hooks import MegaplugError, PreparedData
 
+_DEFAULTS = {
+    "random_seed": 1234,
+    "split": "9999,8,2",
+    "dataloader_type": "single",
+    "reset_position_ids": False,
+    "reset_attention_mask": False,
+    "eod_mask_loss": False,
+}
+
 
 def pretraining_config() -> GPTDatasetConfig:
-    return GPTDatasetConfig(
-        seq_length=4096,
-        random_seed=1234,
-        split="9999,8,2",
-        dataloader_type="single",
-        reset_position_ids=False,
-        reset_attention_mask=False,
-        eod_mask_loss=False,
-    )
+    return GPTDatasetConfig(seq_length=4096, **_DEFAULTS)
 
 
 def refuse_files(config: Any) -> None:
-    if config.dataset.data_path or config.dataset.blend or config.dataset.blend_per_split:
+    if _blends(config.dataset):
         raise MegaplugError("dataset=mock reads no files. Use dataset=indexed to train on them.")
 
 
@@ -31,8 +33,9 @@ def prepare_mock(config: Any) -> PreparedData:
 
 def prepare_indexed(config: Any) -> PreparedData:
     dataset = config.dataset
-    blends = [blend for blend in dataset.blend_per_split or [dataset.blend] if blend]
-    if not blends:
+    if isinstance(dataset, MockGPTDatasetConfig):
+        return prepare_mock(config)
+    if not (blends := _blends(dataset)):
         raise MegaplugError(
             "This recipe has no training data. Set dataset.data_path=PREFIX (of PREFIX.bin and PREFIX.idx), "
             "or dataset=mock to measure speed on generated tokens."
@@ -49,6 +52,37 @@ def prepare_indexed(config: Any) -> PreparedData:
         "split": dataset.split,
     }
     return PreparedData(fingerprint, [f"indexed data: {', '.join(prefixes)}"])
+
+
+def prepare_unmanaged(config: Any) -> PreparedData:
+    """For a recipe that brings its own dataset config, as Bridge's do."""
+    dataset, kind = config.dataset, type(config.dataset).__name__
+    if isinstance(dataset, GPTDatasetConfig):
+        return prepare_indexed(config) if _blends(dataset) else prepare_mock(config)
+    of_bridge = type(dataset).__module__.startswith("megatron.")
+    if of_bridge and (
+        not kind.endswith(("GPTSFTDatasetConfig", "HFSFTDatasetConfig")) or getattr(dataset, "hf_processor_path", None)
+    ):
+        raise MegaplugError(
+            f"This recipe's data ({kind}) needs a forward step of its own, and megaplug trains text models with "
+            "Bridge's gpt_step. Run it with Bridge's own script."
+        )
+    mock = "MOCK DATA: " * kind.startswith("Mock")
+    return PreparedData({}, [f"{mock}{kind}; a resume does not check that it is unchanged"])
+
+
+def use_mock(config: Any, folder: str, vocabulary: int) -> None:
+    config.dataset = MockGPTDatasetConfig(config.dataset.seq_length, **_DEFAULTS)
+
+
+def _blends(dataset: Any) -> list[Any]:
+    """Before and after Bridge has turned `data_path` into `blend`."""
+    if isinstance(dataset, MockGPTDatasetConfig):
+        return []
+    words = dataset.data_path.split() if isinstance(dataset.data_path, str) else dataset.data_path
+    return [
+        blend for blend in dataset.blend_per_split or [dataset.blend or (words and get_blend_from_list(words))] if blend
+    ]
 
 
 def _order(config: Any) -> dict[str, Any]:

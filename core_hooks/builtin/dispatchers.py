@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from core_hooks import Dispatcher, Machine
+from core_hooks import Dispatcher, Machine, is_packed
 from core_hooks.builtin.cuda import why_not_cuda
+
+_MOST_SMS = 132
+"""An H100 has this many, and the experts need most of them."""
 
 
 def dispatchers() -> Iterator[Dispatcher]:
@@ -13,6 +16,7 @@ def dispatchers() -> Iterator[Dispatcher]:
     yield Dispatcher(
         name="allgather",
         summary="Every rank gathers all tokens; for small expert groups",
+        unavailable=_why_not_allgather,
         configure=partial(_plain, "allgather"),
     )
     for name, summary, unavailable in [
@@ -26,12 +30,21 @@ def dispatchers() -> Iterator[Dispatcher]:
 def _plain(name: str, config: Any) -> None:
     config.model.moe_token_dispatcher_type = name
     config.model.moe_flex_dispatcher_backend = None
+    if name == "allgather":  # only the others can overlap the shared expert
+        config.model.moe_shared_expert_overlap = False
 
 
 def _flex(name: str, config: Any) -> None:
     config.model.moe_token_dispatcher_type = "flex"
     config.model.moe_flex_dispatcher_backend = name
     config.model.moe_shared_expert_overlap = False
+
+
+def _why_not_allgather(machine: Machine, config: Any) -> str | None:
+    uneven = ("enable_global_batch_packing", "enable_in_batch_packing")
+    if config.model.variable_seq_lengths or any(getattr(config.dataset, name, False) for name in uneven):
+        return "it needs the same number of tokens on every rank; use dispatcher=alltoall"
+    return None
 
 
 def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], package: str) -> str | None:
@@ -42,6 +55,8 @@ def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], p
         return f"it does not run on {machine.hardware.name}; use dispatcher=alltoall"
     if model.expert_model_parallel_size * (model.expert_tensor_parallel_size or 1) == 1:
         return "all experts are on one rank, so there is nothing to send; use dispatcher=alltoall"
+    if (count := model.moe_flex_dispatcher_num_sms) is not None and not 0 < count < _MOST_SMS:
+        return f"it cannot have {count} SMs; set model.moe_flex_dispatcher_num_sms to 16 or 32, say"
     if not machine.has(package):
         return f"{package} is not installed; use NVIDIA's container, or dispatcher=alltoall"
     return None
@@ -50,10 +65,18 @@ def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], p
 def _why_not_deepep(machine: Machine, config: Any) -> str | None:
     if machine.hardware.name.startswith("gb"):
         return f"it does not run on {machine.hardware.name}; use dispatcher=hybridep or dispatcher=alltoall"
+    if (config.model.moe_flex_dispatcher_num_sms or 0) % 2:
+        return "it uses SMs in pairs; make model.moe_flex_dispatcher_num_sms even"
+    if config.model.moe_pad_expert_input_to_capacity:
+        return "it cannot pad experts to a capacity; turn model.moe_pad_expert_input_to_capacity off"
     return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
 
 
 def _why_not_hybridep(machine: Machine, config: Any) -> str | None:
+    # It needs equal token counts on all ranks. Bridge turns its padding on for packed rows, but not under graphs.
+    uneven = is_packed(config) and not getattr(config.dataset, "pad_to_max_length", False)
+    if uneven and config.model.cuda_graph_impl != "none":
+        return "under CUDA graphs it needs rows of one length; set dataset.pad_to_max_length=true"
     return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
 
 

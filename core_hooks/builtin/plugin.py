@@ -33,6 +33,7 @@ def megaplug_dataset_sources() -> Iterator[DatasetSource]:
         summary="Megatron's .bin and .idx files; set dataset.data_path",
         config=lazy("core_hooks.builtin.datasets:pretraining_config"),
         prepare=lazy("core_hooks.builtin.datasets:prepare_indexed"),
+        sample=lazy("core_hooks.builtin.datasets:use_mock"),
         alternatives=("data_path", "blend", "blend_per_split"),
     )
     yield DatasetSource(
@@ -41,6 +42,7 @@ def megaplug_dataset_sources() -> Iterator[DatasetSource]:
         config=lazy("core_hooks.builtin.datasets:pretraining_config"),
         configure=lazy("core_hooks.builtin.datasets:refuse_files"),
         prepare=lazy("core_hooks.builtin.datasets:prepare_mock"),
+        sample=lazy("core_hooks.builtin.datasets:use_mock"),
     )
 
 

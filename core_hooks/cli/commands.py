@@ -7,8 +7,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
+from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Command
-from core_hooks.cli import text
+from core_hooks.cli import bridge_flags, text
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.registry.listing import CATEGORIES, describe_entries
@@ -22,22 +23,37 @@ def _print(arguments: Namespace, value: Any, as_text: Callable[[Any], str]) -> N
     print(json.dumps(value, indent=2) if arguments.json else as_text(value))
 
 
-def _recipe_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a name from `megaplug list recipes`, or PLUGIN:NAME")
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        default=[],
-        metavar="key=value",
-        help="such as train.train_iters=20 or attention.gdn=fla",
-    )
+def _configure_options(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.train_iters=20")
     parser.add_argument("--config", metavar="FILE", help="overrides as YAML; the command line wins over it")
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: the recipe's, as far as they fit)")
+    _json_flag(parser)
 
 
-def _recipe_options(arguments: Namespace) -> dict[str, Any]:
+def _options(arguments: Namespace) -> Any:
     names = {"config": "config", "nproc": "nproc", "disable": "disable", "plugins": "plugin"}
     return {option: getattr(arguments, name) for option, name in names.items()}
+
+
+def _configure_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="from `megaplug list recipes`, or PLUGIN:NAME")
+    _configure_options(parser)
+    bridge_flags.add_flags(parser)
+
+
+def _recipe(arguments: Namespace) -> tuple[str, list[str]]:
+    """The recipe and its overrides. With --recipe, the first word is an override too."""
+    words = [*filter(None, [arguments.recipe]), *arguments.overrides]
+    if not arguments.recipe_flag and (not words or "=" in words[0]):
+        raise MegaplugError("Name a recipe first. `megaplug list recipes` shows them.")
+    return arguments.recipe_flag or words.pop(0), [*bridge_flags.as_overrides(arguments), *words]
+
+
+def _report(arguments: Namespace, result: dict[str, Any], as_text: Callable[[Any], str]) -> int:
+    for notice in result.get("notices", ()):
+        print(notice, file=sys.stderr)
+    _print(arguments, result, as_text)
+    return 1 if result.get("problems") else 0
 
 
 def _configure_list(parser: ArgumentParser) -> None:
@@ -55,29 +71,61 @@ def _list(arguments: Namespace) -> None:
                 print(f"Plugin {plugin.label} did not load: {plugin.error}", file=sys.stderr)
 
 
-def _configure_show(parser: ArgumentParser) -> None:
-    _recipe_arguments(parser)
-    _json_flag(parser)
-
-
-def _show(arguments: Namespace) -> None:
+def _show(arguments: Namespace) -> int:
     from core_hooks.verbs import show
 
-    shown = show(arguments.recipe, arguments.overrides, **_recipe_options(arguments))
-    for notice in shown["notices"]:
-        print(notice, file=sys.stderr)
-    _print(arguments, shown, text.as_yaml)
+    return _report(arguments, show(*_recipe(arguments), **_options(arguments)), text.as_yaml)
+
+
+def _configure_diff(parser: ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a recipe")
+    parser.add_argument("b", metavar="B", help="another; overrides apply to both")
+    _configure_options(parser)
+
+
+def _diff(arguments: Namespace) -> int:
+    from core_hooks.verbs import diff
+
+    return _report(
+        arguments, diff(arguments.a, arguments.b, arguments.overrides, **_options(arguments)), text.differences
+    )
+
+
+def _configure_check(parser: ArgumentParser) -> None:
+    _configure_recipe(parser)
+    parser.add_argument("--on", metavar="GPU:COUNT", help="such as h100:8 (default: this machine)")
+
+
+def _check(arguments: Namespace) -> int:
+    from core_hooks.verbs import check
+
+    return _report(arguments, check(*_recipe(arguments), on=arguments.on, **_options(arguments)), text.verdict)
+
+
+def _rehearse(arguments: Namespace) -> int:
+    from core_hooks.verbs import rehearse
+
+    return _report(arguments, rehearse(*_recipe(arguments), **_options(arguments)), text.rehearsal)
 
 
 def _configure_run(parser: ArgumentParser) -> None:
-    _recipe_arguments(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="the run folder")
+    _configure_recipe(parser)
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    parser.add_argument("--ignore-memory", action="store_true", help="start even if the estimate says it cannot fit")
+    parser.add_argument("--dry-run", action="store_true", help="as `megaplug show`: print the config, train nothing")
 
 
-def _run(arguments: Namespace) -> None:
+def _run(arguments: Namespace) -> int:
     from core_hooks.verbs import run
 
-    run(arguments.recipe, arguments.overrides, out=arguments.out, **_recipe_options(arguments))
+    if arguments.dry_run:
+        return _show(arguments)
+    recipe, overrides = _recipe(arguments)
+    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
+    run(recipe, overrides, out=out, ignore_memory=arguments.ignore_memory, **_options(arguments))
+    if arguments.json:
+        print(json.dumps({"out": out}))
+    return 0
 
 
 def _configure_doctor(parser: ArgumentParser) -> None:
@@ -89,8 +137,7 @@ def _doctor(arguments: Namespace) -> int:
     from core_hooks.verbs import doctor
 
     report = doctor(quick=arguments.quick, disable=arguments.disable, plugins=arguments.plugin)
-    _print(arguments, report, text.diagnosis)
-    return 1 if report["problems"] else 0
+    return _report(arguments, report, text.diagnosis)
 
 
 def _configure_setup(parser: ArgumentParser) -> None:
@@ -113,7 +160,10 @@ COMMANDS = {
     name: Command(name=name, summary=summary, configure=configure, run=run)
     for name, summary, configure, run in [
         ("list", "List recipes, components and plugins", _configure_list, _list),
-        ("show", "Print a recipe's final config, as on its own hardware", _configure_show, _show),
+        ("show", "Print a recipe's final config, as on its own hardware", _configure_recipe, _show),
+        ("diff", "Compare two recipes, convergence and execution apart", _configure_diff, _diff),
+        ("check", "Say whether a recipe will run here, or on other hardware", _configure_check, _check),
+        ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", _configure_recipe, _rehearse),
         ("run", "Train; the same command again resumes", _configure_run, _run),
         ("doctor", "Say what is installed and what is wrong", _configure_doctor, _doctor),
         ("setup", "Install the tested Megatron stack", _configure_setup, _setup),

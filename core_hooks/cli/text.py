@@ -1,5 +1,6 @@
 """The verbs' results as text for people."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -62,12 +63,51 @@ def diagnosis(report: Row) -> str:
         ]
         for package in report["packages"]
     ]
-    verdict = "\n".join(f"problem: {problem}" for problem in report["problems"]) or "No problems found."
     return "\n\n".join(
         [
             f"megaplug {report['megaplug']}, Python {report['python']}, {report['hardware']}",
             f"packages:\n{table(packages, '  ')}",
             f"plugins:\n{listing(report['plugins'], '  ')}",
-            verdict,
+            _problems(report, "No problems found."),
         ]
     )
+
+
+def differences(report: Row) -> str:
+    sections = []
+    for kind in ("convergence", "execution", "bookkeeping"):
+        rows = [[item["field"], f"{item['a']} -> {item['b']}", item.get("reason") or ""] for item in report[kind]]
+        sections.append(f"{kind}:\n{table(rows, '  ') or '  no differences'}")
+    return "\n\n".join([f"{report['a']} -> {report['b']}", *sections])
+
+
+def verdict(report: Row) -> str:
+    lines = [f"{report['recipe']} on {report['hardware']}"]
+    lines += [f"  {slot}: {each['name']} ({each['reason']})" for slot, each in report["components"].items()]
+    lines += [f"  {line}" for line in report["data"]]
+    if memory := report["memory"]:
+        names = ("weights", "gradients", "optimizer", "activations", "logits", "other")
+        parts = ", ".join(f"{name} {memory[name]:.1f}" for name in names)
+        lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.0f} GiB ({parts})")
+    lines += [f"warning: {warning}" for warning in report["warnings"]]
+    return "\n".join([*lines, _problems(report, "No problems found.")])
+
+
+def rehearsal(report: Row) -> str:
+    layout = ", ".join(f"{name} {value}" for name, value in report["layout"].items())
+    names = ("loss", "single_loss", "grad_norm", "single_grad_norm")
+    rows = [[str(step["step"]), *(f"{step[name] or math.nan:.6f}" for name in names)] for step in report["steps"]]
+    return "\n".join(
+        [
+            f"{report['recipe']} on {report['ranks']} CPU ranks: {layout}",
+            table([["step", "loss", "one process", "grad norm", "one process"], *rows], "  "),
+            "Replaced:",
+            *(f"  {line}" for line in report["replaced"]),
+            f"A CPU cannot prove: {report['unproven']}.",
+            _problems(report, f"The layout matches one process, across a resume from step {report['resumed_from']}."),
+        ]
+    )
+
+
+def _problems(report: Row, otherwise: str) -> str:
+    return "\n".join(f"problem: {problem}" for problem in report["problems"]) or otherwise

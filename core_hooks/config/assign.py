@@ -28,6 +28,10 @@ class Assigned:
     def __contains__(self, key: str) -> bool:
         return key in self._wanted
 
+    def release(self, key: str) -> None:
+        """For an override that the host has acted on itself."""
+        self._wanted.pop(key, None)
+
     def lost(self) -> list[Override]:
         return [
             override for override, value in self._wanted.values() if plain(read(self._config, override.key)) != value

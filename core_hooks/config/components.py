@@ -8,6 +8,7 @@ from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import AttentionBackend, Backend, Dispatcher, ModelProvider, Platform, Record
+from core_hooks.config.problems import Problems
 from core_hooks.plan import SLOTS, Plan
 from core_hooks.registry.catalog import Entry
 
@@ -49,9 +50,16 @@ def choose_platform(plan: Plan, machine: Machine) -> Choice[Platform]:
 
 
 def choose_backends(
-    plan: Plan, config: Any, machine: Machine, provider: ModelProvider | None, platform: Platform
+    plan: Plan,
+    config: Any,
+    machine: Machine,
+    provider: ModelProvider | None,
+    platform: Platform,
+    problems: Problems,
+    *,
+    strict: bool,
 ) -> dict[str, Choice[Backend]]:
-    """A backend for every slot that the model has."""
+    """A backend for every slot that the model has. Unless `strict`, a named one that cannot run gives way."""
     recipe = plan.recipe.record
     for slot in recipe.components:
         if slot not in (*SLOTS, "platform"):
@@ -69,7 +77,8 @@ def choose_backends(
         wish = wishes[slot] if wish == "auto" else wish
         lists = (each for each in (wish, wishes[slot]) if not isinstance(each, str))
         candidates = [*next(lists, _STOCK_CANDIDATES.get(slot, ())), *platform.candidates.get(slot, ())]
-        choices[slot] = _choose_backend(plan, slot, wish, list(dict.fromkeys(candidates)), config, machine)
+        with problems.collect():
+            choices[slot] = _choose_backend(plan, slot, wish, list(dict.fromkeys(candidates)), config, machine, strict)
     return choices
 
 
@@ -98,7 +107,7 @@ def _config_wishes(config: Any) -> dict[str, Wish]:
 
 
 def _choose_backend(
-    plan: Plan, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine
+    plan: Plan, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine, strict: bool
 ) -> Choice[Backend]:
     kind = slot.partition(".")[2]
 
@@ -115,7 +124,7 @@ def _choose_backend(
                 return "it does not support context parallelism; choose another, or set model.context_parallel_size=1"
         return backend.unavailable(machine, config)
 
-    return _choose(plan, slot, wish, candidates, find, why_not)
+    return _choose(plan, slot, wish, candidates, find, why_not, strict)
 
 
 def _choose[R: Record](
@@ -125,14 +134,16 @@ def _choose[R: Record](
     candidates: Sequence[str],
     find: Callable[[str], Entry[R]],
     why_not: Callable[[R], str | None],
+    strict: bool = True,
 ) -> Choice[R]:
     named = plan.selected(slot)
     if (name := named or wish) != "auto" and isinstance(name, str):
         entry, who = find(name), "named by the user" if named else "named by the recipe"
-        if reason := why_not(entry.record):
+        if (reason := why_not(entry.record)) is None:
+            return Choice(entry, who)
+        if strict:
             hint = "" if named else f" Or let megaplug choose, with {slot}=auto."
             raise MegaplugError(f"{slot}={name}, {who}, cannot run: {reason}.{hint}")
-        return Choice(entry, who)
     passed_over: dict[str, str] = {}
     for name in wish if slot == "platform" and not isinstance(wish, str) else candidates:
         try:

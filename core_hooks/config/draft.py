@@ -1,21 +1,21 @@
 """Build the config that a plan describes, up to the point where Bridge resolves it."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import Backend, DatasetSource, ModelProvider, Platform, Record
 from core_hooks.config import hub
 from core_hooks.config.assign import Assigned
 from core_hooks.config.components import Choice, choose_backends
-from core_hooks.config.defaults import default_config
-from core_hooks.config.tree import flatten, no_such_field, plain, read, refuse_strays, stray_attributes
+from core_hooks.config.problems import Problems
+from core_hooks.config.recipe import run_recipe
+from core_hooks.config.tree import read, refuse_strays, snapshot, stray_attributes
+from core_hooks.contracts import classify
 from core_hooks.plan import Plan
-from core_hooks.registry.discovery import BRIDGE
 
 # When the user sets one of a pair, the other follows, unless the user sets that too.
 _FOLLOWERS = [
@@ -23,6 +23,7 @@ _FOLLOWERS = [
     ("dataset.seq_length", "model.seq_length"),
     ("checkpoint.save", "checkpoint.load"),
 ]
+_RUN_LENGTHS = ("train_iters", "train_samples", "num_epochs")
 
 
 @dataclass(frozen=True)
@@ -33,46 +34,77 @@ class Draft:
     model: Choice[ModelProvider] | None
     dataset: Choice[DatasetSource] | None
     backends: dict[str, Choice[Backend]]
+    problems: Problems
+    """Components that cannot run. Their slots are missing from `backends`."""
+
+    epochs: float | None
+    """`train.num_epochs`, taken out of the config when the dataset can count an epoch for the host."""
+
+    convergence_changes: dict[str, list[Any]]
+    """Convergence fields that the user changed, each with its value before and after."""
+
     platform_changes: dict[str, list[Any]]
-    """Fields that the platform changed, each with its value before and after."""
 
     @property
     def components(self) -> dict[str, dict[str, Any]]:
         chosen: dict[str, Any] = {"platform": self.platform, "model": self.model, "dataset": self.dataset}
         return {slot: choice.describe() for slot, choice in (chosen | self.backends).items() if choice}
 
+    @property
+    def lacks_data(self) -> bool:
+        return lacks_data(self.config, self.dataset and self.dataset.record)
 
-def build_draft(plan: Plan, machine: Machine, platform: Choice[Platform], *, download: bool) -> Draft:
-    """Run the recipe, then apply in turn the user's overrides, the platform and the components."""
+
+def lacks_data(config: Any, source: DatasetSource | None) -> bool:
+    names = source.alternatives if source else ()
+    return bool(names) and all(getattr(config.dataset, name) is None for name in names)
+
+
+type Rehearsal = Callable[[Any, ModelProvider | None, DatasetSource | None], None]
+
+
+def build_draft(
+    plan: Plan, machine: Machine, platform: Choice[Platform], *, download: bool, rehearsal: Rehearsal | None = None
+) -> Draft:
+    """Run the recipe, then apply in turn the user's overrides, the platform and the components.
+
+    `rehearsal` edits the config after the overrides, which then need not hold, and lets a component that
+    cannot run give way to one that can.
+    """
     model = _select(plan, ModelProvider, "model", plan.recipe.record.model)
     dataset = _select(plan, DatasetSource, "dataset", plan.recipe.record.dataset)
+    provider, source = model and model.record, dataset and dataset.record
     weights = _weights(plan, download)
-    config = _run_recipe(plan, model, weights if hub.is_model_folder(weights) else None)
-    _prefill(plan, config, dataset, weights)
-    strays = frozenset(stray_attributes(config))
+    config = run_recipe(plan, provider, weights if hub.is_model_folder(weights) else None)
+    _prefill(plan, config, source, weights)
+    strays, before = frozenset(stray_attributes(config)), snapshot(config)
 
-    assigned = Assigned(config, plan.field_overrides)
-    for leader, follower in _FOLLOWERS:
-        section, _, name = follower.partition(".")
-        if leader in assigned and follower not in assigned and hasattr(getattr(config, section), name):
-            setattr(getattr(config, section), name, read(config, leader))
-    if (name := plan.selected("hf_model")) and "checkpoint.pretrained_checkpoint" in assigned:
-        raise MegaplugError(f"hf_model={name} and checkpoint.pretrained_checkpoint both name the weights. Keep one.")
+    assigned = _override(plan, config)
+    convergence = {key: each for key, each in _changes(before, config).items() if classify(key) == "convergence"}
+    if rehearsal:
+        rehearsal(config, provider, source)
+        assigned = Assigned(config, [])
+    epochs = _take_epochs(config, assigned)
 
-    before = flatten(plain(config))
-    platform.record.adapt(config)
-    after = flatten(plain(config))
-    changes = {key: [before[key], value] for key, value in after.items() if before.get(key, value) != value}
+    problems, before = Problems(), snapshot(config)
+    with problems.collect():
+        platform.record.adapt(config)
+    changes = _changes(before, config)
     assigned.require_held(f"platform={platform.record.name}", "Drop the override, or run on another platform.")
 
-    backends = choose_backends(plan, config, machine, model and model.record, platform.record)
+    backends = choose_backends(plan, config, machine, provider, platform.record, problems, strict=not rehearsal)
     configurers: dict[str, Any] = {**backends, "dataset": dataset}
     for slot, choice in configurers.items():
         if choice:
-            choice.record.configure(config)
+            with problems.collect():
+                choice.record.configure(config)
             refuse_strays(config, f"{slot}={choice.record.name}", strays)
             assigned.require_held(f"{slot}={choice.record.name}", f"Choose with {slot}=NAME, or drop the override.")
-    return Draft(config, assigned, platform, model, dataset, backends, changes)
+    return Draft(config, assigned, platform, model, dataset, backends, problems, epochs, convergence, changes)
+
+
+def _changes(before: dict[str, Any], config: Any) -> dict[str, list[Any]]:
+    return {key: [before.get(key), value] for key, value in snapshot(config).items() if before.get(key) != value}
 
 
 def _select[R: Record](plan: Plan, record_type: type[R], key: str, default: str | None) -> Choice[R] | None:
@@ -84,58 +116,60 @@ def _select[R: Record](plan: Plan, record_type: type[R], key: str, default: str 
 
 def _weights(plan: Plan, download: bool) -> str | None:
     """The Hugging Face model to start from: `hf_model`, or Bridge's own field when it names such a folder."""
+    given = [each.parsed() for each in plan.overrides if each.key == "checkpoint.pretrained_checkpoint"]
     if name := plan.selected("hf_model"):
-        return hub.fetch(name) if download else name
-    given = (each.parsed() for each in plan.overrides if each.key == "checkpoint.pretrained_checkpoint")
+        if given:
+            raise MegaplugError(f"hf_model={name} and checkpoint.pretrained_checkpoint both name weights. Keep one.")
+        return hub.fetch(name) if download else hub.cached(name)
     return next((path for path in given if isinstance(path, str) and hub.is_model_folder(path)), None)
 
 
-def _run_recipe(plan: Plan, model: Choice[ModelProvider] | None, folder: str | None) -> Any:
-    recipe = plan.recipe.record
-    config = default_config(recipe.task)
-    model_config = config.model = model.record.build(folder) if model else None
-    if recipe.dataset:
-        config.dataset = plan.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
-    try:
-        config = recipe.build(config) or config
-    except AttributeError as error:
-        # Bridge's model configs refuse an unknown field themselves, but suggest nothing.
-        if name := re.search(r"declares a field named '(\w+)'", str(error)):
-            key = f"model.{name[1]}"
-            raise MegaplugError(f"Recipe {recipe.name} sets {key}, but {no_such_field(config, key)}") from None
-        raise
-    if not upstream.is_config(config) or config.model is None or config.dataset is None:
-        raise MegaplugError(
-            f"Recipe {recipe.name} gives no config with a model and a dataset. Name them in its record "
-            "(model=..., dataset=...), or have its builder return a whole ConfigContainer."
-        )
-    if model and config.model is not model_config:
-        raise MegaplugError(f"model={model.record.name} would not hold: recipe {recipe.name} builds its own model.")
-    if plan.recipe.plugin.name != BRIDGE:
-        refuse_strays(config, f"Recipe {recipe.name}")
-    return config
-
-
-def _prefill(plan: Plan, config: Any, dataset: Choice[DatasetSource] | None, weights: str | None) -> None:
+def _prefill(plan: Plan, config: Any, source: DatasetSource | None, weights: str | None) -> None:
     """What the command line decides beyond single fields. The user's overrides come after, and so win."""
+    keys = {override.key for override in plan.overrides}
     out = Path(plan.out or "RUN")
     config.checkpoint.save = config.checkpoint.load = str(out / "checkpoints")
     if config.logger.tensorboard_dir:
         config.logger.tensorboard_dir = str(out / "tensorboard")
-    if isinstance(config.mixed_precision, str):
-        config.mixed_precision = upstream.named_precision(config.mixed_precision)
     if weights:
         config.checkpoint.pretrained_checkpoint = weights
         if hub.has_tokenizer(weights) or not hub.is_model_folder(weights):
             config.tokenizer.tokenizer_type, config.tokenizer.tokenizer_model = "HuggingFaceTokenizer", weights
         config.tokenizer.use_tokenizer_vocab_size = False  # the weights fix the vocabulary
-    if dataset is None:
+    _clear_alternatives(config.train, "train", _RUN_LENGTHS, keys)
+    if source is None:
         return
-    if dataset.record.name != plan.recipe.record.dataset:
-        config.dataset = dataset.record.config()
+    if source.name != plan.recipe.record.dataset:
+        config.dataset = source.config()
     if hasattr(config.dataset, "seq_length"):
         config.dataset.seq_length = config.model.seq_length
-    alternatives = dataset.record.alternatives
-    if any(override.key.removeprefix("dataset.") in alternatives for override in plan.overrides):
-        for name in alternatives:
-            setattr(config.dataset, name, None)
+    _clear_alternatives(config.dataset, "dataset", source.alternatives, keys)
+
+
+def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -> None:
+    if any(f"{prefix}.{name}" in keys for name in names):
+        for name in names:
+            setattr(section, name, None)
+
+
+def _override(plan: Plan, config: Any) -> Assigned:
+    assigned = Assigned(config, plan.field_overrides)
+    for leader, follower in _FOLLOWERS:
+        section, _, name = follower.partition(".")
+        if leader in assigned and follower not in assigned and hasattr(getattr(config, section), name):
+            setattr(getattr(config, section), name, read(config, leader))
+    return assigned
+
+
+def _take_epochs(config: Any, assigned: Assigned) -> float | None:
+    """Bridge counts epochs only for its own datasets."""
+    train, epochs = config.train, config.train.num_epochs
+    if epochs is None or not hasattr(config.dataset, "epoch_size"):
+        return None
+    if train.train_iters is not None or train.train_samples is not None:
+        raise MegaplugError("train.num_epochs, train.train_iters and train.train_samples are alternatives. Keep one.")
+    if not epochs > 0:
+        raise MegaplugError(f"train.num_epochs must be positive, not {epochs}.")
+    train.num_epochs = None
+    assigned.release("train.num_epochs")
+    return epochs

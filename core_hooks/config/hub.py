@@ -1,5 +1,7 @@
 """Turn `hf_model=FOLDER_OR_NAME` into a local folder."""
 
+import contextlib
+from functools import cache
 from pathlib import Path
 
 from core_hooks.api.errors import MegaplugError, one_line
@@ -15,6 +17,19 @@ def has_tokenizer(folder: str) -> bool:
     return Path(folder, "tokenizer_config.json").is_file()
 
 
+def cached(name: str) -> str:
+    """As `fetch`, but with no download and no checks: a name that is not on this machine stays a name."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if (path := Path(name).expanduser()).exists():
+        return str(path.absolute())
+    with contextlib.suppress(ValueError):  # not a name that the hub could have
+        if isinstance(file := try_to_load_from_cache(name, "config.json"), str):
+            return str(Path(file).parent)
+    return name
+
+
+@cache
 def fetch(name: str) -> str:
     """The folder itself, or the hub's snapshot of that name, downloaded if need be."""
     path = Path(name).expanduser()

@@ -9,6 +9,7 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 
 _KEY = re.compile(r"\+{0,2}([A-Za-z_]\w*(?:\.\w+)*)")
+_SYNONYMS = {"max_tokens_per_gpu": "model.max_seqlen_per_dp_cp_rank"}  # verl's name
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _from_word(word: str) -> Override:
     match = _KEY.fullmatch(key)
     if not equals or not match:
         raise MegaplugError(f"{word!r} is not an override. Write key=value, as in train.train_iters=20 or key=null.")
-    return Override(match[1], value)
+    return Override(_SYNONYMS.get(match[1], match[1]), value)
 
 
 def _from_yaml(file: Path) -> list[Override]:
@@ -84,7 +85,7 @@ def _from_yaml(file: Path) -> list[Override]:
         raise MegaplugError(f"{file}{line} is not valid YAML: {error.problem}.") from None
     if not isinstance(document, Mapping | None):
         raise MegaplugError(f"{file} must map fields to values, as in `train: {{train_iters: 20}}`.")
-    overrides = [Override(key, value, str(file)) for key, value in _leaves(document or {})]
+    overrides = [Override(_SYNONYMS.get(key, key), value, str(file)) for key, value in _leaves(document or {})]
     keys = [override.key for override in overrides]
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise MegaplugError(f"{file}: {twice} is set twice. Keep one.")

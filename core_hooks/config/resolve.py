@@ -41,7 +41,21 @@ def _refuse_dead_overrides(draft: Draft) -> None:
     lengths = [read(config, key) for key in ("model.seq_length", "dataset.seq_length")]
     if "model.seq_length" in assigned and "dataset.seq_length" in assigned and lengths[0] != lengths[1]:
         raise MegaplugError(f"model.seq_length and dataset.seq_length differ: {lengths}. Set one; the other follows.")
+    _refuse_idle_sm_counts(config.model, assigned)
     _refuse_shadowed_variables(config, assigned)
+
+
+def _refuse_idle_sm_counts(model: Any, assigned: Any) -> None:
+    unified = "moe_flex_dispatcher_num_sms"
+    for name in (unified, "moe_deepep_num_sms", "moe_hybridep_num_sms"):
+        if f"model.{name}" not in assigned or (count := getattr(model, name)) is None:
+            continue
+        if model.moe_token_dispatcher_type != "flex":
+            raise MegaplugError(
+                f"model.{name}={count} would have no effect on dispatcher={model.moe_token_dispatcher_type}. Drop it."
+            )
+        if getattr(model, unified) not in (None, count):
+            raise MegaplugError(f"model.{name}={count} would not hold: model.{unified} wins. Set that.")
 
 
 def _refuse_shadowed_variables(config: Any, assigned: Any) -> None:

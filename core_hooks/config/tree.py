@@ -67,9 +67,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def snapshot(config: Any) -> dict[str, Any]:
+    """Every field's present value, by dotted key."""
+    return flatten(plain(config))
+
+
 def no_such_field(config: Any, key: str, extra: tuple[str, ...] = ()) -> str:
     """Say that `key` is unknown, and suggest fields of its section, or else its name in another section."""
-    known = [*plain(config), *flatten(plain(config)), *extra]
+    known = [*plain(config), *snapshot(config), *extra]
     section, _, name = key.rpartition(".")
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]

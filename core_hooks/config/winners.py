@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from core_hooks.config.tree import flatten, plain, read
+from core_hooks.config.tree import plain, read, snapshot
 
 # These sections copy their fields, by name, into the others.
 _COPYING_SECTIONS = ("mixed_precision", "comm_overlap")
@@ -20,7 +20,7 @@ _COPYING_SECTIONS = ("mixed_precision", "comm_overlap")
 
 def find_winner(config: Any, key: str, resolve: Callable[[Any], None]) -> str:
     """Call `resolve(config)`, and name what changed the field `key`."""
-    keys = list(flatten(plain(config)))
+    keys = list(snapshot(config))
     place = _line_that_changes(config, key, resolve)
     if place is None:
         return "Bridge"

@@ -28,8 +28,9 @@ class _Job:
     log: IO[bytes]
     log_name: Path | None
 
-    def do(self, task: str) -> Any:
+    def do(self, task: str, **arguments: Any) -> Any:
         """Run one of the worker's tasks, and return its result."""
+        (self.scratch / "arguments.json").write_text(json.dumps(arguments))
         status = process.run_worker([task, str(self.scratch)], self.log)
         if status == 0:
             return json.loads((self.scratch / "result.json").read_text())
@@ -62,11 +63,11 @@ def _terminate_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def ask_worker(plan: Plan, task: str) -> Any:
+def ask_worker(plan: Plan, task: str, **arguments: Any) -> Any:
     """For the verbs that need Bridge but train nothing. Importing it here would patch the caller's torch."""
     require_stack()
     with _job(plan, None) as job:
-        return job.do(task)
+        return job.do(task, **arguments)
 
 
 def launch(plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """The processes that import Megatron: `python -m core_hooks.launch.worker TASK SCRATCH_FOLDER`."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -10,12 +11,16 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.config.describe import check_recipe, describe_recipe
 from core_hooks.launch.failures import Failures, describe
 from core_hooks.launch.process import WORKER, die_with_parent
 from core_hooks.launch.ranks import free_port
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
 from core_hooks.training.preflight import Ready, preflight
+
+type Step = Callable[..., Any] | None
+"""A forward step to use instead of Bridge's."""
 
 
 class Worker:
@@ -27,9 +32,20 @@ class Worker:
         self._plan = Plan.from_json((scratch / "plan.json").read_text())
 
     def show(self) -> dict[str, Any]:
-        from core_hooks.config.describe import describe_recipe
-
         return describe_recipe(self._plan)
+
+    def diff(self, other: str) -> list[dict[str, Any]]:
+        return [describe_recipe(plan) for plan in (self._plan, Plan.from_json(other))]
+
+    def check(self, on: str | None) -> dict[str, Any]:
+        return check_recipe(self._plan, on)
+
+    def rehearse(self) -> dict[str, Any]:
+        from core_hooks.rehearsal.rehearse import rehearse
+
+        return rehearse(
+            self._plan, self._scratch, self._terminal, lambda ready, step: self._fork(ready, sys.stderr, step)
+        )
 
     def preflight(self) -> int:
         """Check everything, and return how many ranks to start: none if the run is already complete."""
@@ -38,19 +54,9 @@ class Worker:
 
     def fork(self) -> None:
         """Import once, then fork the ranks: an import takes longer than a small run."""
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # a thread pool does not survive a fork
         ready = preflight(self._plan, self._terminal, self._plan.nproc)
-        if ready.complete:
-            return
-        import torch.multiprocessing as multiprocessing
-
-        import core_hooks.training.train  # noqa: F401
-
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-        try:
-            multiprocessing.start_processes(self._forked_rank, (ready,), ready.world_size, start_method="fork")
-        except multiprocessing.ProcessExitedException as error:
-            self._ranks_failed(error.error_index, error.error_pid, error.exit_code)
+        if not ready.complete:
+            self._fork(ready, self._terminal, None)
 
     def torchrun(self) -> None:
         from torch.distributed import run
@@ -70,14 +76,24 @@ class Worker:
         with self._reporting(int(os.environ["RANK"])) as failed:
             _train(preflight(self._plan, None, int(os.environ["WORLD_SIZE"])), self._terminal, failed)
 
-    def _forked_rank(self, rank: int, ready: Ready) -> None:
+    def _fork(self, ready: Ready, terminal: TextIO, step: Step) -> None:
         import torch
 
-        die_with_parent()
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ready.world_size))
-        with self._reporting(rank) as failed:
-            _train(ready, self._terminal, failed)
+        import core_hooks.training.train  # noqa: F401
+
+        def rank_main(rank: int) -> None:
+            die_with_parent()
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            torch.set_num_threads(max(1, _cores() // ready.world_size))
+            with self._reporting(rank) as failed:
+                _train(ready, terminal, failed, step)
+
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(ready.world_size))
+        gc.freeze()  # or each rank's collector writes to every shared page, and so copies it
+        try:
+            torch.multiprocessing.start_processes(rank_main, (), ready.world_size, start_method="fork")
+        except torch.multiprocessing.ProcessExitedException as error:
+            self._ranks_failed(error.error_index, error.error_pid, error.exit_code)
 
     def _ranks_failed(self, rank: int, process: int, status: int) -> NoReturn:
         self._failures.report_exit(rank, process, status)
@@ -97,7 +113,7 @@ class Worker:
 
     def _do(self, task: str) -> None:
         with self._reporting(None):
-            result = getattr(self, task)()
+            result = getattr(self, task)(**json.loads((self._scratch / "arguments.json").read_text()))
             if task != "rank":
                 (self._scratch / "result.json").write_text(json.dumps(result))
 
@@ -128,10 +144,15 @@ def join(plan: Plan, folder: RunFolder) -> None:
             raise MegaplugError(where + causes[0]) from error
 
 
-def _train(ready: Ready, terminal: TextIO, failed: Callable[[BaseException], None]) -> None:
+def _train(ready: Ready, terminal: TextIO, failed: Callable[[BaseException], None], step: Step = None) -> None:
     from core_hooks.training.train import train
 
-    train(ready, terminal, failed)
+    train(ready, terminal, failed, step)
+
+
+def _cores() -> int:
+    asked = os.environ.get("MEGAPLUG_THREADS", "")
+    return int(asked) if asked.isdecimal() else len(os.sched_getaffinity(0))
 
 
 @contextlib.contextmanager
@@ -164,6 +185,9 @@ def _exit(status: int) -> NoReturn:
 
 def main(task: str, scratch: str) -> None:
     die_with_parent()
+    if task in ("fork", "rehearse"):  # a thread pool does not survive a fork; the ranks start their own
+        os.environ["MEGAPLUG_THREADS"] = os.environ.get("OMP_NUM_THREADS", "")
+        os.environ["OMP_NUM_THREADS"] = "1"
     terminal = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """Decide where a run starts, and refuse a start that would silently be another than the user means."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,28 +9,39 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.folder import RunFolder, saved_step
 
 
-def starting_step(config: Any, folder: RunFolder, fingerprint: Mapping[str, Any]) -> int:
-    """The step that training continues from; 0 for a new run."""
-    checkpoint = config.checkpoint
+def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
+    """Problems with the paths in `config.checkpoint`; with `pretrained`, that one too."""
     own = saved_step(checkpoint.save)
     if checkpoint.load != checkpoint.save:
         if own:
-            raise MegaplugError(
+            yield (
                 f"{checkpoint.save} already holds step {own}, and checkpoint.load={checkpoint.load} would start over "
                 "and overwrite it. Drop checkpoint.load to resume, or choose another --out."
             )
-        if checkpoint.load is not None and not _holds_checkpoint(checkpoint.load):
-            raise MegaplugError(
+        elif checkpoint.load is not None and not _holds_checkpoint(checkpoint.load):
+            yield (
                 f"checkpoint.load={checkpoint.load} holds no checkpoint, so training would start from step 0. "
                 "Fix the path, or drop it."
             )
-    pretrained = checkpoint.pretrained_checkpoint
-    if pretrained and not own and not _holds_checkpoint(pretrained):
-        raise MegaplugError(
-            f"checkpoint.pretrained_checkpoint={pretrained} is neither a Megatron checkpoint nor a Hugging Face "
-            "folder with weights, so training would start from random ones. Fix the path."
+    if pretrained and (path := checkpoint.pretrained_checkpoint) and not _holds_checkpoint(path):
+        inner = f" Did you mean {path}/checkpoints?" if saved_step(f"{path}/checkpoints") else " Fix the path."
+        yield (
+            f"checkpoint.pretrained_checkpoint={path} is neither a Megatron checkpoint nor a Hugging Face "
+            f"folder with weights.{inner}"
         )
-    if own and (manifest := folder.read_manifest()):
+    if checkpoint.save and "://" not in checkpoint.save:
+        nearest = next(
+            each
+            for each in [Path(checkpoint.save).absolute(), *Path(checkpoint.save).absolute().parents]
+            if each.exists()
+        )
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            yield f"Checkpoints cannot be saved in {checkpoint.save}: {nearest} is not writable. Choose another."
+
+
+def starting_step(checkpoint: Any, folder: RunFolder, fingerprint: Mapping[str, Any]) -> int:
+    """The step that training continues from; 0 for a new run."""
+    if saved_step(checkpoint.save) and (manifest := folder.read_manifest()):
         _require_same_data(manifest["data"]["fingerprint"], fingerprint, folder)
     return 0 if checkpoint.finetune else checkpoint.ckpt_step or saved_step(checkpoint.load)
 
@@ -37,7 +49,7 @@ def starting_step(config: Any, folder: RunFolder, fingerprint: Mapping[str, Any]
 def _holds_checkpoint(path: str) -> bool:
     from megatron.bridge.training.utils.checkpoint_utils import checkpoint_exists, is_hf_checkpoint_dir
 
-    return bool(checkpoint_exists(path) or (Path(path).is_dir() and is_hf_checkpoint_dir(path)))
+    return ("://" in path or Path(path).is_dir()) and bool(checkpoint_exists(path) or is_hf_checkpoint_dir(path))
 
 
 def _require_same_data(before: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder) -> None:

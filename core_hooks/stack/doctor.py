@@ -32,7 +32,7 @@ def doctor(*, quick: bool = False, disable: Sequence[str] = (), plugins: Sequenc
     machine, tested = this_machine(), tested_versions()
     catalog = Catalog(discover(disable, [str(file) for file in plugins]))
     name = "cuda" if machine.hardware.is_gpu else "cpu"
-    problems = [*_stack_problems(machine), *_platform_problems(catalog, machine, name)]
+    problems = [*stack_problems(machine), *_platform_problems(catalog, machine, name)]
     if not problems and not quick:
         problems += _import_problems(name)
     problems += [f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in catalog.plugins if plugin.error]
@@ -50,7 +50,7 @@ def doctor(*, quick: bool = False, disable: Sequence[str] = (), plugins: Sequenc
     }
 
 
-def _stack_problems(machine: Machine) -> Iterator[str]:
+def stack_problems(machine: Machine) -> Iterator[str]:
     if missing := missing_packages(machine):
         yield f"Not installed: {', '.join(missing)}. Run `megaplug setup`."
     for name, versions in NEEDED.items():

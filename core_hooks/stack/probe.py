@@ -34,7 +34,9 @@ def _cudnn_version() -> Version | None:
     if "torch" not in sys.modules:
         return installed_version("nvidia-cudnn-cu13") or installed_version("nvidia-cudnn-cu12")
     # The library that is really loaded; NVIDIA's container has it outside any wheel.
-    number = sys.modules["torch"].backends.cudnn.version()
+    # Not through torch.backends.cudnn, which would initialise CUDA before NCCL EP has chosen its device.
+    bindings = getattr(sys.modules["torch"]._C, "_cudnn", None)
+    number = bindings and bindings.getVersionInt()
     major, rest = divmod(number or 0, 10000 if (number or 0) >= 90000 else 1000)
     return Version(f"{major}.{rest // 100}.{rest % 100}") if number else None
 

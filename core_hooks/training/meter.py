@@ -20,8 +20,9 @@ class _Peek:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        self.batch = next(self._batches)
-        return self.batch
+        batch = next(self._batches)
+        self.batch = dict(batch)  # Core's scheduler cuts the original down to this rank's share
+        return batch
 
 
 class Meter:

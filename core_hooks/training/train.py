@@ -16,8 +16,10 @@ from core_hooks.training.preflight import Ready
 from core_hooks.training.recorder import Recorder, gather
 
 
-def train(ready: Ready, terminal: TextIO, failed: Callable[[BaseException], None]) -> None:
-    meter = Meter(forward_step)
+def train(
+    ready: Ready, terminal: TextIO, failed: Callable[[BaseException], None], step: Callable[..., Any] | None
+) -> None:
+    meter = Meter(step or forward_step)
     recorder = Recorder(ready, meter, terminal)
     upstream.before_wrapping(ready.config, partial(_install, ready))
     try:

@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from core_hooks import Hardware, Machine, MegaplugError
+from core_hooks import Hardware, Machine
 from core_hooks.config.components import choose_platform
 from core_hooks.config.draft import build_draft
 from core_hooks.plan import Plan
@@ -16,11 +16,9 @@ def choose(hardware, versions, overrides):
         return found and Version(found)
 
     machine = Machine(Hardware.parse(hardware), version)
-    plan = Plan.create("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", overrides, config=None, disable=(), plugins=())
-    try:
-        return build_draft(plan, machine, choose_platform(plan, machine), download=False).components
-    except MegaplugError as error:
-        return str(error)
+    plan = Plan.create("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", overrides)
+    draft = build_draft(plan, machine, choose_platform(plan, machine), download=False)
+    return "\n".join(draft.problems) or draft.components
 
 
 def parameters(size):

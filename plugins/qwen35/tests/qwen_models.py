@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from core_hooks.launch.ranks import free_port
 from megaplug_qwen35 import model as provider
 from megaplug_qwen35.gdn import install
-from megaplug_qwen35.recipes.sft import SAMPLE
+from megaplug_qwen35.recipes.workloads import SAMPLE
 
 VOCABULARY = 384
 

@@ -11,7 +11,7 @@ from qwen_models import VOCABULARY, core_model, gradients, packed_inputs, transf
 from torch.nn.functional import cross_entropy
 
 from megaplug_qwen35.gdn import reference
-from megaplug_qwen35.recipes.sft import SAMPLE
+from megaplug_qwen35.recipes.workloads import SAMPLE
 
 LENGTHS = [1, 3, 0, 63, 64, 0, 0, 65, 0]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from megaplug_qwen35.recipes.sft import SAMPLE
+from megaplug_qwen35.recipes.workloads import SAMPLE
 
 MEASURE = Path(__file__).with_name("qwen_packing.py")
 MODELS = Path(__file__).with_name("qwen_models.py")

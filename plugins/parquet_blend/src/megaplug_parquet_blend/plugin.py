@@ -25,5 +25,6 @@ def megaplug_dataset_sources() -> Iterator[DatasetSource]:
         config=lazy("megaplug_parquet_blend.training.provider:ParquetBlendConfig"),
         configure=lazy("megaplug_parquet_blend.training.configure:configure"),
         prepare=lazy("megaplug_parquet_blend.training.prepare:prepare"),
+        sample=lazy("megaplug_parquet_blend.training.sample:use_sample"),
         alternatives=TRAIN_FIELDS,
     )

@@ -1,6 +1,7 @@
 """Bridge's model config for Qwen3.5's text model."""
 
 import copy
+import math
 from typing import Any
 
 from megatron.bridge import AutoBridge
@@ -9,6 +10,12 @@ from transformers import AutoConfig, Qwen3_5MoeTextConfig, Qwen3_5TextConfig
 from core_hooks import MegaplugError
 from megaplug_qwen35 import upstream
 from megaplug_qwen35.sizes import SIZES
+
+_SHAPE = (
+    *("num_layers", "hybrid_layer_pattern", "linear_attention_freq", "moe_layer_freq", "hidden_size", "kv_channels"),
+    *("linear_key_head_dim", "linear_value_head_dim", "ffn_hidden_size", "moe_ffn_hidden_size"),
+    "moe_shared_expert_intermediate_size",
+)
 
 
 def model_config(name: str, folder: str | None) -> Any:
@@ -25,8 +32,27 @@ def model_config(name: str, folder: str | None) -> Any:
     return AutoBridge.from_hf_pretrained(folder, text_only=nested).get_model_config()
 
 
-def text_config(name: str) -> Any:
-    fields = copy.deepcopy(SIZES[name].fields)
+def shrink(config: Any) -> None:
+    """Toy widths, and the fewest layers that give every pipeline stage one and keep both kinds of mixer."""
+    model = config.model
+    tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    layers = math.lcm(4, stages * (model.virtual_pipeline_model_parallel_size or 1))
+    heads = max(2, tensor * model.context_parallel_size)
+    toy = text_config("qwen35_tiny_moe" if model.num_moe_experts else "qwen35_tiny", num_hidden_layers=layers)
+    toy = AutoBridge.from_hf_config(toy).get_model_config()
+    for name in _SHAPE:
+        setattr(model, name, getattr(toy, name))
+    model.num_layers_in_first_pipeline_stage = model.num_layers_in_last_pipeline_stage = None
+    model.pipeline_model_parallel_layout = None
+    model.linear_num_value_heads = heads * (model.linear_num_value_heads // model.linear_num_key_heads)
+    model.linear_num_key_heads = heads
+    model.num_attention_heads, model.num_query_groups = max(4, tensor), min(model.num_query_groups, max(2, tensor))
+    if model.num_moe_experts:
+        model.num_moe_experts = math.lcm(model.expert_model_parallel_size, 2 * model.moe_router_topk)
+
+
+def text_config(name: str, **changes: Any) -> Any:
+    fields = copy.deepcopy(SIZES[name].fields) | changes
     return _name_architecture((Qwen3_5MoeTextConfig if "num_experts" in fields else Qwen3_5TextConfig)(**fields))
 
 

@@ -59,6 +59,11 @@ SIZES = {
     "qwen35_4b": _size("Qwen3.5-4B, text only", 2560, 32, (16, 4, 32), True, intermediate_size=9216),
     "qwen35_9b": _size("Qwen3.5-9B, text only", 4096, 32, (16, 4, 32), False, intermediate_size=12288),
     "qwen35_35b_a3b": _size("Qwen3.5-35B-A3B, text only", 2048, 40, (16, 2, 32), False, **_experts(256, 8, 512)),
+    "qwen35_35b_a3b_slice": _size(
+        "8 layers of 35B-A3B with the 32 experts of one EP8 rank; fits one GPU",
+        *(2048, 8, (16, 2, 32), False),
+        **_experts(32, 8, 512),
+    ),
     "qwen35_tiny": _size("A toy dense Qwen3.5", 64, 4, (4, 2, 4), True, intermediate_size=128, **_TOY),
     "qwen35_tiny_moe": _size("A toy Qwen3.5 with experts", 64, 4, (4, 2, 8), False, **_experts(8, 2, 32), **_TOY),
 }

@@ -1,0 +1,43 @@
+"""The flags of Bridge's `run_recipe.py`, each a short form of an override."""
+
+import re
+from argparse import ArgumentParser, Namespace
+
+_SHORTCUTS = {
+    "train.train_iters": ["--max_steps"],
+    "train.global_batch_size": ["--global_batch_size"],
+    "train.micro_batch_size": ["--micro_batch_size"],
+    "model.seq_length": ["--seq_length"],
+    "model.tensor_model_parallel_size": ["-tp", "--tensor_model_parallel_size"],
+    "model.pipeline_model_parallel_size": ["-pp", "--pipeline_model_parallel_size"],
+    "model.context_parallel_size": ["-cp", "--context_parallel_size"],
+    "model.virtual_pipeline_model_parallel_size": ["-vp", "--virtual_pipeline_model_parallel_size"],
+    "model.expert_model_parallel_size": ["-ep", "--expert_model_parallel_size"],
+    "model.expert_tensor_parallel_size": ["-etp", "--expert_tensor_parallel_size"],
+    "optimizer.lr": ["--lr"],
+    "optimizer.min_lr": ["--min_lr"],
+    "scheduler.lr_warmup_iters": ["--warmup_iters"],
+    "checkpoint.save_interval": ["--save_interval"],
+}
+_PATHS = {
+    "checkpoint.pretrained_checkpoint": ["--pretrained_checkpoint"],
+    "checkpoint.save": ["--save_dir"],
+    "checkpoint.load": ["--load_dir"],
+}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("flags of Bridge's run_recipe.py")
+    group.add_argument("--recipe", dest="recipe_flag", metavar="NAME", help="instead of RECIPE")
+    for key, flags in (_SHORTCUTS | _PATHS).items():
+        group.add_argument(*flags, dest=key, metavar="PATH" if key in _PATHS else "N", help=key)
+
+
+def as_overrides(arguments: Namespace) -> list[str]:
+    given = {key: value for key in _SHORTCUTS | _PATHS if (value := getattr(arguments, key)) is not None}
+    return [f"{key}={_quoted(value) if key in _PATHS else value}" for key, value in given.items()]
+
+
+def _quoted(path: str) -> str:
+    """In Hydra's grammar, so that a path stays text whatever it holds."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), path) + "'"

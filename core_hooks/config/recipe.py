@@ -1,0 +1,72 @@
+"""Run a recipe's builder and its hardware profile."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.api.records import DatasetSource, ModelProvider, Recipe
+from core_hooks.config.defaults import default_config
+from core_hooks.config.tree import no_such_field, refuse_strays, snapshot, stray_attributes
+from core_hooks.contracts import require_contract
+from core_hooks.plan import Plan
+from core_hooks.registry.discovery import BRIDGE
+
+
+def run_recipe(plan: Plan, provider: ModelProvider | None, folder: str | None) -> Any:
+    """The recipe's config, around the model of `provider` or of the Hugging Face `folder`."""
+    recipe, from_bridge = plan.recipe.record, plan.recipe.plugin.name == BRIDGE
+    config = default_config(recipe.task)
+    model = config.model = provider.build(folder) if provider else None
+    if recipe.dataset:
+        config.dataset = plan.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
+    if model is not None and hasattr(config.dataset, "seq_length"):
+        model.seq_length = config.dataset.seq_length  # not the architecture's limit, which may be 262,144
+    strays = frozenset(stray_attributes(config))  # what Bridge's own constructors leave
+
+    config = _call(recipe, recipe.build, config) or config
+    if not upstream.is_config(config) or config.model is None or config.dataset is None:
+        raise MegaplugError(
+            f"Recipe {recipe.name} gives no config with a model and a dataset. Name them in its record "
+            "(model=..., dataset=...), or have its builder return a whole ConfigContainer."
+        )
+    if provider and config.model is not model:
+        raise MegaplugError(f"model={provider.name} would not hold: recipe {recipe.name} builds its own model.")
+    _expand_precision(config)
+    if recipe.profile:
+        before = snapshot(config)
+        if _call(recipe, recipe.profile, config) not in (None, config):
+            raise MegaplugError(f"The profile of {recipe.name} returns another config. It must edit the one it gets.")
+        _expand_precision(config)
+        refuse_strays(config, f"Recipe {recipe.name}", strays)
+        require_contract(recipe.name, before, snapshot(config), recipe.differences)
+    elif not from_bridge:  # some of Bridge's own leave attributes for their own forward steps
+        refuse_strays(config, f"Recipe {recipe.name}", strays)
+    return config
+
+
+def _call(recipe: Recipe, function: Callable[[Any], Any], config: Any) -> Any:
+    try:
+        return function(config)
+    except AttributeError as error:
+        # Bridge's model configs refuse an unknown field themselves, but suggest nothing.
+        if name := re.search(r"declares a field named '(\w+)'", str(error)):
+            key = f"model.{name[1]}"
+        elif error.obj is config:
+            key = str(error.name)
+        else:
+            raise
+        raise MegaplugError(f"Recipe {recipe.name} sets {key}, but {no_such_field(config, key)}") from None
+    except (OSError, ValueError) as error:
+        if "huggingface" not in str(error).lower().replace(" ", ""):
+            raise
+        raise MegaplugError(
+            f"Recipe {recipe.name} needs the Hugging Face hub, which did not supply its model. Check the network, "
+            f"HF_HUB_OFFLINE and HF_TOKEN. ({one_line(error)[:300]})"
+        ) from error
+
+
+def _expand_precision(config: Any) -> None:
+    if isinstance(config.mixed_precision, str):
+        config.mixed_precision = upstream.named_precision(config.mixed_precision)

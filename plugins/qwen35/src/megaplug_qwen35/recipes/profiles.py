@@ -1,0 +1,61 @@
+"""How a workload runs on given hardware: layout, kernels and overlap."""
+
+from typing import Any
+
+
+def _fusions(config: Any, cross_entropy: str) -> None:
+    """Stated in full, since Bridge's defaults depend on what is installed."""
+    model = config.model
+    model.gradient_accumulation_fusion = model.bias_activation_fusion = model.apply_rope_fusion = True
+    model.cross_entropy_loss_fusion, model.cross_entropy_fusion_impl = True, cross_entropy
+    if model.num_moe_experts:
+        model.moe_grouped_gemm = model.moe_permute_fusion = model.moe_router_fusion = True
+        model.moe_shared_expert_overlap = False
+    config.train.manual_gc, config.train.manual_gc_interval = True, 100
+
+
+def _expert_parallel(config: Any) -> None:
+    config.model.expert_model_parallel_size, config.model.expert_tensor_parallel_size = 8, 1
+
+
+def _graphs(config: Any, modules: list[str]) -> None:
+    config.model.cuda_graph_impl, config.model.cuda_graph_modules = "transformer_engine", modules
+    config.model.cuda_graph_warmup_steps = 3
+    config.model.use_te_rng_tracker = config.rng.te_rng_tracker = True
+
+
+def one_h100(config: Any) -> None:
+    _fusions(config, "te")
+    config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = True
+
+
+def eight_h100(config: Any) -> None:
+    one_h100(config)
+    _expert_parallel(config)
+
+
+def sixteen_hoppers(config: Any) -> None:
+    _fusions(config, "native")
+    _expert_parallel(config)
+    model = config.model
+    model.tensor_model_parallel_size = model.pipeline_model_parallel_size = model.context_parallel_size = 2
+    model.sequence_parallel = True
+    model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "uniform", 1
+    model.max_seqlen_per_dp_cp_rank = 2048
+    config.env_vars["CUDA_DEVICE_MAX_CONNECTIONS"] = 1  # lets sequence parallelism overlap on Hopper
+
+
+def dense_gb200(config: Any) -> None:
+    _fusions(config, "native")
+    _graphs(config, ["attn", "mlp"])
+    config.train.micro_batch_size = 2
+    config.mixed_precision.grad_reduce_in_fp32 = False
+    config.ddp.overlap_grad_reduce = config.ddp.overlap_param_gather = True
+    config.ddp.check_for_nan_in_grad = config.rerun_state_machine.check_for_nan_in_loss = False
+
+
+def experts_gb200(config: Any) -> None:
+    _fusions(config, "native")
+    _expert_parallel(config)
+    _graphs(config, ["attn", "moe_router", "moe_preprocess"])
+    config.model.moe_flex_dispatcher_num_sms = 32
