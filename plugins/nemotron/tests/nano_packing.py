@@ -55,7 +55,7 @@ def _errors(found, expected):
 
 
 def _in_their_names(gradients, model, bridge):
-    """Send the gradients through Bridge's export in place of the weights, and stack the experts as transformers does."""
+    """Export the gradients in place of the weights, and stack the experts as transformers does."""
     for name, weight in model.named_parameters():
         weight.data = gradients[name]
     exported = {

@@ -35,7 +35,6 @@ def pretraining(config: Any, *, nvlink_domain: int) -> None:
     """Tune HybridEP for a domain of that many GPUs, and have all ranks collect garbage on the same step."""
     config.model.moe_flex_dispatcher_num_sms = DISPATCHER_SMS
     config.train.manual_gc, config.train.manual_gc_interval = True, 100
-    config.dataset.num_workers = 8
     config.env_vars |= {
         "CUDA_DEVICE_MAX_CONNECTIONS": 32,
         "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": 8,

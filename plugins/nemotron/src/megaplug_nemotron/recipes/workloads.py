@@ -18,6 +18,7 @@ def pretrain(config: Any) -> None:
     _batches(config, steps=39_735, size=512, micro=2, length=4096)
     _adam(config, lr=1.6e-3, min_lr=1.6e-5, warmup=333, decay=0.033)
     config.ddp.average_in_collective = True
+    config.dataset.create_attention_mask = False  # the step drops it, at length squared bytes a sample
     config.validation.eval_interval, config.validation.eval_iters = 500, 32
     config.tokenizer.use_tokenizer_vocab_size = True
     if "hf_model_id" not in (config.model.extra_checkpoint_metadata or {}):  # else the weights fix it
