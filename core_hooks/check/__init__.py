@@ -1,0 +1,9 @@
+"""Whether a config can run: its parallel layout, and its memory per GPU.
+
+Both only read Bridge's config, and import no torch or Megatron.
+"""
+
+from core_hooks.check.layout import layout_problems
+from core_hooks.check.memory import MemoryEstimate, estimate_memory
+
+__all__ = ["MemoryEstimate", "estimate_memory", "layout_problems"]

@@ -1,0 +1,121 @@
+"""Every fault in a config's sizes and parallel layout at once, where Bridge and Core stop at the first."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from core_hooks.check.batches import batch_problems, packing_problems, sequence_problems
+from core_hooks.check.linears import all_linears, is_adapted, is_lora
+from core_hooks.check.model_rules import head_rules, stage_rules, width_rules
+from core_hooks.check.parallel import FIELDS, Parallel
+from core_hooks.check.rules import Rule, broken, nearest_multiples
+from core_hooks.check.shape import GDN, MAMBA, MOE, Shape, read_shape
+from core_hooks.config.tree import read
+
+_MODEL_SIZES = [
+    *(f"model.{name}" for name in FIELDS.values()),
+    *("model.seq_length", "model.hidden_size", "model.num_attention_heads", "model.vocab_size"),
+]
+_BATCH_SIZES = [
+    *("train.global_batch_size", "train.micro_batch_size", "dist.eval_context_parallel_size"),
+    *("validation.eval_global_batch_size", "validation.eval_micro_batch_size"),
+]
+_LAYER_SIZES = {
+    GDN: ["linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"],
+    MAMBA: ["mamba_num_heads", "mamba_num_groups", "mamba_head_dim", "mamba_state_dim"],
+    MOE: ["num_moe_experts", "moe_router_topk", "moe_ffn_hidden_size"],
+}
+
+
+def layout_problems(config: Any, world_size: int) -> list[str]:
+    """Each problem's cause and remedy. `config` is Bridge's container, which need not be resolved."""
+    model = config.model
+    lengths = [] if config.validation.skip_train else ["train.train_iters", "train.train_samples"]
+    bad_batch = _not_positive(config, _BATCH_SIZES)
+    problems = [*_not_positive(config, [*lengths, "peft.dim"]), *bad_batch]
+    if not hasattr(model, "num_attention_heads") or read(model, "dist_train.use_dist_train"):
+        return problems  # several models, each with a layout of its own
+
+    shape = read_shape(model)
+    keys = [
+        f"model.{name}" for symbol in sorted(shape.symbols if shape else ()) for name in _LAYER_SIZES.get(symbol, ())
+    ]
+    keys += [] if hasattr(model, "hybrid_stack_spec") else ["model.num_layers"]
+    if bad_model := _not_positive(config, _MODEL_SIZES + keys):
+        return [*bad_model, *problems]  # every other rule divides by these
+
+    parallel = Parallel.of(model, world_size)
+    rules = [*_world_rules(parallel), *head_rules(model, parallel)]
+    if shape:
+        rules += [*width_rules(config, shape, parallel), *stage_rules(shape, parallel)]
+        problems += [*_architecture_problems(config, shape, parallel), *_adapter_problems(config, shape, parallel)]
+    if not bad_batch and _fills_world(parallel):
+        problems += batch_problems(config, parallel)
+    return [
+        *broken(rules, parallel),
+        *problems,
+        *sequence_problems(config, parallel),
+        *packing_problems(config, parallel),
+    ]
+
+
+def _not_positive(config: Any, keys: Iterable[str]) -> list[str]:
+    values = {key: read(config, key) for key in keys}
+    return [
+        f"{key} is {value}. Set it to 1 or more." for key, value in values.items() if value is not None and value < 1
+    ]
+
+
+def _fills_world(p: Parallel) -> bool:
+    return p.world % (p.tp * p.pp * p.cp) == 0
+
+
+def _world_rules(now: Parallel) -> Iterator[Rule]:
+    replica = now.pp * math.lcm(now.tp * now.cp, now.etp * now.ep)
+    ranks = f"run on {nearest_multiples(now.world, replica)} ranks"
+    world = f"The world size ({now.world}) does not divide by"
+    yield Rule(_fills_world, f"{world} TP {now.tp} x PP {now.pp} x CP {now.cp}", ["tp", "pp", "cp"], ranks)
+    yield Rule(
+        lambda p: (p.ep == 1 and p.given_etp is None) or p.world % (p.etp * p.ep * p.pp) == 0,
+        f"{world} ETP {now.etp} x EP {now.ep} x PP {now.pp}",
+        ["ep", "given_etp", "pp"],
+        ranks,
+    )
+    cause = "model.virtual_pipeline_model_parallel_size is set without pipeline parallelism"
+    yield Rule(lambda p: p.vp is None or p.pp > 1, cause, ["pp"], "unset it")
+
+
+def _architecture_problems(config: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
+    model, symbols = shape.model, shape.symbols
+    if shape.pattern and model.num_layers and model.num_layers != len(shape.layers):
+        yield (
+            f"model.num_layers ({model.num_layers}) is not the length of model.hybrid_layer_pattern. "
+            f"Set it to {len(shape.layers)}, or change the pattern too."
+        )
+    multiples = [("num_attention_heads", model.num_attention_heads, "num_query_groups")]
+    if GDN in symbols:
+        multiples.append(("linear_num_value_heads", model.linear_num_value_heads, "linear_num_key_heads"))
+    if MAMBA in symbols:
+        multiples.append(("mamba_num_heads", shape.mamba_heads, "mamba_num_groups"))
+    for name, count, unit in multiples:
+        if (step := getattr(model, unit)) and count % step:
+            valid = nearest_multiples(count, step)
+            yield f"model.{name} ({count}) does not divide by model.{unit} ({step}). Set it to {valid}."
+    if MOE not in symbols:
+        return
+    if model.num_moe_experts and model.moe_router_topk > model.num_moe_experts:
+        yield (
+            f"model.moe_router_topk ({model.moe_router_topk}) exceeds model.num_moe_experts. "
+            f"Set it to {model.num_moe_experts} or less."
+        )
+    if parallel.tp > 1 and not parallel.sequence_parallel and not config.validation.skip_train:
+        yield f"MoE layers with TP {parallel.tp} need sequence parallelism. Set model.sequence_parallel=true."
+
+
+def _adapter_problems(config: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
+    """An adapter on a column-parallel linear layer splits its rank over TP."""
+    peft, tp = config.peft, parallel.tp
+    if not is_lora(peft) or peft.dim < 1 or peft.dim % tp == 0 or shape.model.multi_latent_attention:
+        return
+    if any(each.column and not each.experts and is_adapted(peft, each) for each in all_linears(shape)):
+        yield f"peft.dim ({peft.dim}) does not divide by TP {tp}. Set it to {nearest_multiples(peft.dim, tp)}."

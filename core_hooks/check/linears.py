@@ -1,0 +1,91 @@
+"""The linear layers of each kind of block, under Core's names, and the ones that LoRA adapts."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape
+
+
+@dataclass(frozen=True)
+class Block:
+    """A mixer or an MLP, with its norm."""
+
+    symbol: str
+    layer: str
+    """The module path of its layer, such as "decoder.layers.3"."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    path: str
+    inputs: int
+    outputs: int
+    column: bool
+    """Whether tensor parallelism splits its outputs. If not, it splits its inputs."""
+    bias: bool = False
+    experts: int = 0
+    """How many routed experts each have one; 0 for any other linear layer."""
+
+
+def decoder_layers(shape: Shape) -> list[list[Block]]:
+    return [[Block(symbol, f"decoder.layers.{i}") for symbol in layer] for i, layer in enumerate(shape.layers)]
+
+
+def mtp_layers(shape: Shape, depth: int) -> list[list[Block]]:
+    base = f"mtp.layers.{depth}.mtp_model_layer"
+    paths = [f"{base}.layers.{i}" if shape.pattern else base for i in range(len(shape.mtp_layers))]
+    return [[Block(symbol, path) for symbol in layer] for path, layer in zip(paths, shape.mtp_layers, strict=True)]
+
+
+def all_linears(shape: Shape) -> Iterator[Linear]:
+    for layer in decoder_layers(shape) + mtp_layers(shape, 0):
+        for block in layer:
+            yield from linears(shape, block)
+
+
+def linears(shape: Shape, block: Block) -> list[Linear]:
+    """They come in pairs: into the block's inner width, and back."""
+    model = shape.model
+    hidden, bias = model.hidden_size, model.add_bias_linear
+
+    def mixer(module: str, projection: int, inner: int) -> list[Linear]:
+        path = f"{block.layer}.{module}"
+        return [Linear(f"{path}.in_proj", hidden, projection, True), Linear(f"{path}.out_proj", inner, hidden, False)]
+
+    def mlp(module: str, width: int, experts: int = 0) -> list[Linear]:
+        path, first = f"{block.layer}.{module}", width * (2 if model.gated_linear_unit else 1)
+        return [
+            Linear(f"{path}.linear_fc1", hidden, first, True, bias, experts),
+            Linear(f"{path}.linear_fc2", width, hidden, False, bias, experts),
+        ]
+
+    if block.symbol == ATTENTION:
+        return [
+            Linear(
+                f"{block.layer}.self_attention.linear_qkv", hidden, shape.qkv_width, True, bias or model.add_qkv_bias
+            ),
+            Linear(f"{block.layer}.self_attention.linear_proj", shape.query_width, hidden, False, bias),
+        ]
+    if block.symbol == GDN:
+        return mixer("self_attention", shape.gdn_projection_width, shape.gdn_value_width)
+    if block.symbol == MAMBA:
+        return mixer("mixer", shape.mamba_projection_width, shape.mamba_width)
+    if block.symbol == MLP:
+        return mlp("mlp", shape.mlp_width)
+    if block.symbol == MOE:
+        shared = mlp("mlp.shared_experts", shape.shared_width) if shape.shared_width else []
+        return mlp("mlp.experts", shape.expert_width, model.num_moe_experts) + shared
+    return []
+
+
+def is_lora(peft: Any) -> bool:
+    """Bridge's plain LoRA, on modules that it names. Its other methods have other parameters."""
+    return any(cls.__name__ == "LoRA" for cls in type(peft).__mro__) and bool(peft.target_modules)
+
+
+def is_adapted(peft: Any, linear: Linear) -> bool:
+    name = linear.path.rpartition(".")[2]
+    targets = peft.target_modules if peft else ()
+    return any(each == name or re.fullmatch(each.replace("*", ".*"), linear.path) for each in targets)

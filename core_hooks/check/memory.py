@@ -1,0 +1,155 @@
+"""Estimate the peak of `torch.cuda.max_memory_allocated()` on a run's fullest GPU."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypedDict
+
+from core_hooks.check.activations import Activations
+from core_hooks.check.linears import Block, decoder_layers, is_lora, linears
+from core_hooks.check.parallel import Parallel
+from core_hooks.check.parameters import WHOLE, Parameters
+from core_hooks.check.passes import Layer, chunk_footprint, head_footprint, logit_bytes
+from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape, read_shape
+from core_hooks.check.stages import chunk_sizes, chunks_in_flight
+from core_hooks.check.state import state_bytes
+from core_hooks.config.tree import read
+
+GIB = 2**30
+_GEMM_WORKSPACE = 32 * 2**20
+
+# Each of these changes what is stored, or where, in a way that is not counted.
+_UNCOUNTED = """
+    model.multi_latent_attention model.enable_mhc_connections model.wide_residual model.moe_latent_size
+    model.moe_shortcut_connection model.heterogeneous_block_specs model.freeze_base_model_for_mtp
+    model.cpu_offloading model.fine_grained_activation_offloading model.moe_paged_stash model.fp8_param model.fp4_param
+    ddp.use_megatron_fsdp dist.use_torch_fsdp2 validation.skip_train
+"""
+
+
+class MemoryEstimate(TypedDict):
+    """GiB on the fullest GPU, and the whole model's parameter counts."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    logits: float
+    other: float
+    total: float
+    parameters: int
+    trainable_parameters: int
+
+
+def estimate_memory(config: Any, world_size: int, components: Mapping[str, str]) -> MemoryEstimate | None:
+    """For a config that Bridge has resolved, and component names by slot. None for what cannot be counted."""
+    shape = read_shape(config.model)
+    if shape is None or not _countable(config, shape):
+        return None
+    parallel = Parallel.of(config.model, world_size)
+    sizes, vocabulary = chunk_sizes(shape, parallel), _vocabulary(config, parallel)
+    if sizes is None or vocabulary is None or not (parallel.dp and parallel.expert_dp):
+        return None
+
+    layers = decoder_layers(shape)
+    chunks = [layers[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+    parameters = Parameters(shape, config.peft, parallel, vocabulary)
+    ranks = [_rank(config, parameters, components, rank, chunks[rank :: parallel.pp]) for rank in range(parallel.pp)]
+    fullest = max(ranks, key=lambda parts: sum(parts.values()))
+    whole = Parameters(shape, config.peft, WHOLE, vocabulary).of_stage(_blocks([layers]), first=True, last=True)
+    return MemoryEstimate(
+        weights=fullest["weights"] / GIB,
+        gradients=fullest["gradients"] / GIB,
+        optimizer=fullest["optimizer"] / GIB,
+        activations=fullest["activations"] / GIB,
+        logits=fullest["logits"] / GIB,
+        other=fullest["other"] / GIB,
+        total=sum(fullest.values()) / GIB,
+        parameters=sum(group.count for group in whole),
+        trainable_parameters=sum(group.count for group in whole if group.trainable),
+    )
+
+
+def _rank(
+    config: Any, parameters: Parameters, components: Mapping[str, str], rank: int, chunks: Sequence[Sequence[Layer]]
+) -> dict[str, float]:
+    """Bytes on one pipeline rank. The peak is at the loss, in a block's backward pass or in the optimizer's step."""
+    model, shape, parallel = config.model, parameters.shape, parameters.parallel
+    first, last = rank == 0, rank == parallel.pp - 1
+    state = state_bytes(config, parallel, parameters.of_stage(_blocks(chunks), first=first, last=last))
+
+    row, train = _row_tokens(config, parallel), config.train
+    tokens = row * train.micro_batch_size / parallel.cp
+    micro_batches = (train.global_batch_size or 0) // (train.micro_batch_size * parallel.dp) or parallel.pp
+    in_flight = chunks_in_flight(parallel, rank, micro_batches, model.microbatch_group_size_per_vp_stage)
+    activations = Activations(shape, config.peft, parallel, components, row)
+    footprints = [chunk_footprint(activations, chunk) for chunk in chunks]
+    kept = in_flight * sum(each.kept for each in footprints) / len(chunks)
+    logits = 0.0
+    if last:
+        footprints.append(head_footprint(activations))
+        kept += footprints[-1].kept
+        logits = logit_bytes(activations, parameters.vocabulary)
+    working = max(each.working for each in footprints)
+
+    at_loss = tokens * (kept + logits)
+    peak = max(at_loss, tokens * (kept + working), state.during_step)
+    return {
+        "weights": state.weights,
+        "gradients": state.gradients,
+        "optimizer": state.optimizer,
+        "activations": tokens * kept,
+        "logits": tokens * logits,
+        "other": peak - at_loss + _workspaces(parameters, _blocks(chunks), has_vocabulary=first or last),
+    }
+
+
+def _workspaces(parameters: Parameters, blocks: Sequence[Block], *, has_vocabulary: bool) -> float:
+    """cuBLAS's workspaces, and a stand-in gradient for each shape of weight, which Transformer Engine caches."""
+    shape, parallel, model = parameters.shape, parameters.parallel, parameters.shape.model
+    # PyTorch has one for each pass. Transformer Engine has one, and four more for grouped products.
+    total = _GEMM_WORKSPACE * (3 + 4 * (MOE in shape.symbols))
+    if parameters.peft is not None:
+        return total
+    shapes = {
+        (each.inputs, each.outputs, parallel.etp if each.experts else parallel.tp)
+        for block in blocks
+        for each in linears(shape, block)
+    }
+    if has_vocabulary:
+        shapes.add((model.hidden_size, parameters.vocabulary, parallel.tp))
+    return total + model.params_dtype.itemsize * sum(inputs * outputs / ranks for inputs, outputs, ranks in shapes)
+
+
+def _blocks(chunks: Sequence[Sequence[Layer]]) -> list[Block]:
+    return [block for chunk in chunks for layer in chunk for block in layer]
+
+
+def _row_tokens(config: Any, parallel: Parallel) -> int:
+    """The longest row of a micro-batch, before context parallelism splits it."""
+    model = config.model
+    if model.sequence_packing_scheduler:
+        return model.max_seqlen_per_dp_cp_rank * parallel.cp
+    packed = read(config.dataset, "offline_packing_specs.packed_sequence_size") or 0
+    return packed if packed > 0 else read(config.dataset, "seq_length") or model.seq_length
+
+
+def _vocabulary(config: Any, parallel: Parallel) -> int | None:
+    """The tokenizer is not loaded here, so the model's size stands in for one that the config does not state."""
+    model, tokenizer = config.model, config.tokenizer
+    from_tokenizer = tokenizer.use_tokenizer_vocab_size or model.vocab_size is None
+    size = (from_tokenizer and tokenizer.vocab_size) or model.vocab_size
+    multiple = model.make_vocab_size_divisible_by * parallel.tp if from_tokenizer else 1
+    return size and math.ceil(size / multiple) * multiple
+
+
+def _countable(config: Any, shape: Shape) -> bool:
+    model = config.model
+    return (
+        shape.symbols <= {ATTENTION, GDN, MAMBA, MLP, MOE}
+        and model.experimental_attention_variant in (None, "gdn", "gated_delta_net")
+        and model.gtp_weight_remat_size == model.expert_gtp_weight_remat_size == 1
+        and config.optimizer.optimizer in ("adam", "sgd")
+        and (config.peft is None or is_lora(config.peft))
+        and not any(read(config, key) for key in _UNCOUNTED.split())
+    )

@@ -1,0 +1,64 @@
+"""A rule on the parallel sizes, and the search for sizes that meet it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from core_hooks.check.parallel import FIELDS, Parallel
+
+_LARGEST_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Rule:
+    holds: Callable[[Parallel], bool]
+    cause: str
+    sizes: Sequence[str]
+    """The attributes of `Parallel` whose change can mend it."""
+    other_remedy: str = ""
+
+
+def broken(rules: Sequence[Rule], parallel: Parallel) -> list[str]:
+    """Each rule that fails, with the nearest sizes that mend it."""
+    return [f"{rule.cause}. {_remedy(rule, rules, parallel)}." for rule in rules if not rule.holds(parallel)]
+
+
+def nearest(value: int, valid: Iterable[int]) -> str:
+    """The valid neighbours of `value`, as "4 or 8"; empty if there are none."""
+    values = sorted(valid)
+    below, above = [each for each in values if each < value], [each for each in values if each > value]
+    return " or ".join(map(str, below[-1:] + above[:1]))
+
+
+def nearest_multiples(value: int, step: int) -> str:
+    below = value - value % step
+    return nearest(value, filter(None, (below, below + step)))
+
+
+def _remedy(rule: Rule, rules: Sequence[Rule], parallel: Parallel) -> str:
+    """Prefer sizes that also mend the other rules on them, then sizes that at least break no other."""
+    holding = [other for other in rules if other.holds(parallel)]
+    related = {size: [other for other in rules if size in other.sizes] for size in rule.sizes}
+    options = (
+        [option for size in rule.sizes for option in _option(size, related[size] + holding, parallel)]
+        or [option for size in rule.sizes for option in _option(size, [rule, *holding], parallel)]
+        or [option for size in rule.sizes for option in _option(size, [rule], parallel)]
+    )
+    settings = [f"set {', or '.join(options)}"] if options else []
+    text = ", or ".join(filter(None, [*settings, rule.other_remedy])) or f"lower {_names(rule.sizes)} together"
+    return text[0].upper() + text[1:]
+
+
+def _option(size: str, rules: Sequence[Rule], parallel: Parallel) -> list[str]:
+    def works(value: int) -> bool:
+        change: dict[str, Any] = {size: value}
+        changed = replace(parallel, **change)
+        return all(rule.holds(changed) for rule in rules)
+
+    current = parallel.etp if size == "given_etp" else getattr(parallel, size)
+    values = current and nearest(current, filter(works, range(2 if size == "vp" else 1, _LARGEST_SIZE + 1)))
+    return [f"{_names([size])} to {values}"] if values else []
+
+
+def _names(sizes: Iterable[str]) -> str:
+    return " and ".join(f"model.{FIELDS[size]}" for size in sizes)

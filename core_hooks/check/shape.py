@@ -1,0 +1,138 @@
+"""A model's layers and widths, whether or not Bridge has filled in its defaults yet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+ATTENTION, GDN, MAMBA, MLP, MOE = "*", "G", "M", "-", "E"
+
+# Other builders arrange their layers in ways of their own.
+_BUILDERS = {
+    "GPTModelBuilder",
+    "HybridModelBuilder",
+    "BridgeHybridModelBuilder",
+    "MambaModelBuilder",
+    "Qwen35HybridModelBuilder",
+}
+_GDN_VARIANTS = ("gdn", "gated_delta_net")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A layer is a string of Core's hybrid symbols: one in a hybrid model, and a mixer and an MLP in a GPT."""
+
+    model: Any
+    layers: tuple[str, ...]
+    mtp_layers: tuple[str, ...]
+    """The layers of one multi-token prediction depth."""
+
+    @property
+    def symbols(self) -> set[str]:
+        return set("".join(self.layers + self.mtp_layers))
+
+    @property
+    def pattern(self) -> str | None:
+        """A hybrid model's pattern with its stage boundaries, and without MTP."""
+        pattern = _pattern(self.model)
+        return pattern and pattern.partition("/")[0]
+
+    @property
+    def paired(self) -> bool:
+        """Qwen3.5 takes two positions for each Hugging Face layer, and keeps them on one stage."""
+        return _builder(self.model) == "Qwen35HybridModelBuilder"
+
+    @property
+    def mtp_depth(self) -> int:
+        return self.model.mtp_num_layers if self.mtp_layers else 0
+
+    @property
+    def head_dim(self) -> int:
+        return self.model.kv_channels or self.model.hidden_size // self.model.num_attention_heads
+
+    @property
+    def kv_groups(self) -> int:
+        return self.model.num_query_groups or self.model.num_attention_heads
+
+    @property
+    def query_width(self) -> int:
+        return self.model.num_attention_heads * self.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return self.query_width * (2 if self.model.attention_output_gate else 1) + 2 * self.kv_groups * self.head_dim
+
+    @property
+    def mlp_width(self) -> int:
+        return self.model.ffn_hidden_size or 4 * self.model.hidden_size
+
+    @property
+    def expert_width(self) -> int:
+        return self.model.moe_ffn_hidden_size or self.mlp_width
+
+    @property
+    def shared_width(self) -> int:
+        return self.model.moe_shared_expert_intermediate_size or 0
+
+    @property
+    def gdn_value_width(self) -> int:
+        return self.model.linear_num_value_heads * self.model.linear_value_head_dim
+
+    @property
+    def gdn_conv_width(self) -> int:
+        return 2 * self.model.linear_num_key_heads * self.model.linear_key_head_dim + self.gdn_value_width
+
+    @property
+    def gdn_projection_width(self) -> int:
+        return self.gdn_conv_width + self.gdn_value_width + 2 * self.model.linear_num_value_heads
+
+    @property
+    def mamba_heads(self) -> int:
+        return self.model.mamba_num_heads or 2 * self.model.hidden_size // self.model.mamba_head_dim
+
+    @property
+    def mamba_width(self) -> int:
+        return self.mamba_heads * self.model.mamba_head_dim
+
+    @property
+    def mamba_conv_width(self) -> int:
+        return self.mamba_width + 2 * self.model.mamba_num_groups * self.model.mamba_state_dim
+
+    @property
+    def mamba_projection_width(self) -> int:
+        return self.mamba_conv_width + self.mamba_width + self.mamba_heads
+
+
+def read_shape(model: Any) -> Shape | None:
+    """None unless the model is a text-only GPT or hybrid that one of Bridge's standard builders makes."""
+    builder = _builder(model)
+    if (builder and builder not in _BUILDERS) or hasattr(model, "freeze_language_model"):
+        return None
+    if hasattr(model, "hybrid_stack_spec"):
+        if not (pattern := _pattern(model)):
+            return None
+        main, *depths = pattern.split("/")
+        mtp = model.mtp_hybrid_override_pattern or "".join(depths[:1])
+        return Shape(model, tuple(main.replace("|", "")), tuple(mtp) if model.mtp_num_layers else ())
+    if not hasattr(model, "transformer_layer_spec") or not (layers := _gpt_layers(model)):
+        return None
+    return Shape(model, layers, layers[-1:] if model.mtp_num_layers else ())
+
+
+def _builder(model: Any) -> str:
+    return getattr(model, "builder", "").rpartition(".")[2]
+
+
+def _pattern(model: Any) -> str | None:
+    return getattr(model, "hybrid_layer_pattern", None) or getattr(model, "hybrid_override_pattern", None)
+
+
+def _gpt_layers(model: Any) -> tuple[str, ...]:
+    indices = range(model.num_layers)
+    linear: Any = model.linear_attention_freq if model.experimental_attention_variant in _GDN_VARIANTS else 1
+    sparse: Any = model.moe_layer_freq if model.num_moe_experts else [0] * len(indices)
+    if isinstance(linear, int) and linear > 0:
+        linear = [(index + 1) % linear for index in indices]
+    if isinstance(sparse, int) and sparse > 0:
+        sparse = [index % sparse == 0 for index in indices]
+    if not all(isinstance(flags, list | tuple) and len(flags) == len(indices) for flags in (linear, sparse)):
+        return ()
+    return tuple((GDN if linear[i] else ATTENTION) + (MOE if sparse[i] else MLP) for i in indices)
