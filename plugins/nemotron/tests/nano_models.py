@@ -12,6 +12,7 @@ import transformers
 from megatron.bridge import AutoBridge
 from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_params
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from torch.distributed.checkpoint import FileSystemReader
 
 from core_hooks.launch.ranks import free_port
 from megaplug_nemotron import model as provider
@@ -52,10 +53,11 @@ def transformers_model(folder):
     return transformers.NemotronHForCausalLM.from_pretrained(folder, **eager)
 
 
-def core_model(folder):
-    """The plugin's model with its reference backend, in FP32, and the bridge that loaded it."""
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
-    torch.distributed.init_process_group("gloo", rank=0, world_size=1)
+def core_model(folder, backend="reference"):
+    """The plugin's model in FP32, and the bridge that loaded it."""
+    if not torch.distributed.is_initialized():
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        torch.distributed.init_process_group("gloo", rank=0, world_size=1)
     config = provider.model_config(TINY, folder)
     config.moe_aux_loss_coeff = 0.0  # transformers' model has no such loss
     config.moe_permute_fusion = False
@@ -64,7 +66,7 @@ def core_model(folder):
     model_parallel_cuda_manual_seed(0)
     bridge = AutoBridge.from_hf_pretrained(folder)
     (model,) = bridge.get_model(config, wrap_with_ddp=False, mixed_precision_wrapper=None)
-    install.install("reference", model)
+    install.install(backend, model)
     return model, bridge
 
 
@@ -79,3 +81,9 @@ def packed_inputs(samples, total_tokens):
         "attention_mask": None,
         "packed_seq_params": get_packed_seq_params(metadata),
     }
+
+
+def saved_shapes(checkpoints):
+    """The whole shape of each tensor in the last checkpoint."""
+    stored = FileSystemReader(max(Path(checkpoints).glob("iter_*"))).read_metadata().state_dict_metadata
+    return {name: list(each.size) for name, each in stored.items() if hasattr(each, "size")}

@@ -45,8 +45,17 @@ def compare(folder):
         errors["convolution"] = _errors(packed(), alone)
     with mock.patch.object(reference, "scan", lambda *inputs: scan(*inputs[:4], None, inputs[5])):
         errors["scan"] = _errors(packed(), alone)
+    with mock.patch("megatron.core.ssm.mamba_mixer.mamba_split_conv1d_scan_combined", _in_place_of_mamba_ssm):
+        fused, _ = nano_models.core_model(folder, "mamba_ssm")
+        logits = fused(**nano_models.packed_inputs(samples, TOTAL + 20))[0]
+        errors["mamba_ssm"] = _errors(result(fused, logits), alone)
     errors["transformers"] = _errors((ours[0], _in_their_names(ours[1], model, bridge)), expected)
     return {"errors": errors, "kernels": [kernels_before, install.kernels(model)]}
+
+
+def _in_place_of_mamba_ssm(*inputs, D, chunk_size, activation, headdim, ngroups, norm_before_gate, seq_idx):
+    assert (seq_idx.dtype, seq_idx.shape) == (torch.int32, inputs[0].shape[:2])  # as the CUDA convolution demands
+    return reference.mix(*inputs, D, groups=ngroups, samples=seq_idx, head_size=headdim, chunk_size=chunk_size)
 
 
 def _errors(found, expected):

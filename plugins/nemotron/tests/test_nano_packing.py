@@ -28,5 +28,9 @@ def test_the_comparison_fails_when_one_part_alone_loses_its_boundaries(compared,
     assert min(compared["errors"][part].values()) > 100 * TOLERANCE
 
 
+def test_the_mamba_ssm_backend_hands_its_kernel_the_boundaries(compared):
+    assert max(compared["errors"]["mamba_ssm"].values()) < TOLERANCE
+
+
 def test_kernels_are_reported_only_once_they_have_run(compared):
     assert compared["kernels"] == [[], ["PyTorch chunked scan", "PyTorch convolution", "PyTorch group norm"]]

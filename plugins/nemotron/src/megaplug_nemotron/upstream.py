@@ -94,7 +94,7 @@ class ScanSlot(torch.nn.Module):
 
         length = projected.size(1)
         if seq_idx is not None and seq_idx.size(1) != length:
-            # Bridge sizes the numbers by a guess: the rank's share under CP, the full length on a middle stage.
+            # Bridge counted for another length: under CP it takes the rank's share, and this is the whole row.
             ends = get_cu_seqlens(packed_seq_params)[1:]
             positions = torch.arange(length, dtype=ends.dtype, device=ends.device)
             seq_idx = torch.bucketize(positions, ends, right=True, out_int32=True)[None]
