@@ -4,6 +4,6 @@ Both only read Bridge's config, and import no torch or Megatron.
 """
 
 from core_hooks.check.layout import layout_problems
-from core_hooks.check.memory import MemoryEstimate, estimate_memory
+from core_hooks.check.memory import estimate_memory
 
-__all__ = ["MemoryEstimate", "estimate_memory", "layout_problems"]
+__all__ = ["estimate_memory", "layout_problems"]

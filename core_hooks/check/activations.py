@@ -14,6 +14,7 @@ from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape
 
 FP32 = 4
 _GDN_CHUNK = 64
+_MAMBA_CHUNK = 128
 
 # A size, and the entries of model.recompute_modules that each drop it until the backward pass.
 type Saved = Iterator[tuple[float, str]]
@@ -147,6 +148,6 @@ class Activations:
             lean = self.components.get("attention.gdn") == "flash_qla"
             elements += states if lean else 2 * states + 3 * shape.gdn_value_width
         elif block.symbol == MAMBA:  # the convolution again, and FP32 states at each chunk with their gradients
-            states = shape.mamba_width * model.mamba_state_dim / model.mamba_chunk_size
+            states = shape.mamba_width * model.mamba_state_dim / getattr(model, "mamba_chunk_size", _MAMBA_CHUNK)
             elements += 2 * shape.mamba_conv_width + 2 * states * FP32 / self.element
         return stream + elements * self._split

@@ -103,7 +103,9 @@ def _architecture_problems(config: Any, shape: Shape, parallel: Parallel) -> Ite
             yield f"model.{name} ({count}) does not divide by model.{unit} ({step}). Set it to {valid}."
     if MOE not in symbols:
         return
-    if model.num_moe_experts and model.moe_router_topk > model.num_moe_experts:
+    if not model.num_moe_experts:
+        yield "model.hybrid_layer_pattern has layers of experts (E), but no number of them. Set model.num_moe_experts."
+    elif model.moe_router_topk > model.num_moe_experts:
         yield (
             f"model.moe_router_topk ({model.moe_router_topk}) exceeds model.num_moe_experts. "
             f"Set it to {model.num_moe_experts} or less."

@@ -1,7 +1,7 @@
 """The linear layers of each kind of block, under Core's names, and the ones that LoRA adapts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,9 @@ class Linear:
     """How many routed experts each have one; 0 for any other linear layer."""
 
 
-def decoder_layers(shape: Shape) -> list[list[Block]]:
-    return [[Block(symbol, f"decoder.layers.{i}") for symbol in layer] for i, layer in enumerate(shape.layers)]
+def decoder_layers(layers: Sequence[str]) -> list[list[Block]]:
+    """One model chunk. Each numbers its layers from 0."""
+    return [[Block(symbol, f"decoder.layers.{i}") for symbol in layer] for i, layer in enumerate(layers)]
 
 
 def mtp_layers(shape: Shape, depth: int) -> list[list[Block]]:
@@ -40,7 +41,7 @@ def mtp_layers(shape: Shape, depth: int) -> list[list[Block]]:
 
 
 def all_linears(shape: Shape) -> Iterator[Linear]:
-    for layer in decoder_layers(shape) + mtp_layers(shape, 0):
+    for layer in decoder_layers(shape.layers) + mtp_layers(shape, 0):
         for block in layer:
             yield from linears(shape, block)
 

@@ -1,9 +1,9 @@
 """Estimate the peak of `torch.cuda.max_memory_allocated()` on a run's fullest GPU."""
 
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any, TypedDict
+from typing import Any
 
 from core_hooks.check.activations import Activations
 from core_hooks.check.linears import Block, decoder_layers, is_lora, linears
@@ -13,6 +13,7 @@ from core_hooks.check.passes import Layer, chunk_footprint, head_footprint, logi
 from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape, read_shape
 from core_hooks.check.stages import chunk_sizes, chunks_in_flight
 from core_hooks.check.state import state_bytes
+from core_hooks.check.vocabulary import padded_vocabulary
 from core_hooks.config.tree import read
 
 GIB = 2**30
@@ -27,47 +28,32 @@ _UNCOUNTED = """
 """
 
 
-class MemoryEstimate(TypedDict):
-    """GiB on the fullest GPU, and the whole model's parameter counts."""
+def estimate_memory(config: Any, world_size: int, components: Mapping[str, str]) -> dict[str, Any] | None:
+    """For a config that Bridge has resolved, and component names by slot. None for what cannot be counted.
 
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-    logits: float
-    other: float
-    total: float
-    parameters: int
-    trainable_parameters: int
-
-
-def estimate_memory(config: Any, world_size: int, components: Mapping[str, str]) -> MemoryEstimate | None:
-    """For a config that Bridge has resolved, and component names by slot. None for what cannot be counted."""
+    `weights`, `gradients`, `optimizer`, `activations`, `logits`, `other` and their `total` are GiB. `parameters` and
+    `trainable_parameters` count the whole model. Where `vocabulary` is None, all leave out embeddings and logits.
+    """
     shape = read_shape(config.model)
     if shape is None or not _countable(config, shape):
         return None
     parallel = Parallel.of(config.model, world_size)
-    sizes, vocabulary = chunk_sizes(shape, parallel), _vocabulary(config, parallel)
-    if sizes is None or vocabulary is None or not (parallel.dp and parallel.expert_dp):
+    sizes, vocabulary = chunk_sizes(shape, parallel), padded_vocabulary(config)
+    if sizes is None or not (parallel.dp and parallel.expert_dp):
         return None
 
-    layers = decoder_layers(shape)
-    chunks = [layers[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-    parameters = Parameters(shape, config.peft, parallel, vocabulary)
+    chunks = [decoder_layers(shape.layers[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
+    parameters = Parameters(shape, config.peft, parallel, vocabulary or 0)
     ranks = [_rank(config, parameters, components, rank, chunks[rank :: parallel.pp]) for rank in range(parallel.pp)]
     fullest = max(ranks, key=lambda parts: sum(parts.values()))
-    whole = Parameters(shape, config.peft, WHOLE, vocabulary).of_stage(_blocks([layers]), first=True, last=True)
-    return MemoryEstimate(
-        weights=fullest["weights"] / GIB,
-        gradients=fullest["gradients"] / GIB,
-        optimizer=fullest["optimizer"] / GIB,
-        activations=fullest["activations"] / GIB,
-        logits=fullest["logits"] / GIB,
-        other=fullest["other"] / GIB,
-        total=sum(fullest.values()) / GIB,
-        parameters=sum(group.count for group in whole),
-        trainable_parameters=sum(group.count for group in whole if group.trainable),
-    )
+    whole = replace(parameters, parallel=WHOLE).of_stage(_blocks(chunks), first=True, last=True)
+    return {
+        **{name: size / GIB for name, size in fullest.items()},
+        "total": sum(fullest.values()) / GIB,
+        "parameters": sum(group.count for group in whole),
+        "trainable_parameters": sum(group.count for group in whole if group.trainable),
+        "vocabulary": vocabulary,
+    }
 
 
 def _rank(
@@ -132,15 +118,6 @@ def _row_tokens(config: Any, parallel: Parallel) -> int:
         return model.max_seqlen_per_dp_cp_rank * parallel.cp
     packed = read(config.dataset, "offline_packing_specs.packed_sequence_size") or 0
     return packed if packed > 0 else read(config.dataset, "seq_length") or model.seq_length
-
-
-def _vocabulary(config: Any, parallel: Parallel) -> int | None:
-    """The tokenizer is not loaded here, so the model's size stands in for one that the config does not state."""
-    model, tokenizer = config.model, config.tokenizer
-    from_tokenizer = tokenizer.use_tokenizer_vocab_size or model.vocab_size is None
-    size = (from_tokenizer and tokenizer.vocab_size) or model.vocab_size
-    multiple = model.make_vocab_size_divisible_by * parallel.tp if from_tokenizer else 1
-    return size and math.ceil(size / multiple) * multiple
 
 
 def _countable(config: Any, shape: Shape) -> bool:

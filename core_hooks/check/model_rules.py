@@ -26,8 +26,8 @@ def width_rules(config: Any, shape: Shape, now: Parallel) -> Iterator[Rule]:
     model, symbols = shape.model, shape.symbols
     if model.vocab_size and not config.tokenizer.use_tokenizer_vocab_size:  # only a tokenizer's size gets padded
         yield _divides("model.vocab_size", model.vocab_size, now, "tp")
-    if ATTENTION in symbols and not model.multi_latent_attention and model.num_attention_heads % now.tp == 0:
-        yield _divides("The width of the QKV projection", shape.qkv_width, now, "tp")
+    if ATTENTION in symbols and not model.multi_latent_attention:
+        yield _projection_rule(shape, now)
     if GDN in symbols:
         yield _divides("model.linear_num_key_heads", model.linear_num_key_heads, now, "tp", "cp")
         yield _divides("model.linear_num_value_heads", model.linear_num_value_heads, now, "tp", "cp")
@@ -41,6 +41,16 @@ def width_rules(config: Any, shape: Shape, now: Parallel) -> Iterator[Rule]:
         yield Rule(lambda p: shape.expert_width % p.etp == 0, cause, ["given_etp"])
     if shape.mtp_depth:
         yield _divides("The MTP projection's model.hidden_size", model.hidden_size, now, "tp")
+
+
+def _projection_rule(shape: Shape, now: Parallel) -> Rule:
+    """With fewer KV groups than TP ranks, Core splits the projection through the middle of a head."""
+
+    def holds(p: Parallel) -> bool:
+        other_rule_fails = shape.model.num_attention_heads % p.tp or p.tp % shape.kv_groups
+        return bool(other_rule_fails) or shape.qkv_width % p.tp == 0
+
+    return Rule(holds, f"The width of the QKV projection ({shape.qkv_width}) does not divide by TP {now.tp}", ["tp"])
 
 
 def _mamba_rules(shape: Shape, now: Parallel) -> Iterator[Rule]:

@@ -44,8 +44,10 @@ def _remedy(rule: Rule, rules: Sequence[Rule], parallel: Parallel) -> str:
         or [option for size in rule.sizes for option in _option(size, [rule, *holding], parallel)]
         or [option for size in rule.sizes for option in _option(size, [rule], parallel)]
     )
-    settings = [f"set {', or '.join(options)}"] if options else []
-    text = ", or ".join(filter(None, [*settings, rule.other_remedy])) or f"lower {_names(rule.sizes)} together"
+    large = [size for size in rule.sizes if (getattr(parallel, size) or 1) > 1]
+    together = f"change {_names(large)} together" if len(large) > 1 else ""
+    setting = f"set {', or '.join(options)}" if options else together
+    text = ", or ".join(filter(None, [setting, rule.other_remedy])) or f"change {_names(rule.sizes)}"
     return text[0].upper() + text[1:]
 
 

@@ -14,6 +14,8 @@ def chunk_sizes(shape: Shape, parallel: Parallel) -> list[int] | None:
     if pattern and "|" in pattern:
         sizes = [len(segment) for segment in pattern.split("|")]
         return sizes if len(sizes) == pp * vp else None
+    if pattern and pp * vp == 1:
+        return [len(shape.layers)]
     if pattern and not shape.paired:  # a plain hybrid knows no explicit layout and no virtual stages
         return None if parallel.vp else _by_rank(shape, len(shape.layers), pp)
     if layout := model.pipeline_model_parallel_layout:

@@ -3,7 +3,6 @@
 import typing
 from dataclasses import fields, is_dataclass
 
-from megaplug_parquet_blend.training.provider import ParquetBlendConfig
 from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
 from megatron.bridge.models.gpt.model_config import BridgeGPTMLAModelConfig, BridgeGPTModelConfig
 from megatron.bridge.models.gpt_provider import GPTModelProvider
@@ -14,6 +13,7 @@ from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.config import ConfigContainer, GPTDatasetConfig
 
 from core_hooks.config.tree import _HIDDEN
+from megaplug_parquet_blend.training.provider import ParquetBlendConfig
 
 # Sections that take many classes, and the ones that megaplug classes.
 CHOSEN = {
