@@ -15,6 +15,7 @@ _DEFAULTS = {
     "reset_position_ids": False,
     "reset_attention_mask": False,
     "eod_mask_loss": False,
+    "create_attention_mask": False,  # a square mask for every sample, which the step never reads
 }
 
 

@@ -111,6 +111,8 @@ def _one_process(config: Any) -> None:
     model.num_layers_in_first_pipeline_stage = model.num_layers_in_last_pipeline_stage = None
     model.recompute_granularity = model.recompute_method = model.recompute_num_layers = None
     model.sequence_parallel = False
+    if pattern := getattr(model, "hybrid_layer_pattern", None):
+        model.hybrid_layer_pattern = pattern.replace("|", "")  # or Core builds only the first stage
 
 
 def _shrink_transformer(config: Any) -> None:

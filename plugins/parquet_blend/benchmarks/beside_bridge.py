@@ -46,7 +46,10 @@ def bridge_tokenizer(name):
 def bridge_pack(chats, out, tokenizer, workers):
     from megatron.bridge.data.builders.gpt_sft import build_gpt_sft_split
     from megatron.bridge.data.packing.offline import prepare_gpt_sft_packed_data
+    from torch import multiprocessing
 
+    # With torch's default, Bridge's workers run out of file descriptors and the pack hangs.
+    multiprocessing.set_sharing_strategy("file_system")
     options = {"dataset_kwargs": {"chat": True}, "num_tokenizer_workers": workers}
     prepare_gpt_sft_packed_data(
         chats, out, None, LENGTH, tokenizer, LENGTH, dataset_builder=build_gpt_sft_split, **options
@@ -106,9 +109,8 @@ def main():
                 theirs = in_child(
                     bridge_pack, folder / f"{scale}.jsonl", folder / f"{scale}.parquet", tokenizer, workers
                 )
-                print(
-                    f"x{scale} pack, Bridge with {label}: {theirs}; ours is {theirs.seconds / ours[scale].seconds:.1f} times as fast"
-                )
+                ratio = theirs.seconds / ours[scale].seconds
+                print(f"x{scale} pack, Bridge with {label}: {theirs}; ours is {ratio:.1f} times as fast")
             for label, path in (("Bridge's", f"{scale}.parquet"), ("our", f"ours{scale}")):
                 print(f"x{scale} read {label} file: {compare_reading(folder / path, tokenizer)}", flush=True)
 
