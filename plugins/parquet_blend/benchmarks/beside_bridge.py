@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 from measure import in_child
+
 from megaplug_parquet_blend import pack
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
@@ -65,10 +66,11 @@ def rows_per_second(dataset, indices):
 
 def compare_reading(path, tokenizer):
     import torch
-    from megaplug_parquet_blend.store.source import open_source
-    from megaplug_parquet_blend.training.provider import ParquetBlendConfig
     from megatron.bridge.data.base import DatasetBuildContext
     from megatron.bridge.data.builders.gpt_sft import build_gpt_sft_split
+
+    from megaplug_parquet_blend.store.source import open_source
+    from megaplug_parquet_blend.training.provider import ParquetBlendConfig
 
     started = time.perf_counter()
     open_source(path, Cache.at())

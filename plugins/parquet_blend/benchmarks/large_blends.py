@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from measure import in_child
+
 from megaplug_parquet_blend.blending.preview import describe
 from megaplug_parquet_blend.training.prepare import Data, Run
 from megaplug_parquet_blend.training.settings import Settings

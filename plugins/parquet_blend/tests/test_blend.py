@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from megaplug_parquet_blend import preview_blend
 
 from core_hooks import MegaplugError
+from megaplug_parquet_blend import preview_blend
 
 
 @pytest.fixture

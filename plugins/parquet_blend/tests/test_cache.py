@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+
+from core_hooks import MegaplugError
 from megaplug_parquet_blend import inspect_source
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.training import splits
-
-from core_hooks import MegaplugError
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import megaplug_parquet_blend
 import pytest
+
+import megaplug_parquet_blend
 from megaplug_parquet_blend import inspect_source
 
 RECORDS = [{"question": f"What is {n}?", "answer": "It is two." + " word" * n} for n in range(20)]

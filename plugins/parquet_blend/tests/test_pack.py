@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from core_hooks import MegaplugError
 from megaplug_parquet_blend import pack
 from megaplug_parquet_blend.packing import bins
 from megaplug_parquet_blend.packing.workers import ordered_map
-
-from core_hooks import MegaplugError
 
 GSM8K = Path(__file__).parents[4] / "shared/data/gsm8k/train.jsonl.gz"
 SHORT, LONG = {"question": "a", "answer": "two"}, {"question": "a", "answer": "word " * 50}

@@ -11,10 +11,10 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from megaplug_parquet_blend import pack
-from megaplug_parquet_blend.raw.record import MAX_RECORD_CHARS
 
 from core_hooks import MegaplugError
+from megaplug_parquet_blend import pack
+from megaplug_parquet_blend.raw.record import MAX_RECORD_CHARS
 
 PAIRS = [("Où est le café, déjà?", 'Là; "près" de\nla gare.'), ("What is 6 x 7?", "42")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from megaplug_parquet_blend import inspect_source, preview_blend
 
 from core_hooks import MegaplugError
+from megaplug_parquet_blend import inspect_source, preview_blend
 
 GOOD = ([5, 6, 7], [0, 1, 0], [0])
 QUESTIONS = [{"question": f"What is {n}?", "answer": "word " * (n % 7 + 1)} for n in range(40)]

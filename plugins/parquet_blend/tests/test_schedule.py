@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from megaplug_parquet_blend.blending import schedule as module
 from megaplug_parquet_blend.blending.schedule import Schedule
 from megaplug_parquet_blend.blending.shuffle import Shuffle

@@ -15,9 +15,6 @@ megaplug_cpu.activate()
 import numpy as np
 import pytest
 import torch
-from megaplug_parquet_blend import pack
-from megaplug_parquet_blend.blending.schedule import Schedule
-from megaplug_parquet_blend.plugin import megaplug_dataset_sources
 from megatron.bridge import AutoBridge
 from megatron.bridge.data.base import DatasetBuildContext
 from megatron.bridge.data.packing.parquet import GPTSFTPackedParquetDataset, write_packed_parquet
@@ -29,6 +26,9 @@ from megatron.core.datasets.helpers import build_blending_indices
 from transformers import LlamaConfig
 
 from core_hooks import MegaplugError
+from megaplug_parquet_blend import pack
+from megaplug_parquet_blend.blending.schedule import Schedule
+from megaplug_parquet_blend.plugin import megaplug_dataset_sources
 
 (SOURCE,) = megaplug_dataset_sources()
 SHAPE = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "architectures": ["LlamaForCausalLM"]}
