@@ -97,6 +97,9 @@ class PreparedData:
     report: Sequence[str] = ()
     """Lines to show when the run starts."""
 
+    labels: Mapping[str, str] | None = None
+    """For keys of `fingerprint`, text that the message adds but that may change freely, such as a file's path."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSource(Record):

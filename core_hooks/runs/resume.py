@@ -39,10 +39,12 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
             yield f"Checkpoints cannot be saved in {checkpoint.save}: {nearest} is not writable. Choose another."
 
 
-def starting_step(checkpoint: Any, folder: RunFolder, fingerprint: Mapping[str, Any]) -> int:
+def starting_step(
+    checkpoint: Any, folder: RunFolder, fingerprint: Mapping[str, Any], labels: Mapping[str, str] | None = None
+) -> int:
     """The step that training continues from; 0 for a new run."""
     if saved_step(checkpoint.save) and (manifest := folder.read_manifest()):
-        _require_same_data(manifest["data"]["fingerprint"], fingerprint, folder)
+        _require_same_data(manifest["data"]["fingerprint"], fingerprint, folder, labels or {})
     return 0 if checkpoint.finetune else checkpoint.ckpt_step or saved_step(checkpoint.load)
 
 
@@ -52,10 +54,13 @@ def _holds_checkpoint(path: str) -> bool:
     return ("://" in path or Path(path).is_dir()) and bool(checkpoint_exists(path) or is_hf_checkpoint_dir(path))
 
 
-def _require_same_data(before: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder) -> None:
+def _require_same_data(
+    before: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder, labels: Mapping[str, str]
+) -> None:
     # Bridge resumes by a count of samples alone: on other data it would skip or repeat rows unnoticed.
     changes = [
         f"  {key}: was {before.get(key, 'absent')}, is {now.get(key, 'absent')}"
+        + (f" ({labels[key]})" if key in labels else "")
         for key in {**before, **now}
         if before.get(key) != now.get(key)
     ]

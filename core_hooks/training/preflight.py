@@ -36,7 +36,7 @@ class Ready:
         examination.problems.raise_if_any()
         plan, data = examination.plan, examination.data
         folder = RunFolder(Path(str(plan.out)))
-        start = starting_step(examination.config.checkpoint, folder, plain(data.fingerprint))
+        start = starting_step(examination.config.checkpoint, folder, plain(data.fingerprint), data.labels)
         return cls(plan, examination.draft, data, examination.memory, folder, examination.ranks, start)
 
     @property
