@@ -126,7 +126,7 @@ def foreign(tmp_path):
 def start():
     """Prepare a run without Bridge; test_bridge.py does the same with the real config."""
 
-    def run(steps=4, eval_iters=0, tokenizer=None, vocab_size=1000, multiple=1, **fields):
+    def run(steps=4, eval_iters=0, tokenizer=None, vocab_size=1000, multiple=1, bridge_tokenizer=(), **fields):
         fields.setdefault("offline_packing_specs", SimpleNamespace(pad_seq_to_mult=multiple))
         cfg = SimpleNamespace(
             dataset=Settings(**{"seq_length": 64} | fields),
@@ -137,6 +137,8 @@ def start():
                 tokenizer_type="HuggingFaceTokenizer" if tokenizer else "NullTokenizer",
                 tokenizer_model=tokenizer,
                 use_tokenizer_vocab_size=False,
+                **dict.fromkeys(["chat_template", "chat_template_path", "hf_tokenizer_kwargs"])
+                | dict(bridge_tokenizer),
             ),
         )
         prepared = prepare(cfg)

@@ -40,6 +40,36 @@ def test_raw_files_are_packed_once_per_content_and_layout(start, raw, tokenizer,
     assert all((aligned[1:] - aligned[:-1]) % 8 == 1)
 
 
+def test_bridges_own_template_settings_are_followed(start, raw, tokenizer, tmp_path):
+    text = "{% for m in messages %}<think>{{ m.content }}<|im_end|>{% endfor %}"
+    (file := tmp_path / "t.jinja").write_text(text)
+    fields = {"tokenizer": tokenizer, "raw_train_data_path": raw("a.jsonl", "two")}
+    ours = start(chat_template=str(file), **fields).fingerprint
+    assert ours != start(**fields).fingerprint
+    for setting in ({"chat_template": text}, {"chat_template_path": str(file)}):
+        assert start(bridge_tokenizer=setting, **fields).fingerprint == ours
+        with pytest.raises(MegaplugError, match="Competing chat templates"):
+            start(bridge_tokenizer=setting, chat_template=str(file), **fields)
+
+
+def test_a_pinned_revision_of_the_tokenizer_is_the_one_that_packs(start, raw, tokenizer, other_tokenizer, monkeypatch):
+    revisions = {None: tokenizer, "v1": other_tokenizer}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: revisions[revision])
+    data = {"raw_train_data_path": raw("a.jsonl", "two"), "seq_length": 128}
+    pinned = start(tokenizer="some/name", bridge_tokenizer={"hf_tokenizer_kwargs": {"revision": "v1"}}, **data)
+    assert pinned.fingerprint == start(tokenizer=other_tokenizer, **data).fingerprint
+    assert pinned.fingerprint != start(tokenizer="some/name", **data).fingerprint
+
+
+def test_settings_without_effect_are_pointed_out(start, raw, packed, tokenizer, tmp_path):
+    fields = {"tokenizer": tokenizer, "packed_train_data_path": packed(Path(raw("a.jsonl", "b")), seq_length=64)[0].out}
+    assert "no effect" not in (report := start(**fields).report) and "chat template" not in report
+    assert "dataset.overlong has no effect" in start(overlong="truncate", **fields).report
+    assert "other than the run's" in start(bridge_tokenizer={"chat_template": "other"}, **fields).report
+    raw("test.jsonl", "b")
+    assert "test.jsonl is not evaluated" in start(dataset_root=str(tmp_path), **fields).report
+
+
 def test_a_blend_pairs_with_raw_validation_and_test_files(start, raw, foreign, tokenizer, tmp_path):
     fields = {"tokenizer": tokenizer, "dataset_root": str(tmp_path), "eval_iters": 1}
     blend = [[foreign("a.parquet", 5), foreign("b.parquet", 5)], [1, 1]]

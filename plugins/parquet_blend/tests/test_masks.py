@@ -96,10 +96,39 @@ def test_a_token_across_the_header_is_learned(packed, reference):
     assert sequence.learned == ["\n\n\nword" + END]
 
 
-def test_weight_zero_turns_and_a_last_question_are_context(packed):
+@pytest.mark.parametrize(
+    ("key", "no", "yes"), [("weight", 0, 1.0), ("weight", "0", "1"), ("loss", False, True), ("Train", "FALSE", "true")]
+)
+def test_switched_off_turns_and_a_last_question_are_context(packed, key, no, yes):
     messages = chat("a", "wrong", "b", "right", "c")
-    messages[1]["weight"] = 0
+    messages[1][key], messages[3][key] = no, yes
     assert packed([{"messages": messages}])[1][0].learned == ["right" + END]
+
+
+def test_a_reasoning_switch_is_not_a_thought(packed, real_template):
+    records = [{"input": chat("a"), "output": "b", "reasoning": value} for value in ("on", True, "Think")]
+    sequences = packed(records, chat_template=real_template("nemotron_3_nano"))[1]
+    turns = ["<think>\nThink\n</think>\nb", "<think></think>b", "<think></think>b"]
+    assert [sequence.learned for sequence in sequences] == [[turn + END] for turn in turns]
+
+
+LINES = "{% for m in messages %}\n{{ m.role }} »\n{{ m.content }}<|im_end|>\n{% endfor %}\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LINES.encode(),
+        LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        json.dumps({"chat_template": LINES}).encode(),
+    ],
+    ids=["plain", "windows", "utf-16", "json"],
+)
+def test_template_files_as_people_save_them(packed, tmp_path, saved):
+    (tmp_path / "t").write_bytes(saved)
+    (sequence,) = packed([{"messages": chat("a", "b")}], chat_template=tmp_path / "t")[1]
+    assert (sequence.text, sequence.learned) == (f"user »\na{END}\nassistant »\nb{END}\n", ["b" + END])
 
 
 def test_what_a_template_leaves_out_is_counted(packed, real_template):
@@ -118,6 +147,8 @@ def test_what_a_template_leaves_out_is_counted(packed, real_template):
     [
         ("{{ messages | map(attribute='content') | join }}", "cannot be told from the rest"),
         ("{% for m in messages %}", "fails on a plain conversation"),
+        (" \n", "is empty"),
+        ('{"eos_token": "a"}', "JSON without a single chat_template"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )

@@ -7,6 +7,7 @@ import sys
 import time
 from itertools import islice, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend import pack
+from megaplug_parquet_blend.chat.tokenizer import Tokenizer
 from megaplug_parquet_blend.packing import bins
 from megaplug_parquet_blend.packing.workers import ordered_map
 
@@ -50,6 +52,12 @@ def test_truncation_keeps_the_start_and_invents_no_end(packed):
         (MIXED, {"encoding": "klingon"}, "Unknown encoding"),
         (MIXED, {"columns": {"promt": "a"}}, "Did you mean prompt"),
         (MIXED, {"columns": {"prompt": "questio"}}, "no column 'questio'. Did you mean question"),
+        (MIXED, {"columns": {"system": "sytem"}}, "No record has the column 'sytem'"),
+        (MIXED[4:], {"columns": {"reasoning": "why"}}, "line 1: .*no place for the reasoning column"),
+        (MIXED, {"chat_template_kwargs": {"thinking": False}}, "no variable 'thinking'"),
+        (MIXED, {"chat_template_kwargs": {"add_generation_prompt": True}}, "no variable 'add_generation_prompt'"),
+        (MIXED, {"split": "test"}, "--split applies only"),
+        (MIXED, {"subset": "main"}, "--subset applies only"),
         (MIXED, {"tokenizer": "./absent"}, "does not exist"),
         (MIXED, {"chat_template": "absent.jinja"}, "Cannot read the chat template"),
     ],
@@ -57,6 +65,40 @@ def test_truncation_keeps_the_start_and_invents_no_end(packed):
 def test_refusals(packed, records, options, message):
     with pytest.raises(MegaplugError, match=message):
         packed(records, **{"seq_length": 32} | options)
+
+
+@pytest.mark.parametrize("unit", ["word ", "é🙂 ", "<|im_start|>"])
+def test_a_huge_record_is_tokenized_only_as_far_as_it_could_fit(packed, monkeypatch, unit):
+    sizes, backend = [], Tokenizer.backend
+
+    def watched(self):
+        real = backend(self)
+        return SimpleNamespace(
+            get_added_tokens_decoder=real.get_added_tokens_decoder,
+            encode=lambda text, **options: sizes.append(len(text)) or real.encode(text, **options),
+        )
+
+    (whole,) = packed([{"question": "a", "answer": unit * 100}])[1]
+    monkeypatch.setattr(Tokenizer, "backend", watched)
+    huge = [{"question": "a", "answer": unit * 100_000}, {"question": unit * 100_000, "answer": "b"}]
+    report, (cut,) = packed(huge, seq_length=32, overlong="truncate", workers=1)
+    assert (cut.ids, cut.mask[:32]) == (whole.ids[:33], whole.mask[:32])
+    assert (report.truncated, report.overlong_dropped, report.without_target) == (1, 1, 0)
+    assert max(sizes) < 20_000
+
+
+def test_a_named_column_may_be_absent_from_some_records(packed):
+    _, (with_system, without) = packed([SHORT, SHORT | {"Rules": "Be brief."}], columns={"system": "rules"})
+    assert ("Be brief." in with_system.text, "Be brief." in without.text) == (True, False)
+
+
+def test_a_test_split_among_the_files_is_pointed_out(packed, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train-0.jsonl", "latest.jsonl"):
+        (tmp_path / "data" / name).write_text(json.dumps(SHORT))
+    assert packed(tmp_path / "data")[0].notes == []
+    (tmp_path / "data/test-0.jsonl").write_text(json.dumps(SHORT))
+    assert "test-0.jsonl is named like a test or validation split" in str(packed(tmp_path / "data")[0])
 
 
 def test_the_header(packed, tokenizer):

@@ -55,6 +55,7 @@ FILES = {
     "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
     "a.zip": zipped("a.jsonl"),
     "comma.csv": table(),
+    "spaced.csv": table().replace(",answer", ", answer").replace('?",', '?", ').replace(",42", ", 42"),
     "semicolon.csv": ("sep=;\r\n" + table(";", (" Question", "ANSWER ")) + ";\r\n").encode("cp1252"),
     "excel.txt": table("\t").encode("utf-16"),
     "titled.csv.gz": gzip.compress(("[draft] My data\n\n" + table("|")).encode()),
@@ -72,6 +73,10 @@ def test_files_as_people_save_them(packed, name):
 def test_records_may_cross_the_read_buffer(packed, monkeypatch, name):
     monkeypatch.setattr("megaplug_parquet_blend.raw.json_records._BLOCK", 3)
     assert [sequence.text for sequence in packed(FILES[name], name)[1]] == TEXTS
+
+
+def test_a_cell_keeps_its_indentation(packed):
+    assert packed("question,answer\ndef f():,    pass\n", "a.csv")[1][0].learned == ["    pass<|im_end|>"]
 
 
 def test_a_guessed_encoding_is_reported_and_another_can_be_named(packed):

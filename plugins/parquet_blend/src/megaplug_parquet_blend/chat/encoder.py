@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding
 
-from core_hooks import MegaplugError
+from core_hooks import MegaplugError, suggest
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
 from megaplug_parquet_blend.chat.turns import TurnFinder
 from megaplug_parquet_blend.raw.record import BadRecord, Conversation
 from megaplug_parquet_blend.store.format import LEARNED
+
+_MARGIN = 256  # Cutting a text changes its last few tokens.
 
 
 class Encoder:
@@ -28,11 +30,17 @@ class Encoder:
             if name in ("default", "tool_use")
         }
         self.has_end_token = self._finders["default"].has_end_token
+        settable = set().union(*(finder.settable for finder in self._finders.values()))
+        for name in variables:
+            if name not in settable:
+                raise MegaplugError(
+                    f"The chat template has no variable {name!r} to set.{suggest(name, settable) or ' Leave it out.'}"
+                )
 
-    def encode(self, conversation: Conversation, counts: Counter[str]) -> np.ndarray | None:
+    def encode(self, conversation: Conversation, counts: Counter[str], limit: int) -> np.ndarray | None:
         """The ids, with `LEARNED` set on each whose successor is learned; None if there is no target.
 
-        What the template leaves out is added to `counts`.
+        What the template leaves out is added to `counts`. Beyond twice `limit` tokens, the ids may stop short.
         """
         messages = conversation.messages
         targets = [number for number, message in enumerate(messages) if _is_target(message)]
@@ -41,17 +49,29 @@ class Encoder:
         finder = self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]
         text, turns = finder.find(conversation)
         try:
-            encoding = self._backend.encode(text, add_special_tokens=False)
+            encoding, covered = self._opening(text, 2 * limit + _MARGIN)
         except TypeError as error:
             raise BadRecord("the text holds half of a \\uD800-\\uDFFF surrogate pair. Remove it.") from error
         tokens = np.array(encoding.ids, dtype=np.uint32)
         for number in targets:
             start, end = turns.get(number, (0, 0))
             _count_omissions(messages[number], text[start:end], counts)
-            if start < end:
+            if start < min(end, covered):
                 first, stop = _tokens_touching(encoding, start, end)
                 tokens[max(first - 1, 0) : max(stop - 1, 0)] |= LEARNED
         return tokens
+
+    def _opening(self, text: str, enough: int) -> tuple[Encoding, int]:
+        """The tokens of the text or of a start with `enough` of them, and its characters.
+
+        Tokenizing takes about 200 bytes a character, too much to spend on a record that cannot fit.
+        """
+        chars = 8 * enough
+        while True:
+            encoding = self._backend.encode(text[:chars], add_special_tokens=False)
+            if chars >= len(text) or len(encoding) > enough:
+                return encoding, chars
+            chars *= 4
 
 
 def _is_target(message: Mapping[str, Any]) -> bool:

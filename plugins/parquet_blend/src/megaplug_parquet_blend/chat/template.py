@@ -20,6 +20,8 @@ from jinja2.visitor import NodeTransformer
 type Spans = dict[int, tuple[int, int]]
 """By message number, where its text starts and ends."""
 
+_GIVEN = {"messages", "tools", "add_generation_prompt"}
+
 
 class TracedTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
@@ -31,6 +33,7 @@ class TracedTemplate:
             raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form), namespace=_Namespace
         )
         tree = _ReportLoops().visit(environment.parse(source))
+        self.settable = {name.name for name in tree.find_all(nodes.Name)} - _GIVEN
         self._template = environment.from_string(tree.set_environment(environment))
         self._variables = {"documents": None, **variables}
         self._numbers: dict[int, int] = {}

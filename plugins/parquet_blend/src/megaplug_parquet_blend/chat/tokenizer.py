@@ -47,7 +47,7 @@ class Tokenizer:
 
 def load_tokenizer(name: str | Path, cache: Cache) -> Tokenizer:
     """`name` is a folder or a name on the Hugging Face Hub."""
-    source = _locate(str(name))
+    source = locate(str(name))
     files = sorted({file for pattern in _FILES for file in source.glob(pattern) if file.is_file()})
     if not any(fnmatch(file.name, pattern) for file in files for pattern in _VOCABULARIES):
         raise MegaplugError(f"{name} holds no tokenizer. Name a folder with a tokenizer.json, or a model on the Hub.")
@@ -69,7 +69,7 @@ def load_tokenizer(name: str | Path, cache: Cache) -> Tokenizer:
     return Tokenizer(str(local.absolute() if local.exists() else name), folder, **facts)
 
 
-def _locate(name: str) -> Path:
+def locate(name: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
@@ -84,7 +84,7 @@ def _locate(name: str) -> Path:
             super().__init__(*args, **options)
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES, tqdm_class=Quiet))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, tqdm_class=Quiet))
     except Exception as error:  # The Hub's client raises the errors of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise MegaplugError(

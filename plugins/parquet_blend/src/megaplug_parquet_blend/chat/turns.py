@@ -36,6 +36,7 @@ class TurnFinder:
                 f"The chat template fails on a plain conversation: {error}. "
                 "Fix it, or pass another with --chat-template."
             ) from error
+        self.settable = self._template.settable
         turns = [text[slice(*spans.get(number, (0, 0)))] for number in (1, 3)]
         if "Probe1" not in turns[0] or "Probe3" not in turns[1] or any(f"Probe{n}" in "".join(turns) for n in (0, 2)):
             raise MegaplugError(f"The assistant's turns cannot be told from the rest in this chat template. {_REMEDY}")

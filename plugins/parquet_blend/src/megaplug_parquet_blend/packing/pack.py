@@ -11,13 +11,14 @@ from tqdm import tqdm
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.encoder import Encoder
+from megaplug_parquet_blend.chat.template_file import read_template
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
 from megaplug_parquet_blend.packing.bins import fill_rows
 from megaplug_parquet_blend.packing.report import PackReport, describe_losses
 from megaplug_parquet_blend.packing.samples import Overlong, Sampler, Tally, in_batches
 from megaplug_parquet_blend.packing.workers import all_cores, ordered_map
 from megaplug_parquet_blend.packing.writer import FILE_NAME, replacing, write_rows
-from megaplug_parquet_blend.raw.files import Reader, raw_files
+from megaplug_parquet_blend.raw.files import Reader, has_splits, mixed_splits, raw_files
 from megaplug_parquet_blend.raw.shapes import check_columns
 from megaplug_parquet_blend.raw.tables import HUB
 from megaplug_parquet_blend.store.format import Header
@@ -48,10 +49,8 @@ def pack(
     columns, out = dict(columns or {}), Path(out).expanduser()
     _check_options(seq_length, pad_multiple, overlong, encoding, workers)
     check_columns(columns)
-    inputs: list[Path | str] = []
-    for spec in [files] if isinstance(files, str | Path) else files:
-        inputs += [str(spec)] if str(spec).startswith(HUB) else raw_files(spec, split)
-    template = read_template(chat_template)
+    inputs = _inputs([files] if isinstance(files, str | Path) else files, subset, split)
+    template = None if chat_template is None else read_template(chat_template)
     vocabulary = load_tokenizer(tokenizer, Cache.at(cache_dir))
     if vocabulary.eos_id is None:
         raise MegaplugError(f"The tokenizer {tokenizer} has no eos_token to pad with. Set one in its config.")
@@ -67,6 +66,7 @@ def pack(
     )
     reader, tally = Reader(columns, encoding, subset, split), Tally()
     notes = reader.notes
+    notes += mixed_splits(inputs)
     if not encoder.has_end_token:
         notes.append("The chat template ends the assistant's turns with no special token, so none is learned.")
     replaces = (out / FILE_NAME).exists()
@@ -84,6 +84,8 @@ def pack(
         if not rows:
             remedy = "Raise the sequence length." if tally.counts["overlong_dropped"] else "Check the input."
             raise MegaplugError(" ".join([f"Nothing usable in {tally.counts['records']:,} records.", *notes, remedy]))
+        if absent := [name for part, name in columns.items() if part not in tally.columns]:
+            raise MegaplugError(f"No record has the column {absent[0]!r}. Check its name.")
     if replaces:
         notes.append("Replaced the earlier pack in that folder.")
     efficiency = tally.counts["tokens"] / (rows * seq_length)
@@ -92,11 +94,17 @@ def pack(
     )
 
 
-def read_template(path: str | Path | None) -> str | None:
-    try:
-        return None if path is None else Path(path).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise MegaplugError(f"Cannot read the chat template ({str(error)[:200]}). Name a UTF-8 Jinja file.") from error
+def _inputs(specs: Sequence[str | Path], subset: str | None, split: str) -> list[Path | str]:
+    if subset is not None and not any(str(spec).startswith(HUB) for spec in specs):
+        raise MegaplugError(f"--subset applies only to {HUB}NAME. Leave it out, and name the files that you want.")
+    if split != "train" and not any(map(has_splits, specs)):
+        raise MegaplugError(
+            f"--split applies only to {HUB}NAME or a saved DatasetDict. Leave it out, and name the files that you want."
+        )
+    inputs: list[Path | str] = []
+    for spec in specs:
+        inputs += [str(spec)] if str(spec).startswith(HUB) else raw_files(spec, split)
+    return inputs
 
 
 def _sequences(results: Iterable[tuple[list[np.ndarray], Tally]], total: Tally) -> Iterator[np.ndarray]:

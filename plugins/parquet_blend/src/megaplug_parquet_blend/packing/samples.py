@@ -10,7 +10,7 @@ import numpy as np
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.chat.encoder import Encoder
 from megaplug_parquet_blend.raw.record import BadRecord, Record
-from megaplug_parquet_blend.raw.shapes import to_conversation
+from megaplug_parquet_blend.raw.shapes import columns_in, to_conversation
 from megaplug_parquet_blend.store.format import ID, LEARNED, Header
 
 type Overlong = Literal["drop", "truncate", "error"]
@@ -35,10 +35,13 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     """Where each kind of loss first occurred."""
+    columns: set[str] = field(default_factory=set)
+    """The parts whose named column some record has."""
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.first = other.first | self.first
+        self.columns |= other.columns
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,10 @@ class Sampler:
         for record in records:
             events: Counter[str] = Counter()
             try:
-                tokens = self._fit(self.encoder.encode(to_conversation(record.value, self.columns), events), events)
+                conversation = to_conversation(record.value, self.columns)
+                tokens = self._fit(self.encoder.encode(conversation, events, self.header.pack_size), events)
+                if len(tally.columns) < len(self.columns):
+                    tally.columns |= columns_in(record.value, self.columns)
             except BadRecord as error:
                 raise MegaplugError(f"{record.where}: {error}") from None
             for event, count in events.items():
@@ -70,15 +76,16 @@ class Sampler:
         return sequences, tally
 
     def _fit(self, tokens: np.ndarray | None, events: Counter[str]) -> np.ndarray | None:
-        if tokens is None or not len(tokens) or tokens.max() < LEARNED:
+        limit = self.header.pack_size
+        if tokens is None or (len(tokens) - 1 <= limit and tokens.max(initial=0) < LEARNED):
             events["without_target"] += 1
             return None
-        limit = self.header.pack_size
         if len(tokens) - 1 <= limit:
             return tokens
         if self.overlong == "error":
+            count = f"{'at least ' * (len(tokens) > 2 * limit)}{len(tokens) - 1}"
             raise BadRecord(
-                f"the conversation has {len(tokens) - 1} tokens, more than the sequence length of {limit}. "
+                f"the conversation has {count} tokens, more than the sequence length of {limit}. "
                 "Raise that, or set the overlong policy to drop or truncate."
             )
         if self.overlong == "drop" or tokens[:limit].max() < LEARNED:

@@ -20,7 +20,8 @@ def read_csv(text: IO[str], name: str, columns: Mapping[str, str]) -> Iterator[R
     if not any(line.strip() for line in top):
         return
     above, delimiter, header = _find_header(top, name, columns)
-    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in top[above - 1]  # Otherwise a cell's first spaces are its own, as in code.
+    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     width = max(index for index, column in enumerate(header) if column) + 1
     while True:
         where = f"{name}, line {above + reader.line_num + 1}"

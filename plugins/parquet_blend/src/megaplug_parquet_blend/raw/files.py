@@ -16,6 +16,7 @@ from megaplug_parquet_blend.raw.text import COMPRESSED, READ_ERRORS, encoding_of
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow")
 _JSON_START = re.compile(r'[\[\s]*\{\s*"')
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 _NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json")
 
 
@@ -28,8 +29,20 @@ def is_data(path: Path) -> bool:
     return data_suffix(path) in _SUFFIXES and path.name not in _NOT_DATA
 
 
+def has_splits(spec: str | Path) -> bool:
+    return str(spec).startswith(tables.HUB) or (Path(spec).expanduser() / "dataset_dict.json").exists()
+
+
+def mixed_splits(files: Sequence[Path | str]) -> list[str]:
+    """A note if files named as test or validation data stand among others, as in a dataset's repository."""
+    held = [file for file in files if isinstance(file, Path) and _HELD_OUT.search(file.name)]
+    if not 0 < len(held) < len(files):
+        return []
+    return [f"{held[0]} is named like a test or validation split, and was packed with the other files."]
+
+
 def raw_files(spec: str | Path, split: str = "train") -> list[Path]:
-    if (Path(spec) / "dataset_dict.json").exists():
+    if has_splits(spec):
         spec = Path(spec) / split
     files = expand(spec, is_data, "JSON, CSV, Parquet or Arrow files")
     for file in files:

@@ -13,6 +13,8 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "observation", "function_response", "tool_response", "ipython"], "tool"),
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_LEARN_FLAGS = ("weight", "loss", "train", "training")  # OpenAI's, ms-swift's and Axolotl's.
+_FLAG_VALUES = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)\s*["'](role|from|content|value)["']""", re.I | re.S
@@ -70,7 +72,7 @@ def _message(item: Any, name: str) -> dict[str, Any]:
     if speaker in ("function_call", "tool_call"):
         calls, content = nested(content, name), None
     thoughts = [as_text(message[key], f"{name}'s {key}") for key in _REASONING if key in message][:1]
-    if content is None and not (calls or thoughts) and (others := message.keys() - {"role", "name", "weight"}):
+    if content is None and not (calls or thoughts) and (others := message.keys() - {"role", "name", *_LEARN_FLAGS}):
         raise BadRecord(f"{name} has no content, only {', '.join(sorted(others))}. Put its text under `content`.")
     if role == "tool" and (isinstance(content, dict) or (isinstance(content, list) and not _are_parts(content))):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -84,9 +86,15 @@ def _message(item: Any, name: str) -> dict[str, Any]:
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = [_tool_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRecord(f"{name} has the weight {message['weight']!r}. Use 1 to learn a turn, or 0 not to.")
+    if flags := [_flag(message[key], key, name) for key in _LEARN_FLAGS if key in message]:
+        message["weight"] = min(flags)
     return message
+
+
+def _flag(value: Any, key: str, name: str) -> int:
+    if (flag := _FLAG_VALUES.get(str(value).strip().lower())) is None:
+        raise BadRecord(f"{name} has the {key} {repr(value)[:40]}. Use 1 to learn a turn, or 0 not to.")
+    return flag
 
 
 def _are_parts(content: list[Any]) -> bool:

@@ -28,6 +28,8 @@ _EXTRAS = {
     "reasoning": ("reasoning", "reasoning_content"),
     "history": ("history",),
 }
+# NVIDIA's post-training sets have a `reasoning` column that holds a setting, not a thought.
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high")
 _MISSING: Any = object()
 
 
@@ -46,6 +48,12 @@ def is_header(names: Collection[str], columns: Mapping[str, str]) -> bool:
     )
 
 
+def columns_in(record: Any, columns: Mapping[str, str]) -> set[str]:
+    """The parts whose named column the record has."""
+    fields = plain_keys(record) if isinstance(record, dict) else {}
+    return {part for part, name in columns.items() if _get(fields, plain_name(name)) is not _MISSING}
+
+
 def to_conversation(record: Any, columns: Mapping[str, str]) -> Conversation:
     if isinstance(record, list):
         return Conversation(as_messages(record, "the record"))
@@ -59,6 +67,11 @@ def to_conversation(record: Any, columns: Mapping[str, str]) -> Conversation:
             parts[part] = next(
                 (fields[name] for name in names if fields.get(name) and name not in layout.values()), None
             )
+    if "reasoning" not in columns and str(parts["reasoning"]).strip().lower() in _SWITCHES:
+        parts["reasoning"] = None
+    for part in ("input", "reasoning", "history"):
+        if "messages" in layout and part in columns:
+            raise BadRecord(f"a list of messages has no place for the {part} column. Put it into the messages.")
     messages = as_messages(parts["messages"], layout["messages"]) if "messages" in layout else _exchange(parts, layout)
     if system := as_text(parts["system"], "system"):
         if not messages or messages[0]["role"] != "system":

@@ -4,17 +4,20 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import Any, Self
 
-from core_hooks import PreparedData
+from core_hooks import MegaplugError, PreparedData
 from megaplug_parquet_blend.blending.blend import ORDER_VERSION, Blend
 from megaplug_parquet_blend.blending.preview import describe
 from megaplug_parquet_blend.cache import Cache
-from megaplug_parquet_blend.chat.tokenizer import Tokenizer, load_tokenizer
+from megaplug_parquet_blend.chat.template_file import read_template
+from megaplug_parquet_blend.chat.tokenizer import Tokenizer, load_tokenizer, locate
 from megaplug_parquet_blend.store import checks
 from megaplug_parquet_blend.store.source import Source
 from megaplug_parquet_blend.training.collate import Collator
 from megaplug_parquet_blend.training.datasets import BlendDataset, Cycle, unit_of
 from megaplug_parquet_blend.training.settings import Settings
 from megaplug_parquet_blend.training.splits import Opener, choose_splits
+
+_FOR_RAW_FILES = ("chat_template_kwargs", "columns", "overlong", "encoding")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Run:
     evaluation_size: int | None = None
     """The samples of one evaluation; None for all that there are."""
     evaluations: int = 0
+    template: str | None = None
+    """The text of the chat template that Bridge's tokenizer config sets."""
 
     @classmethod
     def of(cls, cfg: Any) -> Self:
@@ -33,6 +38,9 @@ class Run:
         name = (
             tokenizer.tokenizer_model if tokenizer.tokenizer_type in ("HuggingFaceTokenizer", "SFTTokenizer") else None
         )
+        if name and (revision := (tokenizer.hf_tokenizer_kwargs or {}).get("revision")):
+            name = locate(str(name), revision)
+        path = tokenizer.chat_template_path
         batch = validation.eval_global_batch_size or cfg.train.global_batch_size
         return cls(
             tokenizer=str(name) if name else None,
@@ -40,6 +48,7 @@ class Run:
             evaluation_size=(validation.eval_iters or 0) * (batch or 0),
             # A generous bound, since the loader must not run dry whatever intervals earlier runs had.
             evaluations=2 * ((cfg.train.train_iters or 0) + 1),
+            template=read_template(path) if path else tokenizer.chat_template,
         )
 
 
@@ -52,8 +61,14 @@ class Data:
         splits = choose_splits(settings, evaluates=bool(run.evaluation_size))
         cache = Cache.at(settings.cache_dir)
         tokenizer = load_tokenizer(run.tokenizer, cache) if run.tokenizer else None
-        opener = Opener(settings, cache, tokenizer)
+        if settings.chat_template and run.template:
+            raise MegaplugError("Competing chat templates: the dataset and the tokenizer each set one. Keep one.")
+        self.template = read_template(settings.chat_template) if settings.chat_template else run.template
+        opener = Opener(settings, cache, tokenizer, self.template)
         self.unit, self.notes = unit_of(settings.row_format), opener.notes
+        for name in () if splits.any_raw else _FOR_RAW_FILES:
+            if getattr(settings, name) != getattr(Settings, name):
+                self.notes.append(f"dataset.{name} has no effect, since all the data is packed already.")
         self.train = opener.open(splits.train)
         self.validation = opener.open(splits.validation) if splits.validation else []
         self.test = opener.open(splits.test) if splits.test else []
@@ -80,10 +95,11 @@ class Data:
             if not (tokenizer and source.headers):
                 lacking = "the run has no Hugging Face tokenizer" if source.headers else "it records no tokenizer"
                 self.notes.append(f"{source.name}: {lacking}, so only the range of its ids was checked.")
-            elif not self.settings.chat_template and any(
-                header.chat_template != tokenizer.templates.get("default") for header in source.headers.values()
-            ):
-                self.notes.append(f"{source.name} was packed with a chat template other than the tokenizer's.")
+            elif {header.chat_template for header in source.headers.values()} != {
+                self.template or tokenizer.templates.get("default")
+            }:
+                owner = "the run's" if self.template else "the tokenizer's"
+                self.notes.append(f"{source.name} was packed with a chat template other than {owner}.")
 
     def datasets(self, pad_id: int, train_samples: int, valid_samples: int = 0) -> tuple[BlendDataset | None, ...]:
         settings, size = self.settings, self.blend.size
@@ -121,14 +137,21 @@ def prepare(cfg: Any) -> PreparedData:
     data = open_data(cfg)
     samples = cfg.train.train_samples or (cfg.train.train_iters or 0) * (cfg.train.global_batch_size or 0)
     table = f"This run draws {describe(data.blend, samples or data.blend.size)}".splitlines()
-    return PreparedData(_fingerprint(data), [*data.notes, *table, *_evaluation_lines(data)])
+    if data.test and not data.run.evaluation_size:
+        table.append(f"{data.test[0].name} is not evaluated, since validation.eval_iters is 0.")
+    labels = {_content_key(number): source.name for number, source in enumerate(data.train)}
+    return PreparedData(_fingerprint(data), [*data.notes, *table, *_evaluation_lines(data)], labels)
+
+
+def _content_key(number: int) -> str:
+    return f"source {number + 1} content"
 
 
 def _fingerprint(data: Data) -> dict[str, Any]:
     settings = data.settings
     sources = {
-        f"source {number} content": f"{source.size('rows')} rows, digest {source.digest}"
-        for number, source in enumerate(data.train, 1)
+        _content_key(number): f"{source.size('rows')} rows, digest {source.digest}"
+        for number, source in enumerate(data.train)
     }
     return {
         "number of sources": len(data.train),

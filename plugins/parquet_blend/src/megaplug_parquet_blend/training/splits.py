@@ -2,12 +2,13 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
-from megaplug_parquet_blend.packing.pack import pack, read_template
+from megaplug_parquet_blend.packing.pack import pack
 from megaplug_parquet_blend.packing.report import PackReport
 from megaplug_parquet_blend.plugin import TRAIN_FIELDS
 from megaplug_parquet_blend.raw.files import is_data, raw_files
@@ -24,6 +25,10 @@ class Splits:
     validation: Named | None
     """None also when validation is held out of the training sources."""
     test: Named | None
+
+    @property
+    def any_raw(self) -> bool:
+        return any(named and named.raw for named in (self.train, self.validation, self.test))
 
 
 def choose_splits(data: Settings, evaluates: bool) -> Splits:
@@ -70,6 +75,8 @@ class Opener:
     data: Settings
     cache: Cache
     tokenizer: Tokenizer | None
+    template: str | None
+    """The chat template's text, if it is not the tokenizer's own."""
     notes: list[str] = field(default_factory=list)
 
     def open(self, named: Named) -> list[Source]:
@@ -90,19 +97,22 @@ class Opener:
             "overlong": data.overlong,
             "encoding": data.encoding,
         }
-        key = [_PACKER_VERSION, self.cache.content(files), tokenizer.folder.name, read_template(data.chat_template)]
+        key = [_PACKER_VERSION, self.cache.content(files), tokenizer.folder.name, self.template]
 
         def build(folder: Path) -> dict[str, Any]:
             workers = data.spec("num_tokenizer_workers") or 0
-            report = pack(
-                files,
-                tokenizer=tokenizer.name,
-                out=folder,
-                chat_template=data.chat_template,
-                workers=workers if workers > 0 else None,
-                cache_dir=data.cache_dir,
-                **options,
-            )
+            with TemporaryDirectory() as scratch:
+                template = Path(scratch, "template.jinja")
+                template.write_text(self.template or "", "utf-8")
+                report = pack(
+                    files,
+                    tokenizer=tokenizer.name,
+                    out=folder,
+                    chat_template=template if self.template else None,
+                    workers=workers if workers > 0 else None,
+                    cache_dir=data.cache_dir,
+                    **options,
+                )
             return asdict(report)
 
         folder, facts = self.cache.entry("packs", [*key, options], build)
