@@ -1,11 +1,7 @@
-"""Run worker/against_bridge.py, which imports the real Bridge once, and report each of its checks."""
+"""Run worker/against_bridge.py beside the real Bridge, and report each of its checks."""
 
 import importlib.util
-import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,14 +14,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, tokenizer, cache_home):
-    folder = tmp_path_factory.mktemp("bridge")
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache_home), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, SCRIPT, tokenizer], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads((folder / "results.json").read_text())
+def results(megaplug, tmp_path_factory, tokenizer, cache_home):
+    env = {"XDG_CACHE_HOME": str(cache_home), "TOKENIZER_FOLDER": str(tokenizer)}
+    return megaplug.call(SCRIPT, "run_all", env, folder=tmp_path_factory.mktemp("bridge"))
 
 
 @pytest.mark.parametrize("name", re.findall(r"^def check_(\w+)", SCRIPT.read_text(), re.MULTILINE))

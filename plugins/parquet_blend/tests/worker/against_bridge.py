@@ -1,16 +1,11 @@
 """Checks that need the real Bridge. Each `check_` function becomes a test in test_bridge.py."""
-# ruff: noqa: E402
 
 import json
+import os
 import random
-import sys
 import traceback
 from itertools import islice, product
 from pathlib import Path
-
-import megaplug_cpu
-
-megaplug_cpu.activate()
 
 import numpy as np
 import pytest
@@ -33,12 +28,13 @@ from megaplug_parquet_blend.plugin import megaplug_dataset_sources
 (SOURCE,) = megaplug_dataset_sources()
 SHAPE = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "architectures": ["LlamaForCausalLM"]}
 EOS = 1
+TOKENIZER_FOLDER = os.environ["TOKENIZER_FOLDER"]
 
 
 def config(**fields):
     cfg = _sft_common()
     cfg.model = AutoBridge.from_hf_config(LlamaConfig(vocab_size=512, **SHAPE)).get_model_config()
-    cfg.dataset, cfg.tokenizer.tokenizer_model = SOURCE.config(), sys.argv[1]
+    cfg.dataset, cfg.tokenizer.tokenizer_model = SOURCE.config(), TOKENIZER_FOLDER
     cfg.dataset.seq_length = cfg.model.seq_length = 128
     cfg.validation.eval_iters = 0
     for name, value in fields.items():
@@ -113,7 +109,7 @@ def check_bridge_reads_our_files():
     records = [{"question": f"What is {n}?", "answer": "word " * (n % 9 + 1)} for n in range(60)]
     Path("raw.json").write_text(json.dumps(records))
     for multiple in (1, 4):
-        pack("raw.json", tokenizer=sys.argv[1], seq_length=128, pad_multiple=multiple, out=f"ours{multiple}")
+        pack("raw.json", tokenizer=TOKENIZER_FOLDER, seq_length=128, pad_multiple=multiple, out=f"ours{multiple}")
         assert_same_batches(
             ours(multiple, packed_train_data_path=f"ours{multiple}"), theirs(f"ours{multiple}", multiple)
         )
@@ -215,5 +211,6 @@ def outcome(check):
         return traceback.format_exc()
 
 
-results = {name[6:]: outcome(check) for name, check in list(globals().items()) if name.startswith("check_")}
-Path("results.json").write_text(json.dumps(results))
+def run_all(folder):
+    os.chdir(folder)
+    return {name[6:]: outcome(check) for name, check in globals().items() if name.startswith("check_")}
