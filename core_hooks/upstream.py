@@ -21,6 +21,8 @@ SEAMS = (
     Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
     Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
+    Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
+    Seam("megatron.bridge.peft.utils:_expert_parallel_replicated_params", "rehearsing with a comparable gradient norm"),
     Seam(f"megatron.bridge.training.config:ConfigContainer.{_PACKING_RULES}", "global-batch packing in a pipeline"),
     Seam("megatron.bridge.training.mixed_precision:MIXED_PRECISION_RECIPES", "precision recipes by name"),
     Seam("megatron.bridge.training.utils.checkpoint_utils:file_exists", "showing a config without its files"),
@@ -81,6 +83,25 @@ def resolve(config: Any) -> None:
 def vocabulary_of(size: int) -> contextlib.AbstractContextManager[Any]:
     """Build the model with `size` tokens, whatever the tokenizer has."""
     return mock.patch("megatron.bridge.training.setup._validate_and_set_vocab_size", lambda **sizes: (size, False))
+
+
+def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
+    """Start PEFT from the adapters of that checkpoint, since each layout would draw others.
+
+    Core's gradient norm counts an adapter that experts share once on every expert-parallel rank. Count it once.
+    """
+    from megatron.bridge.peft import utils
+    from megatron.bridge.training.setup import _apply_peft_transformation as adapt
+
+    def adapt_and_load(peft: Any, base: list[Any]) -> list[Any]:
+        chunks = adapt(peft, base)
+        groups = chunks[0].pg_collection
+        utils.load_peft_adapter_checkpoint(chunks, checkpoint, peft, pg_collection=groups)
+        for weight in utils._expert_parallel_replicated_params(chunks):
+            weight.shared = groups.ep.rank() > 0
+        return chunks
+
+    return mock.patch("megatron.bridge.training.setup._apply_peft_transformation", adapt_and_load)
 
 
 def explain(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Bridge's own recipes, found by reading its source, since importing it takes 15 seconds."""
 
 import importlib.util
+import os
 import pkgutil
 import re
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from typing import Any, Literal
 
 from core_hooks import Recipe, hookimpl
 
-_DEFINED = re.compile(r"\ndef ([a-z]\w*_config)\(")
-_RENAMED = re.compile(r"_config as ([a-z]\w*_config)\b")
+_DEFINED = re.compile(rb"\ndef ([a-z]\w*_config)\(")
+_RENAMED = re.compile(rb"_config as ([a-z]\w*_config)\b")
 _HARDWARE = re.compile(r"_(\d+)gpu_(a100|h100|h200|g?b200|g?b300)_")
 _COUNT = re.compile(r"_(\d+)gpu_")
 
@@ -41,16 +42,21 @@ def _scan(folder: Path) -> dict[str, str]:
     """Map each recipe's name to a module that has it, preferring the one that defines it."""
     defined: dict[str, str] = {}
     renamed: dict[str, str] = {}
-    for family in sorted(folder.glob("[a-z]*/")):
-        if family.name == "utils":
-            continue
-        for file in sorted(family.rglob("*.py")):
-            source = file.read_text(encoding="utf-8")
-            parts = file.with_suffix("").parts[len(folder.parts) - 1 :]
-            module = ".".join(["megatron.bridge", *parts]).removesuffix(".__init__")
-            defined |= dict.fromkeys(_DEFINED.findall(source), module)
-            renamed |= dict.fromkeys(_RENAMED.findall(source), module)
+    for module, file in _modules(str(folder), f"megatron.bridge.{folder.name}"):
+        with open(file, "rb") as stream:  # noqa: PTH123 - pathlib is slow over hundreds of files
+            source = stream.read()
+        defined |= {name.decode(): module for name in _DEFINED.findall(source)}
+        renamed |= {name.decode(): module for name in _RENAMED.findall(source)}
     return renamed | defined
+
+
+def _modules(folder: str, package: str, *, top: bool = True) -> Iterator[tuple[str, str]]:
+    """Each model family's modules and their files. The top level holds only helpers."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__" and not (top and entry.name == "utils"):
+            yield from _modules(entry.path, f"{package}.{entry.name}", top=False)
+        elif not top and entry.name.endswith(".py"):
+            yield f"{package}.{entry.name[:-3]}".removesuffix(".__init__"), entry.path
 
 
 def _recipe(name: str, module: str, tier: Literal["library", "benchmark"], aliases: tuple[str, ...]) -> Recipe:

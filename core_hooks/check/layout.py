@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from core_hooks.check.adapters import expert_problems, rank_problems
 from core_hooks.check.batches import batch_problems, packing_problems, sequence_problems
-from core_hooks.check.linears import all_linears, is_adapted, is_lora
 from core_hooks.check.model_rules import head_rules, stage_rules, width_rules
 from core_hooks.check.parallel import FIELDS, Parallel
 from core_hooks.check.rules import Rule, broken, nearest_multiples
@@ -48,7 +48,8 @@ def layout_problems(config: Any, world_size: int) -> list[str]:
     rules = [*_world_rules(parallel), *head_rules(model, parallel)]
     if shape:
         rules += [*width_rules(config, shape, parallel), *stage_rules(shape, parallel)]
-        problems += [*_architecture_problems(config, shape, parallel), *_adapter_problems(config, shape, parallel)]
+        problems += [*_architecture_problems(config, shape, parallel), *rank_problems(config.peft, shape, parallel)]
+    problems += expert_problems(config.peft, model, parallel)
     if not bad_batch and _fills_world(parallel):
         problems += batch_problems(config, parallel)
     return [
@@ -112,12 +113,3 @@ def _architecture_problems(config: Any, shape: Shape, parallel: Parallel) -> Ite
         )
     if parallel.tp > 1 and not parallel.sequence_parallel and not config.validation.skip_train:
         yield f"MoE layers with TP {parallel.tp} need sequence parallelism. Set model.sequence_parallel=true."
-
-
-def _adapter_problems(config: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
-    """An adapter on a column-parallel linear layer splits its rank over TP."""
-    peft, tp = config.peft, parallel.tp
-    if not is_lora(peft) or peft.dim < 1 or peft.dim % tp == 0 or shape.model.multi_latent_attention:
-        return
-    if any(each.column and not each.experts and is_adapted(peft, each) for each in all_linears(shape)):
-        yield f"peft.dim ({peft.dim}) does not divide by TP {tp}. Set it to {nearest_multiples(peft.dim, tp)}."

@@ -7,6 +7,7 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.config.coerce import MismatchError, coerce_field
 from core_hooks.config.overrides import Override
+from core_hooks.config.problems import Problems
 from core_hooks.config.tree import declared, is_section, no_such_field, plain, read
 from core_hooks.plan import SELECTORS
 
@@ -17,13 +18,23 @@ class Assigned:
     def __init__(self, config: Any, overrides: Sequence[Override]) -> None:
         self._config = config
         self._wanted: dict[str, tuple[Override, Any]] = {}
+        problems = Problems()
         # A whole section goes in before the fields inside it.
         for override in sorted(overrides, key=lambda override: override.key.count(".")):
-            _assign(config, override)
-            refreshed = [earlier for earlier, _ in self._wanted.values() if override.key.startswith(f"{earlier.key}.")]
-            for each in [*refreshed, override]:
-                self._wanted[each.key] = each, plain(read(config, each.key))
-            self.require_held(str(override))
+            with problems.collect():
+                self._apply(override)
+        problems.raise_if_any()
+
+    def _apply(self, override: Override) -> None:
+        _assign(self._config, override)
+        refusals = Problems()
+        for each in [*(earlier for earlier, _ in self._wanted.values()), override]:
+            if each is override or override.key.startswith(f"{each.key}."):
+                self._wanted[each.key] = each, plain(read(self._config, each.key))
+        for lost in self.lost():
+            refusals.append(self.refusal(lost, str(override)))
+            self.release(lost.key)
+        refusals.raise_if_any()
 
     def __contains__(self, key: str) -> bool:
         return key in self._wanted
@@ -39,13 +50,12 @@ class Assigned:
 
     def require_held(self, winner: str, remedy: str = "") -> None:
         """Refuse any override that the stage just run, called `winner`, has undone."""
-        for override in self.lost():
-            raise self.refusal(override, winner, remedy)
+        Problems(self.refusal(override, winner, remedy) for override in self.lost()).raise_if_any()
 
-    def refusal(self, override: Override, winner: str, remedy: str = "") -> MegaplugError:
+    def refusal(self, override: Override, winner: str, remedy: str = "") -> str:
         final = plain(read(self._config, override.key))
         outcome = "replaces it" if isinstance(final, dict) else f"sets it to {final}"
-        return MegaplugError(f"{override} would not hold: {winner} {outcome}. {remedy or 'Change that, or drop this.'}")
+        return f"{override} would not hold: {winner} {outcome}. {remedy or 'Change that, or drop this.'}"
 
 
 def _assign(config: Any, override: Override) -> None:

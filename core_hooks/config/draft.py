@@ -37,6 +37,9 @@ class Draft:
     problems: Problems
     """Components that cannot run. Their slots are missing from `backends`."""
 
+    misconfigured: set[str]
+    """The slots, "dataset" among them, whose `configure` refused the config."""
+
     epochs: float | None
     """`train.num_epochs`, taken out of the config when the dataset can count an epoch for the host."""
 
@@ -79,7 +82,7 @@ def build_draft(
     _prefill(plan, config, source, weights)
     strays, before = frozenset(stray_attributes(config)), snapshot(config)
 
-    assigned = _override(plan, config)
+    assigned = _override(plan, config, source)
     convergence = {key: each for key, each in _changes(before, config).items() if classify(key) == "convergence"}
     if rehearsal:
         rehearsal(config, provider, source)
@@ -94,13 +97,19 @@ def build_draft(
 
     backends = choose_backends(plan, config, machine, provider, platform.record, problems, strict=not rehearsal)
     configurers: dict[str, Any] = {**backends, "dataset": dataset}
+    misconfigured = set()
     for slot, choice in configurers.items():
         if choice:
-            with problems.collect():
+            try:
                 choice.record.configure(config)
+            except MegaplugError as error:
+                problems.append(str(error))
+                misconfigured.add(slot)
             refuse_strays(config, f"{slot}={choice.record.name}", strays)
             assigned.require_held(f"{slot}={choice.record.name}", f"Choose with {slot}=NAME, or drop the override.")
-    return Draft(config, assigned, platform, model, dataset, backends, problems, epochs, convergence, changes)
+    return Draft(
+        config, assigned, platform, model, dataset, backends, problems, misconfigured, epochs, convergence, changes
+    )
 
 
 def _changes(before: dict[str, Any], config: Any) -> dict[str, list[Any]]:
@@ -126,7 +135,6 @@ def _weights(plan: Plan, download: bool) -> str | None:
 
 def _prefill(plan: Plan, config: Any, source: DatasetSource | None, weights: str | None) -> None:
     """What the command line decides beyond single fields. The user's overrides come after, and so win."""
-    keys = {override.key for override in plan.overrides}
     out = Path(plan.out or "RUN")
     config.checkpoint.save = config.checkpoint.load = str(out / "checkpoints")
     if config.logger.tensorboard_dir:
@@ -136,14 +144,12 @@ def _prefill(plan: Plan, config: Any, source: DatasetSource | None, weights: str
         if hub.has_tokenizer(weights) or not hub.is_model_folder(weights):
             config.tokenizer.tokenizer_type, config.tokenizer.tokenizer_model = "HuggingFaceTokenizer", weights
         config.tokenizer.use_tokenizer_vocab_size = False  # the weights fix the vocabulary
-    _clear_alternatives(config.train, "train", _RUN_LENGTHS, keys)
     if source is None:
         return
     if source.name != plan.recipe.record.dataset:
         config.dataset = source.config()
     if hasattr(config.dataset, "seq_length"):
         config.dataset.seq_length = config.model.seq_length
-    _clear_alternatives(config.dataset, "dataset", source.alternatives, keys)
 
 
 def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -> None:
@@ -152,7 +158,10 @@ def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -
             setattr(section, name, None)
 
 
-def _override(plan: Plan, config: Any) -> Assigned:
+def _override(plan: Plan, config: Any, source: DatasetSource | None) -> Assigned:
+    keys = {override.key for override in plan.overrides}
+    _clear_alternatives(config.train, "train", _RUN_LENGTHS, keys)
+    _clear_alternatives(config.dataset, "dataset", source.alternatives if source else (), keys)
     assigned = Assigned(config, plan.field_overrides)
     for leader, follower in _FOLLOWERS:
         section, _, name = follower.partition(".")

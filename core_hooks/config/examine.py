@@ -69,7 +69,7 @@ class Examination:
     def check_data(self) -> None:
         if self.described and self.draft.lacks_data:
             self.warnings.append("No training data is named, so none was checked.")
-        elif not any(problem in self.problems for problem in self.draft.problems if "dataset." in problem):
+        elif "dataset" not in self.draft.misconfigured:
             source = self.draft.dataset
             with self.problems.collect():
                 self.data = source.record.prepare(self.config) if source else prepare_unmanaged(self.config)
@@ -106,7 +106,7 @@ class Examination:
             return True
         train = draft.config.train
         train.train_iters = _ANY_LENGTH
-        if draft.lacks_data or draft.problems or not train.global_batch_size or train.global_batch_size < 1:
+        if draft.lacks_data or "dataset" in draft.misconfigured or (train.global_batch_size or 0) < 1:
             return False
         with Problems().collect():  # `check_data` reports what is wrong with the files
             samples = draft.epochs * draft.config.dataset.epoch_size(draft.config)

@@ -7,6 +7,7 @@ from typing import Any
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.config.draft import Draft
+from core_hooks.config.problems import Problems
 from core_hooks.config.tree import read
 from core_hooks.config.winners import find_winner
 
@@ -19,8 +20,10 @@ def resolve(draft: Draft, redraft: Callable[[], Draft], world_size: int) -> None
         upstream.resolve(draft.config)
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise MegaplugError(f"Bridge refuses this config: {upstream.explain(error)}") from error
-    for override in draft.assigned.lost():
-        raise draft.assigned.refusal(override, find_winner(redraft().config, override.key, upstream.resolve))
+    Problems(
+        draft.assigned.refusal(override, find_winner(redraft().config, override.key, upstream.resolve))
+        for override in draft.assigned.lost()
+    ).raise_if_any()
 
 
 def _refuse_dead_overrides(draft: Draft) -> None:

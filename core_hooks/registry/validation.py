@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Literal, get_args, get_origin
+from functools import cache
+from typing import Any, Literal, get_args, get_origin
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
@@ -23,9 +24,18 @@ def validate(record: Record) -> None:
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "auto":
             raise MegaplugError(f"{what}: a name has letters, digits, _, . and - only, and is not 'auto'.")
-    for field in fields(record):
-        value, origin = getattr(record, field.name), get_origin(field.type)
-        if origin is Literal and value not in get_args(field.type):
-            raise MegaplugError(f"{what}: {field.name} must be one of {get_args(field.type)}, not {value!r}.")
-        if origin is Callable and not callable(value):
-            raise MegaplugError(f"{what}: {field.name} must be a function. Use lazy('module:function') to name one.")
+    choices, functions = _constraints(type(record))
+    for name, allowed in choices.items():
+        if (value := getattr(record, name)) not in allowed:
+            raise MegaplugError(f"{what}: {name} must be one of {allowed}, not {value!r}.")
+    for name in functions:
+        if not callable(getattr(record, name)):
+            raise MegaplugError(f"{what}: {name} must be a function. Use lazy('module:function') to name one.")
+
+
+@cache
+def _constraints(record_type: Any) -> tuple[dict[str, tuple[Any, ...]], list[str]]:
+    """The fields that take one of a few values, and those that take a function."""
+    types = {field.name: field.type for field in fields(record_type)}
+    choices = {name: get_args(kind) for name, kind in types.items() if get_origin(kind) is Literal}
+    return choices, [name for name, kind in types.items() if get_origin(kind) is Callable]

@@ -1,5 +1,6 @@
 """`megaplug rehearse`: a toy model on CPU ranks in the recipe's real layout, against one process."""
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -58,11 +59,16 @@ def rehearse(plan: Plan, folder: Path, terminal: TextIO, train: Train) -> dict[s
         examination.check_data()
         ready = Ready.of(examination)
         ready.folder.create()
-        with upstream.vocabulary_of(VOCABULARY):
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(upstream.vocabulary_of(VOCABULARY))
+            if ready.config.peft and role != "adapters":
+                patches.enter_context(upstream.adapters_from(str(folder / "adapters/checkpoints/iter_0000001")))
             train(ready, _folding_step(VOCABULARY))
         return ready, toy
 
     run("weights", "making the toy's weights")
+    if real.config.peft:
+        run("adapters", "making its adapters")
     single, _ = run("single", f"steps 1 to {STEPS} in one process")
     run("layout", f"steps 1 to {SAVED_AT} on {ranks} ranks, and a checkpoint")
     layout, toy = run("layout", f"steps {SAVED_AT + 1} to {STEPS} on {ranks} ranks, resumed")

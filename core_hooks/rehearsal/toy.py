@@ -16,8 +16,8 @@ STEPS = 4
 SAVED_AT = 2
 _SAMPLE_LENGTH = 128
 
-type Role = Literal["weights", "single", "layout"]
-"""The runs of a rehearsal: one step that makes the shared weights, one process, and the real layout."""
+type Role = Literal["weights", "adapters", "single", "layout"]
+"""The runs of a rehearsal: a step that makes the shared weights, another for PEFT's, one process, and the layout."""
 
 
 @dataclass
@@ -35,14 +35,17 @@ class Toy:
         self.replaced.append(f"model: {config.model.num_layers} layers of width {config.model.hidden_size}, random")
         self._choose_data(config, source)
         self._shorten(config)
-        self.replaced += [f"{name} is off: it {reason}" for name, reason in _switch_off_chance(config.model)]
+        self.replaced += [f"{name} is off: it {reason}" for name, reason in _switch_off_chance(config)]
+        self.replaced += _shared_adapters(config)
         config.checkpoint.pretrained_checkpoint = (
             None if self.role == "weights" else str(self.folder / "weights/checkpoints")
         )
         if self.role != "layout":
             _one_process(config)
+        if self.role in ("weights", "adapters"):
+            config.train.train_iters = 1
         if self.role == "weights":
-            config.peft, config.train.train_iters = None, 1
+            config.peft = None
 
     def _choose_data(self, config: Any, source: DatasetSource | None) -> None:
         if source and source.sample and (lacks_data(config, source) or not source.alternatives):
@@ -88,7 +91,20 @@ def default_ranks(model: Any, real_ranks: int) -> int:
     return world_size(model, min(real_ranks, 2))
 
 
-def _switch_off_chance(model: Any) -> Iterator[tuple[str, str]]:
+def _shared_adapters(config: Any) -> Iterator[str]:
+    size = config.model.expert_model_parallel_size
+    if size > 1 and getattr(config.peft, "share_expert_adapters", False):
+        yield (
+            f"gradient norm: an adapter that experts share counts once. The real run, like Bridge, counts it {size} "
+            "times, and so reports a larger norm and clips sooner than one GPU would"
+        )
+
+
+def _switch_off_chance(config: Any) -> Iterator[tuple[str, str]]:
+    model = config.model
+    if getattr(config.peft, "dropout", 0):
+        config.peft.dropout = 0.0
+        yield "peft.dropout", "draws other numbers on each rank"
     for name, off, reason in [
         ("moe_aux_loss_coeff", 0.0, "depends on how tokens are spread over ranks"),
         ("moe_z_loss_coeff", None, "depends on how tokens are spread over ranks"),

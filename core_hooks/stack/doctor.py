@@ -1,5 +1,6 @@
 """`megaplug doctor`: what is installed, and what is wrong."""
 
+import json
 import platform
 import subprocess
 import sys
@@ -18,11 +19,12 @@ from core_hooks.stack.requirements import NEEDED, REPORTED, missing_packages, te
 from core_hooks.version import __version__
 
 _TRY_IMPORT = """
-import sys
+import json, sys
 from core_hooks import Platform, upstream
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
-Catalog(discover()).find(Platform, sys.argv[1], "platform").record.activate()
+name, disable, files = json.loads(sys.argv[1])
+Catalog(discover(disable, files)).find(Platform, name, "platform").record.activate()
 upstream.check()
 """
 
@@ -30,11 +32,12 @@ upstream.check()
 def doctor(*, quick: bool = False, disable: Sequence[str] = (), plugins: Sequence[str | Path] = ()) -> dict[str, Any]:
     """Report on this machine. Unless `quick`, also import Bridge, in another process."""
     machine, tested = this_machine(), tested_versions()
-    catalog = Catalog(discover(disable, [str(file) for file in plugins]))
+    files = [str(file) for file in plugins]
+    catalog = Catalog(discover(disable, files))
     name = "cuda" if machine.hardware.is_gpu else "cpu"
     problems = [*stack_problems(machine), *_platform_problems(catalog, machine, name)]
     if not problems and not quick:
-        problems += _import_problems(name)
+        problems += _import_problems(name, disable, files)
     problems += [f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in catalog.plugins if plugin.error]
     return {
         "megaplug": __version__,
@@ -67,8 +70,9 @@ def _platform_problems(catalog: Catalog, machine: Machine, name: str) -> Iterato
         yield f"Cannot train on {name}: {reason}."
 
 
-def _import_problems(name: str) -> Iterator[str]:
-    child = subprocess.run([sys.executable, "-P", "-c", _TRY_IMPORT, name], capture_output=True, text=True, check=False)
+def _import_problems(name: str, disable: Sequence[str], files: Sequence[str]) -> Iterator[str]:
+    command = [sys.executable, "-P", "-c", _TRY_IMPORT, json.dumps([name, disable, files])]
+    child = subprocess.run(command, capture_output=True, text=True, check=False)
     if child.returncode:
         lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
         start = max(

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from megaplug_cpu import activation, plugin
 
 from core_hooks import Hardware, Machine
+from megaplug_cpu import activation, plugin
 
 
 def python(code):

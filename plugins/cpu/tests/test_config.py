@@ -38,20 +38,6 @@ def test_refusals_name_every_remedy_and_change_nothing(job, weights, settings, e
     assert result["changes"] == [{}, {}]
 
 
-@pytest.mark.parametrize(
-    ("lora", "settings", "refused"),
-    [
-        ({}, {"model.expert_tensor_parallel_size": 2}, True),
-        ({"target_modules": ["*.3.mlp.experts.linear_fc2"]}, TP2, True),  # without EP, expert TP follows TP
-        ({}, {**TP2, "model.expert_model_parallel_size": 2}, False),
-        ({"target_modules": ["linear_qkv", "*.shared_experts.linear_fc1"]}, TP2, False),
-    ],
-)
-def test_lora_on_tensor_parallel_experts_is_refused(job, weights, lora, settings, refused):
-    (result,) = job("configs:adapt", folder=weights("qwen35_moe"), lora=lora, settings=settings)
-    assert ("set model.expert_tensor_parallel_size=1" in (result["refusal"] or "")) == refused
-
-
 def test_a_model_too_large_for_the_machine_is_refused(job, weights):
     (refusal,) = job("configs:adapt_2b", folder=weights("qwen35"), gib=16)
     assert "about 1.9B parameters" in refusal

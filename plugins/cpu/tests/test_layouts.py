@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+
 from megaplug_cpu.engine.attention import KERNEL
 
 TP = {"model.tensor_model_parallel_size": 2}

@@ -4,14 +4,14 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.testing import assert_close
+
+from core_hooks import MegaplugError
 from megaplug_cpu import device
 from megaplug_cpu.engine import optimizers, package
 from megaplug_cpu.engine.attention import DotProductAttention
 from megaplug_cpu.engine.linear import GroupedLinear, LayerNormLinear, Linear
 from megaplug_cpu.zigzag import zigzag_indices
-from torch.testing import assert_close
-
-from core_hooks import MegaplugError
 
 
 @pytest.fixture(autouse=True)

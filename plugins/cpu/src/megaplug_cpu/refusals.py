@@ -1,6 +1,5 @@
 """Settings that change what is computed, in a way that a CPU cannot follow."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +41,7 @@ _PRECISIONS = {"fp16": "FP16 with loss scaling", "fp8": "FP8", "fp4": "FP4"}
 
 def check(config: Any, precision: Any) -> None:
     """Raise one error that lists every such setting. `precision` is `config.mixed_precision`, looked up if a name."""
-    problems = [*_precision_problems(config, precision), *_field_problems(config), *_adapter_problems(config)]
+    problems = [*_precision_problems(config, precision), *_field_problems(config)]
     if problems:
         raise MegaplugError(
             "The cpu platform cannot compute this config faithfully. Run it on a GPU, or change it:\n  "
@@ -63,27 +62,3 @@ def _field_problems(config: Any) -> Iterator[str]:
         if (value := read(config, path)) not in allowed:
             remedy = "null" if allowed[-1] is None else str(allowed[-1]).lower()
             yield f"{path}={value} asks for {what}; set {path}={remedy}"
-
-
-def _adapter_problems(config: Any) -> Iterator[str]:
-    """Bridge's adapters leave out the sum over expert-TP ranks between their two matrices, and its gradient."""
-    model = config.model
-    if not read(model, "num_moe_experts") or not hasattr(config.peft, "match"):
-        return
-    default = 1 if model.expert_model_parallel_size > 1 else model.tensor_model_parallel_size
-    size = model.expert_tensor_parallel_size or default
-    if size > 1 and _adapts_experts(config.peft, model):
-        yield (
-            f"Bridge's LoRA on experts computes other numbers at expert tensor-parallel size {size} than at 1, on "
-            "GPUs too; set model.expert_tensor_parallel_size=1, or leave the experts out of peft.target_modules"
-        )
-
-
-def _adapts_experts(peft: Any, model: Any) -> bool:
-    matcher = copy.deepcopy(peft)  # matching is recorded
-    experts = "experts" if model.moe_grouped_gemm else "experts.local_experts.0"
-    return any(
-        matcher.match(None, name, f"decoder.layers.{layer}.mlp.{experts}")
-        for layer in range(model.num_layers)
-        for name in ("linear_fc1", "linear_fc2")
-    )

@@ -5,11 +5,12 @@ from itertools import accumulate
 import torch
 import training
 from data import LENGTH, LENGTHS, SLOTS, row
-from megaplug_cpu.engine import attention
 from megatron.bridge import AutoBridge
 from megatron.bridge.training.callbacks import Callback
 from megatron.core.utils import unwrap_model
 from transformers import AutoModelForCausalLM
+
+from megaplug_cpu.engine import attention
 
 
 class Watch(Callback):

@@ -3,17 +3,17 @@
 import os
 from types import SimpleNamespace
 
-import megaplug_cpu
 import torch
 import training
 import transformers
-from megaplug_cpu import memory, seams
-from megaplug_cpu.fields import read
 from megatron.bridge import AutoBridge
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
 from megatron.bridge.training.config import runtime_config_update
 
+import megaplug_cpu
 from core_hooks import MegaplugError
+from megaplug_cpu import memory, seams
+from megaplug_cpu.fields import read
 
 
 def flat(value, path=""):

@@ -1,9 +1,6 @@
 """Train a tiny model through Bridge's own loop."""
 
-import megaplug_cpu
 from data import LENGTH, Rows
-from megaplug_cpu.engine.attention import kernels
-from megaplug_cpu.fields import read
 from megatron.bridge import AutoBridge
 from megatron.bridge.data.packing.config import PackedSequenceSpecs
 from megatron.bridge.peft.lora import LoRA
@@ -14,6 +11,10 @@ from megatron.bridge.training.finetune import finetune
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
 from models import VOCAB
+
+import megaplug_cpu
+from megaplug_cpu.engine.attention import kernels
+from megaplug_cpu.fields import read
 
 
 def override(config, settings):
