@@ -30,6 +30,7 @@ class Plan:
     out: str | None = None
     nproc: int | None = None
     ignore_memory: bool = False
+    allow_changes: bool = False
 
     @classmethod
     def create(

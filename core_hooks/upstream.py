@@ -19,6 +19,9 @@ SEAMS = (
     Seam("megatron.bridge.training.initialize:compile_helpers", "skipping a `make` that has no Makefile"),
     Seam("megatron.bridge.training.pretrain:runtime_config_update", "training on the config as it was checked"),
     Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
+    Seam("megatron.bridge.training.train:save_checkpoint_and_time", "marking a checkpoint until it is complete"),
+    Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
+    Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
     Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
     Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
@@ -187,6 +190,44 @@ def supply_missing_apex() -> None:
     layers._grad_accum_fusion_available = True
 
 
+@contextlib.contextmanager
+def saving(
+    around: Callable[[Any, Callable[[], None]], None], after_step: Callable[[], tuple[bool, bool]], *, prunes: bool
+) -> Iterator[None]:
+    """Have Bridge's loop save through `around(state, write)`, and ask `after_step` whether to save and to stop.
+
+    Bridge's own signal handler would cost a collective and a wait for the GPU at every step. If the caller
+    `prunes`, Bridge no longer deletes all but the `most_recent_k`.
+    """
+    loop = importlib.import_module("megatron.bridge.training.train")
+    checkpointing = importlib.import_module("megatron.bridge.training.checkpointing")
+    write, decide = loop.save_checkpoint_and_time, loop.checkpoint_and_decide_exit
+    clean_up, lasting = checkpointing.cleanup_old_non_persistent_checkpoint, set()
+
+    def save(state: Any, *arguments: Any, **options: Any) -> None:
+        if options.get("non_persistent_ckpt"):
+            write(state, *arguments, **options)
+        else:
+            lasting.add(state.cfg.checkpoint.save)
+            around(state, lambda: write(state, *arguments, **options))
+
+    def save_and_decide(state: Any, *arguments: Any, **options: Any) -> bool:
+        wanted, stop = after_step()
+        if wanted and state.cfg.checkpoint.save:
+            save(state, *arguments[:-1], train_data_iterator=arguments[-1], **options)
+        return decide(state, *arguments, **options) or stop
+
+    def clean_up_others(folder: str, **options: Any) -> None:
+        if not (prunes and folder in lasting):
+            clean_up(folder, **options)
+
+    with (
+        mock.patch.multiple(loop, save_checkpoint_and_time=save, checkpoint_and_decide_exit=save_and_decide),
+        mock.patch.object(checkpointing, "cleanup_old_non_persistent_checkpoint", clean_up_others),
+    ):
+        yield
+
+
 def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: Callable[[BaseException], None]) -> None:
     """Run Bridge's loop on a resolved config. `failed` is called before Bridge closes the connections,
     which makes the other ranks fail too."""
@@ -194,7 +235,7 @@ def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: C
     clean_up = pretrain._cleanup_after_pretrain_failure
 
     def report_then_clean_up(*arguments: Any) -> None:
-        if isinstance(error := sys.exception(), Exception):
+        if (error := sys.exception()) and not isinstance(error, SystemExit | KeyboardInterrupt):
             failed(error)
         clean_up(*arguments)
 

@@ -2,6 +2,7 @@
 except `run` in a process that is itself a rank."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -67,7 +68,12 @@ def run(
     *,
     out: str | Path,
     ignore_memory: bool = False,
+    allow_changes: bool = False,
     **options: Unpack[Options],
 ) -> None:
-    """Train into the folder `out`, or resume the run that is there."""
-    launch(Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options))
+    """Train into the folder `out`, or resume the run that is there.
+
+    A run that Ctrl-C or SIGTERM stops saves first, and then raises `KeyboardInterrupt` or `SystemExit`.
+    """
+    plan = Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options)
+    launch(replace(plan, allow_changes=allow_changes))

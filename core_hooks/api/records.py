@@ -161,7 +161,7 @@ class Platform(Record):
     """Where Megatron runs, chosen with `platform=NAME`."""
 
     device: Literal["cuda", "cpu"]
-    """"cuda" ranks are started by torchrun. "cpu" ranks are forked after one import."""
+    """"cuda" ranks are each a new process. "cpu" ranks are forked after one import."""
 
     unavailable: Callable[[Machine], str | None] = _nothing
 

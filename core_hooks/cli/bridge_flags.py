@@ -35,9 +35,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def as_overrides(arguments: Namespace) -> list[str]:
     given = {key: value for key in _SHORTCUTS | _PATHS if (value := getattr(arguments, key)) is not None}
-    return [f"{key}={_quoted(value) if key in _PATHS else value}" for key, value in given.items()]
+    return [f"{key}={quoted(value) if key in _PATHS else value}" for key, value in given.items()]
 
 
-def _quoted(path: str) -> str:
+def quoted(path: str) -> str:
     """In Hydra's grammar, so that a path stays text whatever it holds."""
     return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), path) + "'"

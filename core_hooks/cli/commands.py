@@ -5,6 +5,7 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
@@ -111,8 +112,30 @@ def _rehearse(arguments: Namespace) -> int:
 def _configure_run(parser: ArgumentParser) -> None:
     _configure_recipe(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    parser.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints, and the best")
+    parser.add_argument("--allow-changes", action="store_true", help="resume although convergence settings changed")
+    parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
+    parser.add_argument("--wandb", metavar="PROJECT", help="also log to that Weights & Biases project")
     parser.add_argument("--ignore-memory", action="store_true", help="start even if the estimate says it cannot fit")
     parser.add_argument("--dry-run", action="store_true", help="as `megaplug show`: print the config, train nothing")
+
+
+def _training(arguments: Namespace) -> tuple[str, list[str], str]:
+    """The recipe, its overrides with those that flags stand for, and the run folder."""
+    recipe, overrides = _recipe(arguments)
+    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
+    folder = Path(out).expanduser().absolute()
+    texts: dict[str, Any] = {}
+    if arguments.tensorboard:
+        texts["tensorboard_dir"] = folder / "tensorboard"
+    if arguments.wandb:
+        texts |= {"wandb_project": arguments.wandb, "wandb_exp_name": folder.name, "wandb_save_dir": folder}
+    flags = [f"logger.{key}={bridge_flags.quoted(str(value))}" for key, value in texts.items()]
+    if arguments.keep is not None:
+        if arguments.keep < 1:
+            raise MegaplugError(f"--keep must be at least 1, not {arguments.keep}.")
+        flags.append(f"checkpoint.most_recent_k={arguments.keep}")
+    return recipe, [*flags, *overrides], out
 
 
 def _run(arguments: Namespace) -> int:
@@ -120,9 +143,9 @@ def _run(arguments: Namespace) -> int:
 
     if arguments.dry_run:
         return _show(arguments)
-    recipe, overrides = _recipe(arguments)
-    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
-    run(recipe, overrides, out=out, ignore_memory=arguments.ignore_memory, **_options(arguments))
+    recipe, overrides, out = _training(arguments)
+    flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
+    run(recipe, overrides, out=out, **flags, **_options(arguments))
     if arguments.json:
         print(json.dumps({"out": out}))
     return 0

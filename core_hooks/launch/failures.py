@@ -1,7 +1,9 @@
 """Carry the cause of a failure from a worker process to the last lines of the terminal."""
 
+import errno
 import json
 import os
+import shutil
 import signal
 import time
 import traceback
@@ -17,6 +19,20 @@ def describe(error: BaseException, rank: int | None) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     who = "Preparing the run" if rank is None else f"Rank {rank}"
     return f"{who} failed in {frame.name} ({Path(frame.filename).name}:{frame.lineno}):\n{one_line(error)[-1500:]}"
+
+
+def full_disk(*folders: str | Path | None, error: BaseException | None = None) -> str | None:
+    """The message for a run that ran out of space. torch's writers often hide the cause, so look as well."""
+    disks = [each for each in folders if each and Path(each).is_dir()]
+    full = [each for each in disks if shutil.disk_usage(each).free < 2**16]
+    text = "".join(traceback.format_exception(error)) if error else ""
+    if not (full or (disks and any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)))):
+        return None
+    where = full[0] if full else f"{disks[0]}, or another that the run writes to,"
+    return (
+        f"The disk of {where} is full. Every complete checkpoint is kept. Free some space and give the same "
+        "command again; --keep N limits how many checkpoints a run holds."
+    )
 
 
 def describe_exit(who: str, status: int) -> str:

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import os
-import signal
 import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,8 +12,9 @@ from typing import IO, Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.config.components import choose_platform
 from core_hooks.launch import process
-from core_hooks.launch.failures import Failures, describe_exit
-from core_hooks.launch.ranks import outside_rank
+from core_hooks.launch.failures import Failures, describe_exit, full_disk
+from core_hooks.launch.ranks import local_ranks, outside_rank
+from core_hooks.launch.signals import Relay, end_by
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
 from core_hooks.stack.probe import this_machine
@@ -27,18 +26,25 @@ class _Job:
     scratch: Path
     log: IO[bytes]
     log_name: Path | None
+    relay: Relay
 
-    def do(self, task: str, **arguments: Any) -> Any:
-        """Run one of the worker's tasks, and return its result."""
+    def do(self, task: str, ranks: Sequence[Mapping[str, str]] = (), **arguments: Any) -> Any:
+        """Run one of the worker's tasks and return its result. With `ranks`, once for each set of variables."""
         (self.scratch / "arguments.json").write_text(json.dumps(arguments))
-        status = process.run_worker([task, str(self.scratch)], self.log)
-        if status == 0:
+        workers = [process.start_worker([task, str(self.scratch)], self.log, each) for each in ranks or [{}]]
+        if not (failure := process.first_failure(workers, self.relay.tick)):
             return json.loads((self.scratch / "result.json").read_text())
-        message, unexpected = Failures(self.scratch).first() or (describe_exit("The worker", status), True)
+        (index, status), failures = failure, Failures(self.scratch)
+        if ranks:
+            failures.report_exit(index, workers[index].pid, status)
+        message, unexpected = failures.first() or (describe_exit("The worker", status), True)
         if not unexpected:
             raise MegaplugError(message)
+        if self.relay.received and "killed by SIGTERM" in message:  # sent to every process, before training began
+            end_by(self.relay.received[0])
         if self.log_name:
-            raise MegaplugError(f"The run failed; the traceback is in {self.log_name}.\n{message}")
+            message = f"The run failed; the traceback is in {self.log_name}.\n{message}"
+            raise MegaplugError(full_disk(self.log_name.parent) or message)
         self.log.seek(0)
         raise MegaplugError("\n".join([*self.log.read().decode(errors="replace").splitlines()[-25:], message]))
 
@@ -47,20 +53,10 @@ class _Job:
 def _job(plan: Plan, log_name: Path | None) -> Iterator[_Job]:
     with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
         Path(scratch, "plan.json").write_text(plan.to_json())
-        with (log_name or Path(scratch, "log")).open("a+b") as log, _terminate_as_interrupt():
-            yield _Job(Path(scratch), log, log_name)
-
-
-@contextlib.contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+        relay = Relay(Path(scratch), saves=log_name is not None)
+        with (log_name or Path(scratch, "log")).open("a+b") as log, relay.restoring():
+            relay.listen()
+            yield _Job(Path(scratch), log, log_name, relay)
 
 
 def ask_worker(plan: Plan, task: str, **arguments: Any) -> Any:
@@ -83,14 +79,15 @@ def launch(plan: Plan) -> None:
         )
     folder.create()
     if variables:
-        from core_hooks.launch.worker import join
+        from core_hooks.launch.joining import join
 
         os.environ.update(variables)
-        with folder.locked() if variables["RANK"] == "0" else contextlib.nullcontext():
-            join(plan, folder)
+        join(plan, folder, leads=variables["RANK"] == "0")
         return
     with folder.locked(), _job(plan, folder.log_file()) as job:
         if platform.device == "cpu":
             job.do("fork")
-        elif job.do("preflight"):  # in a process of its own, which gives its GPU memory back
-            job.do("torchrun")
+        elif count := job.do("preflight"):  # in a process of its own, which gives its GPU memory back
+            job.do("rank", local_ranks(count))
+        if (stopped := job.scratch / "stopped").exists():
+            end_by(job.relay.received[0] if job.relay.received else int(stopped.read_text()))

@@ -36,6 +36,15 @@ def outside_rank(environment: Mapping[str, str] = os.environ) -> dict[str, str] 
     }
 
 
+def local_ranks(count: int) -> list[dict[str, str]]:
+    """The variables of each of `count` ranks on this machine, as torchrun would set them."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}
+    shared["WORLD_SIZE"] = shared["LOCAL_WORLD_SIZE"] = str(count)
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if count > 1 else {})
+    shared |= {name: value for name, value in defaults.items() if name not in os.environ}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
 def first_host(nodes: str) -> str:
     """The first host of a Slurm list: "gpu[03-05,09]-ib,login" gives "gpu03-ib"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

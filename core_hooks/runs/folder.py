@@ -4,15 +4,18 @@ import contextlib
 import errno
 import fcntl
 import json
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.runs.checkpoints import write_whole
 
 FORMAT_VERSION = 1
-"""Covers manifest.json and metrics.jsonl."""
+"""Covers manifest.json, metrics.jsonl and the marker files among the checkpoints."""
 
 _LOCK = ".megaplug.lock"
 
@@ -39,25 +42,15 @@ class RunFolder:
             names = {entry.name for entry in self.path.iterdir()}
             if names and _LOCK not in names and self.read_manifest() is None:
                 raise MegaplugError(f"{self.path} holds other files and is no run folder. Choose a new or empty --out.")
+            self.read_manifest()
             (self.path / _LOCK).touch()
         except OSError as error:
             raise MegaplugError(
                 f"Cannot use {self.path} for the run: {error.strerror}. Choose another --out."
             ) from None
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with (self.path / _LOCK).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise MegaplugError(
-                    f"Another run is using {self.path}. Wait for it, or choose another --out."
-                ) from None
-            except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre may have no locks
-                    raise
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self.path, "--out")
 
     def read_manifest(self) -> dict[str, Any] | None:
         """The manifest, or None if no run has started here."""
@@ -76,14 +69,27 @@ class RunFolder:
             )
         return manifest
 
+    def require_manifest(self) -> dict[str, Any]:
+        if (manifest := self.read_manifest()) is None:
+            raise MegaplugError(f"{self.path} holds no run that has started. Give the --out of `megaplug run`.")
+        return manifest
+
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        scratch = self.manifest_file.with_suffix(".json.tmp")
-        scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
-        scratch.replace(self.manifest_file)
+        text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2)
+        write_whole(self.manifest_file, f"{text}\n".encode())
 
 
-def saved_step(checkpoints: str | None) -> int:
-    """The step of the latest complete checkpoint in that folder, or 0. Bridge writes the marker last."""
-    marker = Path(checkpoints or "", "latest_checkpointed_iteration.txt")
-    text = marker.read_text().strip() if checkpoints and marker.is_file() else ""
-    return int(text) if text.isdecimal() else 0
+@contextlib.contextmanager
+def locked(folder: Path, option: str) -> Iterator[None]:
+    """The kernel lifts the lock when this process ends, however it ends."""
+    with (folder / _LOCK).open("w") as lock:
+        os.register_at_fork(after_in_child=lock.close)  # or a data loader's worker would hold it for longer
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MegaplugError(f"Another run is using {folder}. Wait for it, or choose another {option}.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            print(f"warning: {folder} takes no locks, so a second run there would not be refused.", file=sys.stderr)
+        yield

@@ -1,6 +1,7 @@
 """What a run's manifest says."""
 
 import platform
+from pathlib import Path
 from typing import Any
 
 from core_hooks.config.tree import plain
@@ -14,11 +15,15 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
     """`format` and `kernels` are filled in after the first step, from what it really ran."""
     machine, plan, draft = this_machine(), ready.plan, ready.draft
     on_gpus = draft.platform.record.device == "cuda"
+    resumed = [{"step": ready.start, "changes": ready.changes}] if ready.earlier else []
     return {
         "megaplug": __version__,
         **plan.identity(),
+        "out": str(ready.folder.path),
+        "directory": str(Path.cwd()),
         "overrides": [str(override) for override in plan.overrides],
         "convergence_changes": draft.convergence_changes,
+        "resumes": [*ready.earlier.get("resumes", []), *resumed],
         "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{ready.world_size}",
         "components": draft.components,
         "format": None,

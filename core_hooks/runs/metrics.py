@@ -2,8 +2,13 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+
+type Row = dict[str, Any]
 
 
 class MetricsFile:
@@ -15,9 +20,9 @@ class MetricsFile:
         path.touch()
         with path.open("r+b") as file:
             for line in file:
-                if not line.endswith(b"\n") or (row := json.loads(line))["step"] > resumed_step:
-                    break
-                self._last, self._last_start, self._end = row, self._end, self._end + len(line)
+                row = _parse(line)
+                if row and row["step"] <= resumed_step and line.endswith(b"\n"):
+                    self._last, self._last_start, self._end = row, file.tell() - len(line), file.tell()
             file.truncate(self._end)
 
     def record(self, step: int, **values: Any) -> None:
@@ -29,6 +34,28 @@ class MetricsFile:
             file.seek(self._last_start)
             file.write(json.dumps(self._last, allow_nan=False).encode() + b"\n")
             self._end = file.truncate()
+
+
+def read_metrics(path: Path) -> list[Row]:
+    """Every step's values. The last line may be half written, by a run that is going or was killed."""
+    lines = path.read_bytes().rstrip().splitlines() if path.exists() else []
+    rows = [_parse(line) for line in lines]
+    for number, (line, row) in enumerate(zip(lines[:-1], rows, strict=False), 1):
+        if row is None and line.strip():
+            raise MegaplugError(f"{path}, line {number}, is not a step's JSON object. Mend or delete that line.")
+    return [row for row in rows if row]
+
+
+def validation_losses(rows: Iterable[Row]) -> dict[int, float]:
+    return {row["step"]: loss for row in rows if (loss := row.get("validation", {}).get("loss")) is not None}
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 def _finite(value: Any) -> Any:

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.runs.folder import RunFolder, saved_step
+from core_hooks.config.tree import flatten
+from core_hooks.contracts import split_differences
+from core_hooks.runs.checkpoints import Checkpoints, saved_step
+from core_hooks.runs.folder import RunFolder
+
+_WHERE_TO_START = {"checkpoint.load", "checkpoint.ckpt_step", "checkpoint.finetune", "validation.skip_train"}
+_RUN_LENGTH = {"train.train_iters", "train.train_samples", "train.num_epochs"}
+"""Harmless in themselves. Where a schedule is stretched with them, its own fields change too."""
+_SHOWN = 12
 
 
 def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
@@ -23,6 +31,15 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
                 f"checkpoint.load={checkpoint.load} holds no checkpoint, so training would start from step 0. "
                 "Fix the path, or drop it."
             )
+    elif own and checkpoint.finetune:
+        yield (
+            f"{checkpoint.save} already holds step {own}, and checkpoint.finetune would start over and overwrite it. "
+            "Set checkpoint.finetune=false to resume, or choose another --out."
+        )
+    elif checkpoint.ckpt_step and checkpoint.load and "://" not in checkpoint.load:
+        steps = Checkpoints(Path(checkpoint.load)).steps()
+        if not Checkpoints(Path(checkpoint.load)).folder(checkpoint.ckpt_step).is_dir():
+            yield f"checkpoint.ckpt_step={checkpoint.ckpt_step} is not in {checkpoint.load}, which holds {steps}."
     if pretrained and (path := checkpoint.pretrained_checkpoint) and not _holds_checkpoint(path):
         inner = f" Did you mean {path}/checkpoints?" if saved_step(f"{path}/checkpoints") else " Fix the path."
         yield (
@@ -39,13 +56,48 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
             yield f"Checkpoints cannot be saved in {checkpoint.save}: {nearest} is not writable. Choose another."
 
 
-def starting_step(
-    checkpoint: Any, folder: RunFolder, fingerprint: Mapping[str, Any], labels: Mapping[str, str] | None = None
-) -> int:
+def earlier_manifest(checkpoint: Any, folder: RunFolder) -> dict[str, Any]:
+    """The manifest of the run that this one resumes; empty for a new run."""
+    manifest = folder.read_manifest()
+    if manifest and not saved_step(checkpoint.save) and saved_step(before := manifest["config"]["checkpoint"]["save"]):
+        raise MegaplugError(
+            f"{folder.path} holds a run whose checkpoints are in {before}, and this one would overwrite its records. "
+            "Give that as checkpoint.save to resume, or choose another --out."
+        )
+    return manifest if manifest and saved_step(checkpoint.save) else {}
+
+
+def starting_step(checkpoint: Any) -> int:
     """The step that training continues from; 0 for a new run."""
-    if saved_step(checkpoint.save) and (manifest := folder.read_manifest()):
-        _require_same_data(manifest["data"]["fingerprint"], fingerprint, folder, labels or {})
     return 0 if checkpoint.finetune else checkpoint.ckpt_step or saved_step(checkpoint.load)
+
+
+def resume_changes(earlier: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """What makes this `config` learn otherwise than the `earlier` run would have, with the values before and after."""
+    before, now = flatten(earlier["config"]), flatten(config)
+    harmless = _WHERE_TO_START | _RUN_LENGTH
+    if now["scheduler.lr_decay_style"] == "constant":
+        harmless |= {"scheduler.lr_decay_iters", "scheduler.lr_decay_samples", "scheduler.lr_decay_steps"}
+    if now["scheduler.start_weight_decay"] == now["scheduler.end_weight_decay"]:
+        harmless |= {"scheduler.wd_incr_steps"}
+    differences = split_differences(before, now)["convergence"]
+    changes = {each["field"]: [each["a"], each["b"]] for each in differences if each["field"] not in harmless}
+    for field, what in (("save_optim", "optimizer state"), ("save_rng", "random state")):
+        if not before[f"checkpoint.{field}"]:
+            changes[what] = [f"not saved (checkpoint.{field})", "new"]
+    return changes
+
+
+def refuse_changes(changes: Mapping[str, list[Any]], folder: RunFolder) -> None:
+    if not changes:
+        return
+    lines = [f"  {key}: was {before}, is {now}" for key, (before, now) in changes.items()]
+    lines[_SHOWN:] = [f"  and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+    if steps := changes.get("scheduler.lr_decay_iters"):
+        lines.append(f"A longer run keeps its learning-rate schedule with scheduler.lr_decay_iters={steps[0]}.")
+    heading = f"Cannot resume {folder.path}, because settings that decide what it learns have changed:"
+    remedy = "Restore them, choose another --out, or add --allow-changes to resume with the new ones."
+    raise MegaplugError("\n".join([heading, *lines, remedy]))
 
 
 def _holds_checkpoint(path: str) -> bool:
@@ -54,7 +106,7 @@ def _holds_checkpoint(path: str) -> bool:
     return ("://" in path or Path(path).is_dir()) and bool(checkpoint_exists(path) or is_hf_checkpoint_dir(path))
 
 
-def _require_same_data(
+def require_same_data(
     before: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder, labels: Mapping[str, str]
 ) -> None:
     # Bridge resumes by a count of samples alone: on other data it would skip or repeat rows unnoticed.

@@ -12,7 +12,8 @@ from core_hooks.config.tree import plain
 from core_hooks.launch.ranks import outside_rank
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
-from core_hooks.runs.resume import starting_step
+from core_hooks.runs.resume import earlier_manifest, refuse_changes, require_same_data, resume_changes, starting_step
+from core_hooks.training.loggers import logger_problems
 
 if TYPE_CHECKING:
     from core_hooks.config.draft import Draft
@@ -30,14 +31,27 @@ class Ready:
     folder: RunFolder
     world_size: int
     start: int
+    earlier: dict[str, Any]
+    """The manifest of the run that this one resumes, or empty."""
+
+    changes: dict[str, list[Any]]
+    """Convergence settings that differ from that run's, which the user allowed."""
 
     @classmethod
     def of(cls, examination: "Examination") -> "Ready":
         examination.problems.raise_if_any()
         plan, data = examination.plan, examination.data
         folder = RunFolder(Path(str(plan.out)))
-        start = starting_step(examination.config.checkpoint, folder, plain(data.fingerprint), data.labels)
-        return cls(plan, examination.draft, data, examination.memory, folder, examination.ranks, start)
+        config, changes = examination.config, {}
+        if earlier := earlier_manifest(config.checkpoint, folder):
+            require_same_data(earlier["data"]["fingerprint"], plain(data.fingerprint), folder, data.labels or {})
+            changes = resume_changes(earlier, plain(config))
+        start, ranks = starting_step(config.checkpoint), examination.ranks
+        ready = cls(plan, examination.draft, data, examination.memory, folder, ranks, start, earlier, changes)
+        if not plan.allow_changes:
+            # What a checkpoint lacks does not matter to a run that has ended.
+            refuse_changes({key: each for key, each in changes.items() if "." in key or not ready.complete}, folder)
+        return ready
 
     @property
     def config(self) -> Any:
@@ -60,6 +74,7 @@ def preflight(plan: Plan, terminal: TextIO | None, ranks: int | None) -> Ready:
     with contextlib.redirect_stderr(terminal) if terminal else contextlib.nullcontext():
         examination.check_data()
     examination.check_memory()
+    examination.problems += logger_problems(examination.config.logger)
     ready = Ready.of(examination)
     say(terminal, *_summary(ready), *(f"warning: {warning}" for warning in examination.warnings))
     return ready
@@ -75,6 +90,8 @@ def _summary(ready: Ready) -> list[str]:
     named = [str(each) for each in ready.plan.overrides if each.key in ("model", "dataset", "hf_model")]
     if changes or named:
         lines.append(_wrapped(f"overrides that change convergence: {'; '.join([*named, *changes])}"))
+    if allowed := "; ".join(f"{key} {before} -> {after}" for key, (before, after) in ready.changes.items()):
+        lines.append(_wrapped(f"changed since the checkpoint: {allowed}"))
     if ready.start:
         weights = f"resuming from step {ready.start}"
     elif config.checkpoint.load not in (None, config.checkpoint.save):

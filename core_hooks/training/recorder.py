@@ -1,5 +1,6 @@
 """The callback that writes the run folder and draws the progress bar."""
 
+import math
 import time
 from typing import Any, TextIO
 
@@ -8,9 +9,10 @@ from megatron.bridge.training.callbacks import Callback
 from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
-from core_hooks.runs.folder import saved_step
+from core_hooks.runs.checkpoints import saved_step
 from core_hooks.runs.manifest import build_manifest
 from core_hooks.runs.metrics import MetricsFile
+from core_hooks.training.keeper import Keeper
 from core_hooks.training.meter import Meter
 from core_hooks.training.preflight import Ready
 from core_hooks.training.progress import Progress
@@ -27,8 +29,8 @@ def gather[T](value: T) -> list[T]:
 class Recorder(Callback):
     """Runs on every rank, since the last pipeline stage has the loss; only rank 0 writes."""
 
-    def __init__(self, ready: Ready, meter: Meter, terminal: TextIO) -> None:
-        self._ready, self._meter, self._terminal = ready, meter, terminal
+    def __init__(self, ready: Ready, meter: Meter, keeper: Keeper, terminal: TextIO) -> None:
+        self._ready, self._meter, self._keeper, self._terminal = ready, meter, keeper, terminal
         self._manifest = build_manifest(ready)  # now, before Bridge hangs run-time objects on the config
         self._metrics: MetricsFile | None = None
         self._progress: Progress | None = None
@@ -42,7 +44,13 @@ class Recorder(Callback):
             self._metrics = MetricsFile(self._ready.folder.metrics_file, step)
             self._progress = Progress(self._terminal, step, context.state.cfg.train.train_iters)
 
-    on_train_start = on_eval_start = _open
+    on_eval_start = _open
+
+    def on_train_start(self, context: Any) -> None:
+        if context.state.cfg.logger.wandb_project:
+            wandb = context.state.wandb_logger
+            self._manifest["wandb_run_id"] = gather(wandb and wandb.run.id)[-1]
+        self._open(context)
 
     def on_train_step_start(self, context: Any) -> None:
         self._meter.tokens = self._meter.supervised_tokens = 0
@@ -52,46 +60,57 @@ class Recorder(Callback):
 
     def on_train_step_end(self, context: Any) -> None:
         loss = (context.loss_dict or {}).get("lm loss")
+        norm = None if context.grad_norm is None else float(context.grad_norm)
         totals = [
             0.0 if loss is None else float(loss),
             loss is not None,
             self._meter.tokens,
             self._meter.supervised_tokens,
+            not (context.skipped_iter or math.isfinite(norm or 0)),  # FP16 skips a step that overflows
+            bool(self._keeper.signals.received),
         ]
         if torch.distributed.get_world_size() > 1:
             summed = torch.tensor(totals, dtype=torch.float64, device="cuda")
             torch.distributed.all_reduce(summed)
             totals = summed.tolist()
         seconds = time.perf_counter() - self._started
-        loss_sum, reporters, tokens, supervised = totals
+        loss_sum, reporters, tokens, supervised, exploded, signalled = totals
+        step, mean = context.state.train_state.step + 1, loss_sum / (reporters or 1)
         if self._first_step:
             self._first_step = False
             self._record_kernels(context.model)
         if self._metrics and self._progress and reporters:
-            step, mean = context.state.train_state.step + 1, loss_sum / reporters
             self._metrics.record(
                 step,
                 loss=mean,
-                grad_norm=None if context.grad_norm is None else float(context.grad_norm),
+                grad_norm=norm,
                 lr=self._lr,
                 tokens=int(tokens),
                 supervised_tokens=int(supervised),
                 seconds=seconds,
             )
             self._progress.step(step, mean, int(tokens), seconds)
+        if not math.isfinite(mean):
+            raise self._keeper.diverged(f"The loss at step {step} is {mean}")
+        if exploded:
+            raise self._keeper.diverged(f"The gradient at step {step} is not finite")
+        self._keeper.stepped(context.state, signalled=bool(signalled))
 
     def on_eval_end(self, context: Any) -> None:
         loss = (context.total_loss_dict or {}).get("lm loss")
-        reports = gather((None if loss is None else float(loss), dict(self._meter.source_losses)))
+        everyone = gather((None if loss is None else float(loss), dict(self._meter.source_losses), self._keeper.best()))
         self._meter.source_losses.clear()
-        if not (self._metrics and self._progress):
-            return
-        validation: dict[str, Any] = {"loss": next((loss for loss, _ in reports if loss is not None), None)}
-        for name in sorted({name for _, sources in reports for name in sources}):
-            total, count = map(sum, zip(*(sources[name] for _, sources in reports if name in sources), strict=True))
-            validation.setdefault("sources", {})[name] = total / count if count else None
-        self._metrics.record(context.state.train_state.step, validation=validation)
-        self._progress.validation(context.state.train_state.step, validation)
+        losses, sources, best = zip(*everyone, strict=True)
+        step, loss = context.state.train_state.step, next((each for each in losses if each is not None), None)
+        if self._metrics and self._progress:
+            validation: dict[str, Any] = {"loss": loss}
+            for name in sorted(set().union(*sources)):
+                total, count = map(sum, zip(*(each[name] for each in sources if name in each), strict=True))
+                validation.setdefault("sources", {})[name] = total / count if count else None
+            self._metrics.record(step, validation=validation)
+            self._progress.validation(step, validation)
+        if loss is not None:
+            self._keeper.validated(step, loss, best[0])
 
     def on_test_end(self, context: Any) -> None:
         self._meter.source_losses.clear()
@@ -122,4 +141,12 @@ class Recorder(Callback):
         if self._progress:
             save = self._ready.config.checkpoint.save
             saved = f"step {step} is saved in {save}" if (step := saved_step(save)) else "no checkpoint was saved"
-            print(f"Done: {self._progress.summary()}{saved}.", file=self._terminal)
+            if best := self._keeper.best():
+                saved += f"; step {best[0]} has the best validation loss, {best[1]:.4f}"
+            ended = (
+                "Stopped"
+                if self._keeper.step < self._ready.config.train.train_iters and not self._first_step
+                else "Done"
+            )
+            again = " The same command resumes." * bool(ended == "Stopped" and step)
+            print(f"{ended}: {self._progress.summary()}{saved}.{again}", file=self._terminal)

@@ -1,35 +1,80 @@
 """One rank: put the components into the model, and hand over to Bridge's loop."""
 
+import contextlib
+import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TextIO
 
 import torch
 from megatron.bridge.training.gpt_step import forward_step
+from torch.distributed.checkpoint.api import CheckpointException
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Dispatcher
 from core_hooks.config.tree import plain
+from core_hooks.launch.failures import full_disk
+from core_hooks.launch.signals import shield_forks
+from core_hooks.runs.folder import locked
+from core_hooks.training.keeper import Keeper
+from core_hooks.training.loggers import continue_wandb
 from core_hooks.training.meter import Meter
 from core_hooks.training.preflight import Ready
 from core_hooks.training.recorder import Recorder, gather
 
+_NOT_FINITE = re.compile(r"found (?:NaN|Inf) in local (forward loss|grad)")
+
 
 def train(
-    ready: Ready, terminal: TextIO, failed: Callable[[BaseException], None], step: Callable[..., Any] | None
-) -> None:
-    meter = Meter(step or forward_step)
-    recorder = Recorder(ready, meter, terminal)
+    ready: Ready,
+    terminal: TextIO,
+    failed: Callable[[BaseException], None],
+    step: Callable[..., Any] | None = None,
+    started: Callable[[], None] = lambda: None,
+) -> int | None:
+    """Return the signal that stopped the run, if one did. From the call of `started` on, a signal makes it save."""
+    meter, keeper = Meter(step or forward_step), Keeper(ready, int(os.environ["RANK"]), started)
+    recorder = Recorder(ready, meter, keeper, terminal)
     upstream.before_wrapping(ready.config, partial(_install, ready))
-    try:
-        upstream.train(ready.config, meter, [recorder], failed)
-    except SystemExit as stop:  # Bridge's way to end early, on a time limit for one
-        if stop.code:
-            raise
-    finally:
-        recorder.close()
+    continue_wandb(ready.config.logger, ready.earlier)
+    shield_forks()
+    with contextlib.ExitStack() as stack:
+        if keeper.checkpoints:
+            if not keeper.checkpoints.path.absolute().is_relative_to(ready.folder.path):
+                keeper.checkpoints.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(keeper.checkpoints.path, "checkpoint.save"))
+            keeper.checkpoints.repair()  # the other ranks read nothing before they have met this one
+        stack.callback(recorder.close)
+        stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
+        try:
+            upstream.train(
+                ready.config, meter, [recorder, keeper], lambda error: failed(_explain(error, ready, keeper))
+            )
+        except SystemExit as stop:  # Bridge's way to end early
+            if stop.code:
+                raise
+        except (Exception, CheckpointException) as error:
+            if (explained := _explain(error, ready, keeper)) is error:
+                raise
+            raise explained from error
+        if not keeper.stopped_by:
+            keeper.tidy()
     recorder.finish()
+    return keeper.stopped_by
+
+
+def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseException:
+    """The same error, unless it is one of those that a long run must expect."""
+    if found := _NOT_FINITE.search(str(error)):
+        what = "gradient" if found[1] == "grad" else "loss"
+        return keeper.diverged(f"The {what} after step {keeper.step} is not finite")
+    if message := full_disk(ready.config.checkpoint.save, ready.folder.path, error=error):
+        return MegaplugError(message)
+    if isinstance(error, CheckpointException):  # which is no Exception
+        return RuntimeError(str(error)).with_traceback(error.__traceback__)
+    return error
 
 
 def _install(ready: Ready, chunks: list[Any]) -> None:

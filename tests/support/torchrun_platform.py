@@ -1,4 +1,4 @@
-"""The CPU platform, declared as a GPU one, so that its ranks are started by torchrun."""
+"""The CPU platform, declared as a GPU one, so that its ranks are started as those on GPUs are."""
 
 import megaplug_cpu
 from core_hooks import Platform, hookimpl

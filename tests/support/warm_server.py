@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import pkgutil
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -36,7 +37,18 @@ def command(request):
     from core_hooks.cli import main
     from core_hooks.launch import process, worker
 
-    process.run_worker = lambda arguments, log: forked(lambda: worker.main(*arguments), 2, log.fileno())
+    def start_worker(arguments, log, variables):
+        def work():
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.environ.update(variables)
+            os.dup2(2, 1)
+            os.dup2(log.fileno(), 2)
+            worker.main(*arguments)
+
+        return process.Forked(work)
+
+    process.start_worker = start_worker
     return main(request["words"])
 
 

@@ -1,0 +1,116 @@
+"""A folder of Bridge's checkpoints, kept usable whenever the run is killed.
+
+Bridge writes a step's folder, then rewrites two tracker files in place. The second of them is the commit.
+An empty marker file stands beside a step from before its first byte, so that only our own debris is deleted.
+"""
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+_STATE = "train_state.pt"
+_SAVING, _DELETING = ".saving-", ".deleting-"
+
+
+def saved_step(checkpoints: str | None) -> int:
+    """The step of the latest complete checkpoint in that folder, or 0."""
+    return Checkpoints(Path(checkpoints)).latest() if checkpoints else 0
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Anyone may read. Only rank 0 of the run that holds the folder's lock changes it."""
+
+    path: Path
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"iter_{step:07d}"
+
+    def latest(self) -> int:
+        marked, tracker = self._numbered(_SAVING), self.path / _TRACKER  # in this order, for a repair under way
+        if not tracker.is_file():
+            return 0
+        if (text := tracker.read_bytes().strip()).isdigit():
+            return int(text)
+        # Cut off between emptying the tracker and writing it, when the step's own folder was complete.
+        return max((step for step in marked if (self.folder(step) / "run_config.yaml").exists()), default=0)
+
+    def steps(self) -> list[int]:
+        """The complete checkpoints, oldest first."""
+        latest = self.latest()
+        return [step for step in self._numbered("iter_") if step <= latest]
+
+    def best(self, losses: Mapping[int, float]) -> int | None:
+        """The checkpoint with the lowest of these validation losses."""
+        return min((step for step in self.steps() if step in losses), key=losses.__getitem__, default=None)
+
+    def begin(self, step: int) -> None:
+        """Before any rank writes `step`."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.latest() >= step:  # the user went back to an earlier checkpoint
+            self._point_to(max((each for each in self.steps() if each < step), default=0))
+        (self.path / f"{_SAVING}{step}").touch()
+        self._delete(step)
+
+    def settle(self) -> int:
+        """Make what Bridge has committed survive a power cut too, and return the latest step."""
+        latest = self.latest()
+        for step in self._numbered(_SAVING):
+            if step <= latest:
+                for file in [*self.folder(step).rglob("*"), self.path / f"latest_{_STATE}", self.path / _TRACKER]:
+                    sync(file)
+                (self.path / f"{_SAVING}{step}").unlink()
+        return latest
+
+    def repair(self) -> None:
+        """Clear away what a killed run left. Being killed in here is as harmless."""
+        for debris in self.path.glob(f"{_DELETING}*"):
+            shutil.rmtree(debris)
+        latest = self.latest()
+        if marked := self._numbered(_SAVING):
+            for step in marked:
+                if step > latest:
+                    self._delete(step)
+            self._point_to(latest)
+            for step in marked:
+                (self.path / f"{_SAVING}{step}").unlink()
+
+    def prune(self, count: int, spared: Collection[int | None]) -> None:
+        """Keep the latest `count`, and at least one."""
+        for step in self.steps()[: -max(1, count)]:
+            if step not in spared and not self.folder(step).is_symlink():
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        if self.folder(step).exists():  # renamed first, so that half a checkpoint never has a checkpoint's name
+            shutil.rmtree(self.folder(step).rename(self.path / f"{_DELETING}{step}"))
+
+    def _point_to(self, step: int) -> None:
+        state, tracker = self.path / f"latest_{_STATE}", self.path / _TRACKER
+        if step:
+            write_whole(state, (self.folder(step) / _STATE).read_bytes())
+            write_whole(tracker, str(step).encode())
+        else:
+            state.unlink(missing_ok=True)
+            tracker.unlink(missing_ok=True)
+
+    def _numbered(self, prefix: str) -> list[int]:
+        numbers = (path.name.removeprefix(prefix) for path in self.path.glob(f"{prefix}*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """A reader finds the old content or the new."""
+    scratch = file.with_name(f"{file.name}.tmp")
+    scratch.write_bytes(content)
+    sync(scratch)
+    scratch.replace(file)
+
+
+def sync(file: Path) -> None:
+    if file.is_file():
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())

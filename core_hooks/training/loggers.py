@@ -1,0 +1,27 @@
+"""What Bridge's experiment loggers need beyond their config fields."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+_PACKAGES = {
+    "tensorboard_dir": "tensorboard",
+    "wandb_project": "wandb",
+    "mlflow_experiment": "mlflow",
+    "comet_project": "comet_ml",
+}
+
+
+def logger_problems(logger: Any) -> Iterator[str]:
+    """Bridge would find these out on the last rank, after building the model."""
+    for field, package in _PACKAGES.items():
+        if getattr(logger, field) and not find_spec(package):
+            yield f"logger.{field} needs the {package} package. Run `pip install {package}`, or set it to null."
+
+
+def continue_wandb(logger: Any, earlier: dict[str, Any]) -> None:
+    """Bridge starts a new W&B run every time. Have a resumed run continue the one in its `earlier` manifest."""
+    if logger.wandb_project and (name := logger.wandb_run_id or earlier.get("wandb_run_id")):
+        os.environ.setdefault("WANDB_RUN_ID", name)
+        os.environ.setdefault("WANDB_RESUME", "allow")

@@ -1,0 +1,86 @@
+"""A small run that faults can be brought on."""
+
+import json
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+SUPPORT = Path(__file__).parents[1] / "support"
+
+
+class Small:
+    """`megaplug run small` in one folder. Each rank of one batch row has one "step" moment a step."""
+
+    words = ("small", "--plugin", SUPPORT / "faults.py")
+    started = ("--plugin", SUPPORT / "torchrun_platform.py", "platform=torchrun")
+    """Has the launcher start the ranks as it does on GPUs."""
+
+    def __init__(self, megaplug, folder):
+        self._megaplug, self.out, self.pids = megaplug, folder / "run", folder / "pids"
+        self.checkpoints = self.out / "checkpoints"
+        self.pids.mkdir()
+
+    def environment(self, **fault):
+        return {"FAULT_PIDS": str(self.pids), "FAULT": json.dumps(fault or None)}
+
+    def __call__(self, *words, env=None, **fault):
+        return self._megaplug(
+            "run", *self.words, *map(str, words), "--out", self.out, env=self.environment(**fault) | (env or {})
+        )
+
+    def finish(self, *words, env=None):
+        result = self(*words, env=env)
+        assert result.status == 0, result.stderr + (self.out / "bridge.log").read_text()[-3000:]
+        return result
+
+    @property
+    def manifest(self):
+        return json.loads((self.out / "manifest.json").read_text())
+
+    @property
+    def lines(self):
+        """The metrics, less the times."""
+        rows = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
+        return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+
+    @property
+    def steps(self):
+        return sorted(int(path.name[5:]) for path in self.checkpoints.glob("iter_*"))
+
+    def survivors(self):
+        """The ranks that are still alive after a few seconds, which are then killed."""
+        deadline = time.monotonic() + 5
+        while True:
+            alive = []
+            for file in self.pids.iterdir():
+                try:
+                    if (process := psutil.Process(int(file.name))).status() != psutil.STATUS_ZOMBIE:
+                        alive.append(process)
+                except psutil.NoSuchProcess:
+                    pass
+            if not alive or time.monotonic() > deadline:
+                for process in alive:
+                    process.kill()
+                return alive
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def small(megaplug, tmp_path):
+    return Small(megaplug, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken(megaplug, tmp_path_factory):
+    run = Small(megaplug, tmp_path_factory.mktemp("unbroken"))
+    run.finish("--tensorboard")
+    return run
+
+
+@pytest.fixture(scope="session")
+def unbroken_pair(megaplug, tmp_path_factory):
+    run = Small(megaplug, tmp_path_factory.mktemp("pair"))
+    run.finish("--nproc", 2)
+    return run
