@@ -35,7 +35,7 @@ $(BIN)/python: | $(UV)
 	$(UV) venv -q --python "$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)" .venv
 
 .venv/.installed: $(PROJECTS:=/pyproject.toml) $(wildcard core_hooks/stack/*.txt) | $(BIN)/python $(UV)
-	$(UV) pip install -q --python .venv --compile-bytecode -c core_hooks/stack/training.txt -e ".[setup]" $(addprefix -e ,$(filter-out .,$(PROJECTS)))
+	$(UV) pip install -q --python .venv --compile-bytecode -c core_hooks/stack/training.txt -e ".[setup,report,completion]" $(addprefix -e ,$(filter-out .,$(PROJECTS)))
 	$(BIN)/python -m compileall -q core_hooks plugins/*/src
 	$(BIN)/megaplug setup
 	touch $@

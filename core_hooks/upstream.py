@@ -22,6 +22,8 @@ SEAMS = (
     Seam("megatron.bridge.training.train:save_checkpoint_and_time", "marking a checkpoint until it is complete"),
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
     Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
+    Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.bridge:AutoBridge._model_bridge", "exporting a changed architecture"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
     Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
     Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
@@ -226,6 +228,17 @@ def saving(
         mock.patch.object(checkpointing, "cleanup_old_non_persistent_checkpoint", clean_up_others),
     ):
         yield
+
+
+def hf_names(bridge: Any, field: str) -> list[str]:
+    """What Hugging Face configs call that field of Bridge's model config."""
+    return [theirs for theirs, ours in bridge._model_bridge.CONFIG_MAPPING if ours == field]
+
+
+def load_weights(chunks: list[Any], checkpoint: str) -> None:
+    from megatron.bridge.training.checkpointing import _load_model_weights_from_checkpoint
+
+    _load_model_weights_from_checkpoint(checkpoint, chunks)
 
 
 def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: Callable[[BaseException], None]) -> None:

@@ -6,16 +6,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
+from core_hooks.cli.completion import completion
 from core_hooks.config.tree import flatten
 from core_hooks.contracts import split_differences
+from core_hooks.export.export import export
 from core_hooks.launch.launcher import ask_worker, launch
+from core_hooks.launch.sbatch import Slurm, write_script
 from core_hooks.plan import Plan
 from core_hooks.registry.listing import list_entries
+from core_hooks.report.page import report
 from core_hooks.stack.doctor import doctor
 from core_hooks.stack.install import setup
 
-__all__ = ["Options", "check", "diff", "doctor", "list_entries", "rehearse", "run", "setup", "show"]
+__all__ = [
+    "Options",
+    "Slurm",
+    "check",
+    "completion",
+    "diff",
+    "doctor",
+    "export",
+    "list_entries",
+    "rehearse",
+    "report",
+    "run",
+    "sbatch",
+    "setup",
+    "show",
+]
 
 
 class Options(TypedDict, total=False):
@@ -36,7 +56,9 @@ def diff(a: str, b: str, overrides: Sequence[str] = (), **options: Unpack[Option
     """The fields in which two recipes differ, by class. The overrides apply to both."""
     first, second = (Plan.create(recipe, overrides, **options) for recipe in (a, b))
     shown = ask_worker(first, "diff", other=second.to_json())
-    differences: dict[str, Any] = dict(split_differences(*(flatten(each["config"]) for each in shown)))
+    differences: dict[str, Any] = {
+        str(kind): items for kind, items in split_differences(*(flatten(each["config"]) for each in shown)).items()
+    }
     names = [{slot: choice["name"] for slot, choice in each["components"].items()} for each in shown]
     for slot in names[0] | names[1]:
         if (pair := [each.get(slot) for each in names])[0] != pair[1]:
@@ -77,3 +99,23 @@ def run(
     """
     plan = Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options)
     launch(replace(plan, allow_changes=allow_changes))
+
+
+def sbatch(
+    recipe: str,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path,
+    slurm: Slurm | None = None,
+    ignore_memory: bool = False,
+    allow_changes: bool = False,
+    **options: Unpack[Options],
+) -> str:
+    """The Slurm batch script that does `run` from the present directory. Nothing is submitted."""
+    plan = Plan.create(recipe, overrides, out=out, **options)
+    if plan.nproc:
+        raise MegaplugError("Slurm starts the ranks, so --nproc would not hold. Use --nodes and --gpus-per-node.")
+    words = [*overrides, *["--ignore-memory"] * ignore_memory, *["--allow-changes"] * allow_changes]
+    words += [f"--config={file}" for file in filter(None, [options.get("config")])]
+    words += [f"--plugin={file}" for file in plan.plugin_files] + [f"--disable={name}" for name in plan.disable]
+    return write_script(plan, words, slurm or Slurm())

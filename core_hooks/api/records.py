@@ -85,6 +85,9 @@ class ModelProvider(Record):
     """Make `config.model` a toy for `rehearse`: every kind of layer stays, and every count still divides
     by the parallel layout. The host sets the vocabulary and the sequence length."""
 
+    hf_config: Callable[[], Any] | None = None
+    """Return the transformers config of what `build(None)` gives, to `export` a run that started from no folder."""
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -99,6 +102,12 @@ class PreparedData:
 
     labels: Mapping[str, str] | None = None
     """For keys of `fingerprint`, text that the message adds but that may change freely, such as a file's path."""
+
+    shares: Mapping[str, Mapping[str, float]] | None = None
+    """For `report`: each source's fraction of the run, by unit, as {"a.jsonl": {"rows": 0.75, "tokens": 0.6}}."""
+
+    chat_template: str | None = None
+    """The Jinja template that rendered the data, which `export` gives the tokenizer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,6 +41,10 @@ def _dispatch(words: list[str]) -> int:
     if command is None:
         catalog = Catalog(discover(options.disable, options.plugin))
         commands = COMMANDS | {entry.record.name: entry.record for entry in catalog.entries(Command)} | COMMANDS
+        if "_ARGCOMPLETE" in os.environ:
+            from core_hooks.cli.completion import complete
+
+            complete(commands, catalog, common)
         if verb in ("-h", "--help", "help"):
             print(_overview(commands))
             return 0
@@ -59,7 +63,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _overview(commands: dict[str, Command]) -> str:
-    verbs = "\n".join(f"  {name:<10}{command.summary}" for name, command in commands.items())
+    verbs = "\n".join(f"  {name:<12}{command.summary}" for name, command in commands.items())
     return (
         "usage: megaplug COMMAND ... [--disable PLUGIN] [--plugin FILE]\n\n"
         f"Train with Megatron-Bridge, through plugins.\n\ncommands:\n{verbs}\n\n"

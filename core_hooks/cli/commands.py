@@ -1,71 +1,34 @@
 """The host's verbs. Each imports its work when it runs, so that help and listing stay instant."""
 
-import json
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
-from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Command
-from core_hooks.cli import bridge_flags, text
+from core_hooks.cli import runs, text
+from core_hooks.cli.options import (
+    configure_options,
+    configure_recipe,
+    json_flag,
+    options,
+    print_result,
+    recipe_and_overrides,
+    report_result,
+)
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.registry.listing import CATEGORIES, describe_entries
 
 
-def _json_flag(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON value")
-
-
-def _print(arguments: Namespace, value: Any, as_text: Callable[[Any], str]) -> None:
-    print(json.dumps(value, indent=2) if arguments.json else as_text(value))
-
-
-def _configure_options(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.train_iters=20")
-    parser.add_argument("--config", metavar="FILE", help="overrides as YAML; the command line wins over it")
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: the recipe's, as far as they fit)")
-    _json_flag(parser)
-
-
-def _options(arguments: Namespace) -> Any:
-    names = {"config": "config", "nproc": "nproc", "disable": "disable", "plugins": "plugin"}
-    return {option: getattr(arguments, name) for option, name in names.items()}
-
-
-def _configure_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="from `megaplug list recipes`, or PLUGIN:NAME")
-    _configure_options(parser)
-    bridge_flags.add_flags(parser)
-
-
-def _recipe(arguments: Namespace) -> tuple[str, list[str]]:
-    """The recipe and its overrides. With --recipe, the first word is an override too."""
-    words = [*filter(None, [arguments.recipe]), *arguments.overrides]
-    if not arguments.recipe_flag and (not words or "=" in words[0]):
-        raise MegaplugError("Name a recipe first. `megaplug list recipes` shows them.")
-    return arguments.recipe_flag or words.pop(0), [*bridge_flags.as_overrides(arguments), *words]
-
-
-def _report(arguments: Namespace, result: dict[str, Any], as_text: Callable[[Any], str]) -> int:
-    for notice in result.get("notices", ()):
-        print(notice, file=sys.stderr)
-    _print(arguments, result, as_text)
-    return 1 if result.get("problems") else 0
-
-
 def _configure_list(parser: ArgumentParser) -> None:
     parser.add_argument("category", nargs="?", help=f"{', '.join(CATEGORIES)} or plugins (default: all)")
-    _json_flag(parser)
+    json_flag(parser)
 
 
 def _list(arguments: Namespace) -> None:
     catalog = Catalog(discover(arguments.disable, arguments.plugin))
     rows = describe_entries(catalog, arguments.category)
-    _print(arguments, rows, text.listing if arguments.category else text.overview)
+    print_result(arguments, rows, text.listing if arguments.category else text.overview)
     if arguments.category not in (None, "plugins"):
         for plugin in catalog.plugins:
             if plugin.error:
@@ -75,92 +38,52 @@ def _list(arguments: Namespace) -> None:
 def _show(arguments: Namespace) -> int:
     from core_hooks.verbs import show
 
-    return _report(arguments, show(*_recipe(arguments), **_options(arguments)), text.as_yaml)
+    return report_result(arguments, show(*recipe_and_overrides(arguments), **options(arguments)), text.as_yaml)
 
 
 def _configure_diff(parser: ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="a recipe")
     parser.add_argument("b", metavar="B", help="another; overrides apply to both")
-    _configure_options(parser)
+    configure_options(parser)
 
 
 def _diff(arguments: Namespace) -> int:
     from core_hooks.verbs import diff
 
-    return _report(
-        arguments, diff(arguments.a, arguments.b, arguments.overrides, **_options(arguments)), text.differences
+    return report_result(
+        arguments, diff(arguments.a, arguments.b, arguments.overrides, **options(arguments)), text.differences
     )
 
 
 def _configure_check(parser: ArgumentParser) -> None:
-    _configure_recipe(parser)
+    configure_recipe(parser)
     parser.add_argument("--on", metavar="GPU:COUNT", help="such as h100:8 (default: this machine)")
 
 
 def _check(arguments: Namespace) -> int:
     from core_hooks.verbs import check
 
-    return _report(arguments, check(*_recipe(arguments), on=arguments.on, **_options(arguments)), text.verdict)
+    return report_result(
+        arguments, check(*recipe_and_overrides(arguments), on=arguments.on, **options(arguments)), text.verdict
+    )
 
 
 def _rehearse(arguments: Namespace) -> int:
     from core_hooks.verbs import rehearse
 
-    return _report(arguments, rehearse(*_recipe(arguments), **_options(arguments)), text.rehearsal)
-
-
-def _configure_run(parser: ArgumentParser) -> None:
-    _configure_recipe(parser)
-    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/RECIPE)")
-    parser.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints, and the best")
-    parser.add_argument("--allow-changes", action="store_true", help="resume although convergence settings changed")
-    parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
-    parser.add_argument("--wandb", metavar="PROJECT", help="also log to that Weights & Biases project")
-    parser.add_argument("--ignore-memory", action="store_true", help="start even if the estimate says it cannot fit")
-    parser.add_argument("--dry-run", action="store_true", help="as `megaplug show`: print the config, train nothing")
-
-
-def _training(arguments: Namespace) -> tuple[str, list[str], str]:
-    """The recipe, its overrides with those that flags stand for, and the run folder."""
-    recipe, overrides = _recipe(arguments)
-    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
-    folder = Path(out).expanduser().absolute()
-    texts: dict[str, Any] = {}
-    if arguments.tensorboard:
-        texts["tensorboard_dir"] = folder / "tensorboard"
-    if arguments.wandb:
-        texts |= {"wandb_project": arguments.wandb, "wandb_exp_name": folder.name, "wandb_save_dir": folder}
-    flags = [f"logger.{key}={bridge_flags.quoted(str(value))}" for key, value in texts.items()]
-    if arguments.keep is not None:
-        if arguments.keep < 1:
-            raise MegaplugError(f"--keep must be at least 1, not {arguments.keep}.")
-        flags.append(f"checkpoint.most_recent_k={arguments.keep}")
-    return recipe, [*flags, *overrides], out
-
-
-def _run(arguments: Namespace) -> int:
-    from core_hooks.verbs import run
-
-    if arguments.dry_run:
-        return _show(arguments)
-    recipe, overrides, out = _training(arguments)
-    flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
-    run(recipe, overrides, out=out, **flags, **_options(arguments))
-    if arguments.json:
-        print(json.dumps({"out": out}))
-    return 0
+    return report_result(arguments, rehearse(*recipe_and_overrides(arguments), **options(arguments)), text.rehearsal)
 
 
 def _configure_doctor(parser: ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="do not try importing Bridge")
-    _json_flag(parser)
+    json_flag(parser)
 
 
 def _doctor(arguments: Namespace) -> int:
     from core_hooks.verbs import doctor
 
     report = doctor(quick=arguments.quick, disable=arguments.disable, plugins=arguments.plugin)
-    return _report(arguments, report, text.diagnosis)
+    return report_result(arguments, report, text.diagnosis)
 
 
 def _configure_setup(parser: ArgumentParser) -> None:
@@ -179,16 +102,31 @@ def _setup(arguments: Namespace) -> None:
         print(shlex.join(command))
 
 
+def _configure_completion(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+    parser.epilog = 'Put this in the shell\'s start-up file: eval "$(megaplug completion bash)"'
+
+
+def _completion(arguments: Namespace) -> None:
+    from core_hooks.cli.completion import completion
+
+    print(completion(arguments.shell))
+
+
 COMMANDS = {
     name: Command(name=name, summary=summary, configure=configure, run=run)
     for name, summary, configure, run in [
         ("list", "List recipes, components and plugins", _configure_list, _list),
-        ("show", "Print a recipe's final config, as on its own hardware", _configure_recipe, _show),
+        ("show", "Print a recipe's final config, as on its own hardware", configure_recipe, _show),
         ("diff", "Compare two recipes, convergence and execution apart", _configure_diff, _diff),
         ("check", "Say whether a recipe will run here, or on other hardware", _configure_check, _check),
-        ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", _configure_recipe, _rehearse),
-        ("run", "Train; the same command again resumes", _configure_run, _run),
+        ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", configure_recipe, _rehearse),
+        ("run", "Train; the same command again resumes", runs.configure_run, runs.run),
+        ("sbatch", "Print a Slurm script for a run on several nodes", runs.configure_sbatch, runs.sbatch),
+        ("report", "Plot loss, throughput and the blend, as HTML or PNG", runs.configure_report, runs.report),
+        ("export", "Write a run's weights as a Hugging Face folder", runs.configure_export, runs.export),
         ("doctor", "Say what is installed and what is wrong", _configure_doctor, _doctor),
         ("setup", "Install the tested Megatron stack", _configure_setup, _setup),
+        ("completion", "Print the shell code for tab completion", _configure_completion, _completion),
     ]
 }

@@ -109,5 +109,17 @@ def rehearsal(report: Row) -> str:
     )
 
 
+def exported(result: Row) -> str:
+    what = {"full": "the weights", "merged": "the weights with LoRA merged", "adapter": "the PEFT adapter"}
+    lines = [f"Wrote {what[result['kind']]} of step {result['step']} to {result['out']}, in {result['dtype']}."]
+    if kept := ", ".join(f"{count} of {group}" for group, count in result["kept"].items()):
+        lines.append(f"Of its {result['tensors']} tensors, these were not trained and are the base model's: {kept}.")
+    if not result["tokenizer"]:
+        lines.append("It has no tokenizer, since the run had none from Hugging Face.")
+    elif not result["chat_template"]:
+        lines.append("Its tokenizer has no chat template, since the run had none.")
+    return "\n".join(lines)
+
+
 def _problems(report: Row, otherwise: str) -> str:
     return "\n".join(f"problem: {problem}" for problem in report["problems"]) or otherwise

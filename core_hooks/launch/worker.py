@@ -12,13 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.records import Platform
 from core_hooks.config.describe import check_recipe, describe_recipe
+from core_hooks.export.request import Request
 from core_hooks.launch.failures import Failures, describe
 from core_hooks.launch.process import Forked, die_with_parent, exit_now, first_failure
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.launch.signals import Relay, Signals
 from core_hooks.plan import Plan
+from core_hooks.stack.probe import this_machine
 from core_hooks.training.preflight import Ready, preflight
 
 type Step = Callable[..., Any] | None
@@ -49,6 +53,19 @@ class Worker:
         return rehearse(
             self._plan, self._scratch, self._terminal, lambda ready, step: self._fork(ready, sys.stderr, step)
         )
+
+    def export(self, request: dict[str, Any], folder: str) -> dict[str, Any]:
+        catalog = self._plan.catalog
+        # On the CPU if it can be: the whole model must fit, and the GPUs may be training.
+        name = "cpu" if any(entry.record.name == "cpu" for entry in catalog.entries(Platform)) else "cuda"
+        platform = catalog.find(Platform, name, "platform").record
+        if reason := platform.unavailable(this_machine()):
+            raise MegaplugError(f"Export needs the megaplug-cpu plugin or a GPU, and {reason}.")
+        platform.activate()
+        upstream.check()
+        from core_hooks.export.convert import convert
+
+        return convert(Request(**request), catalog, Path(folder))
 
     def preflight(self) -> int:
         """Check everything, and return how many ranks are still to start. A lone rank is this process."""

@@ -31,7 +31,12 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         "estimated_memory_gib": ready.memory,
         "platform_changes": draft.platform_changes,
         "platform_notes": list(draft.platform.record.notes),
-        "data": {"fingerprint": plain(ready.data.fingerprint), "report": list(ready.data.report)},
+        "data": {
+            "fingerprint": plain(ready.data.fingerprint),
+            "report": list(ready.data.report),
+            "shares": plain(ready.data.shares),
+            "chat_template": ready.data.chat_template,
+        },
         "plugins": [
             {"name": plugin.name, "distribution": plugin.distribution, "version": plugin.version}
             for plugin in plan.catalog.plugins

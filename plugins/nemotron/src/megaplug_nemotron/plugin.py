@@ -18,6 +18,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             build=lazy("megaplug_nemotron.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "mamba": backends.BEST_FIRST},
             shrink=shrink,
+            hf_config=lazy("megaplug_nemotron.model:hf_config", name),
         )
 
 

@@ -17,6 +17,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             build=lazy("megaplug_qwen35.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "gdn": backends.BEST_FIRST},
             shrink=lazy("megaplug_qwen35.model:shrink"),
+            hf_config=lazy("megaplug_qwen35.model:text_config", name),
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from core_hooks import MegaplugError, PreparedData
 from megaplug_parquet_blend.blending.blend import ORDER_VERSION, Blend
-from megaplug_parquet_blend.blending.preview import describe
+from megaplug_parquet_blend.blending.preview import BlendReport, describe
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.template_file import read_template
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer, load_tokenizer, locate
@@ -136,11 +136,25 @@ def open_data(cfg: Any) -> Data:
 def prepare(cfg: Any) -> PreparedData:
     data = open_data(cfg)
     samples = cfg.train.train_samples or (cfg.train.train_iters or 0) * (cfg.train.global_batch_size or 0)
-    table = f"This run draws {describe(data.blend, samples or data.blend.size)}".splitlines()
+    drawn = describe(data.blend, samples or data.blend.size)
+    table = f"This run draws {drawn}".splitlines()
     if data.test and not data.run.evaluation_size:
         table.append(f"{data.test[0].name} is not evaluated, since validation.eval_iters is 0.")
     labels = {_content_key(number): source.name for number, source in enumerate(data.train)}
-    return PreparedData(_fingerprint(data), [*data.notes, *table, *_evaluation_lines(data)], labels)
+    templates = {header.chat_template for source in data.train for header in source.headers.values()}
+    template = templates.pop() if len(templates) == 1 else data.template
+    report = [*data.notes, *table, *_evaluation_lines(data)]
+    return PreparedData(_fingerprint(data), report, labels, _shares(drawn), template)
+
+
+def _shares(drawn: BlendReport) -> dict[str, dict[str, float]]:
+    units = (drawn.unit, "tokens", "supervised tokens")
+    shares = {source.name: dict.fromkeys(units, 0.0) for source in drawn.sources}
+    for source in drawn.sources:  # one file may be listed twice
+        values = (source.rows / (drawn.samples or 1), source.token_share, source.supervised_share)
+        for unit, value in zip(units, values, strict=True):
+            shares[source.name][unit] += value
+    return shares
 
 
 def _content_key(number: int) -> str:

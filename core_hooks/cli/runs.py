@@ -1,0 +1,118 @@
+"""The verbs that make a run folder or read one. Each imports its work when it runs."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.cli import bridge_flags, text
+from core_hooks.cli.options import (
+    configure_recipe,
+    json_flag,
+    options,
+    print_result,
+    recipe_and_overrides,
+    report_result,
+)
+
+
+def _configure_training(parser: ArgumentParser) -> None:
+    configure_recipe(parser)
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    parser.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints, and the best")
+    parser.add_argument("--allow-changes", action="store_true", help="resume although convergence settings changed")
+    parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
+    parser.add_argument("--wandb", metavar="PROJECT", help="also log to that Weights & Biases project")
+    parser.add_argument("--ignore-memory", action="store_true", help="start even if the estimate says it cannot fit")
+
+
+def configure_run(parser: ArgumentParser) -> None:
+    _configure_training(parser)
+    parser.add_argument("--dry-run", action="store_true", help="as `megaplug show`: print the config, train nothing")
+
+
+def _training(arguments: Namespace) -> tuple[str, list[str], str]:
+    """The recipe, its overrides with those that flags stand for, and the run folder."""
+    recipe, overrides = recipe_and_overrides(arguments)
+    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
+    folder = Path(out).expanduser().absolute()
+    texts: dict[str, Any] = {}
+    if arguments.tensorboard:
+        texts["tensorboard_dir"] = folder / "tensorboard"
+    if arguments.wandb:
+        texts |= {"wandb_project": arguments.wandb, "wandb_exp_name": folder.name, "wandb_save_dir": folder}
+    flags = [f"logger.{key}={bridge_flags.quoted(str(value))}" for key, value in texts.items()]
+    if arguments.keep is not None:
+        if arguments.keep < 1:
+            raise MegaplugError(f"--keep must be at least 1, not {arguments.keep}.")
+        flags.append(f"checkpoint.most_recent_k={arguments.keep}")
+    return recipe, [*flags, *overrides], out
+
+
+def run(arguments: Namespace) -> int:
+    from core_hooks import verbs
+
+    recipe, overrides, out = _training(arguments)
+    if arguments.dry_run:
+        return report_result(arguments, verbs.show(recipe, overrides, **options(arguments)), text.as_yaml)
+    flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
+    verbs.run(recipe, overrides, out=out, **flags, **options(arguments))
+    if arguments.json:
+        print(json.dumps({"out": out}))
+    return 0
+
+
+def configure_sbatch(parser: ArgumentParser) -> None:
+    _configure_training(parser)
+    group = parser.add_argument_group("Slurm")
+    group.add_argument("--nodes", type=int, metavar="N", help="default: enough for the recipe's GPUs")
+    group.add_argument("--gpus-per-node", type=int, metavar="N", help="default: up to 8, or 4 for GB200 and GB300")
+    group.add_argument("--time", metavar="HH:MM:SS", help="the time limit (default: 04:00:00)")
+    group.add_argument("--account", metavar="NAME")
+    group.add_argument("--partition", metavar="NAME")
+    group.add_argument("--container", metavar="IMAGE", help="run in this image through Pyxis; it must hold megaplug")
+    group.add_argument("--mount", dest="mounts", action="append", metavar="PATH[:TARGET]", help="for the container")
+    group.add_argument("--requeue", action="store_true", help="queue again at the time limit, until the run is done")
+    group.add_argument("--save-minutes", type=int, metavar="N", help="stop this long before the limit (default: 5)")
+
+
+def sbatch(arguments: Namespace) -> None:
+    from core_hooks import verbs
+
+    recipe, overrides, out = _training(arguments)
+    asked = {each.name: value for each in fields(verbs.Slurm) if (value := getattr(arguments, each.name)) is not None}
+    flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
+    script = verbs.sbatch(recipe, overrides, out=out, slurm=verbs.Slurm(**asked), **flags, **options(arguments))
+    print_result(arguments, {"script": script}, lambda result: script.rstrip())
+
+
+def configure_export(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--step", default="latest", help="latest (the default), best, or a saved step")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter instead of merging it")
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as it was trained")
+    parser.add_argument("--base", metavar="FOLDER_OR_NAME", help="the model it started from, if that has moved")
+    json_flag(parser)
+
+
+def export(arguments: Namespace) -> None:
+    from core_hooks import verbs
+
+    given = {name: getattr(arguments, name) for name in ("out", "step", "adapter", "dtype", "base", "disable")}
+    print_result(arguments, verbs.export(arguments.folder, plugins=arguments.plugin, **given), text.exported)
+
+
+def configure_report(parser: ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="RUN", help="run folders, finished or not")
+    parser.add_argument("--out", metavar="FILE", help=".html or .png (default: report.html, in the folder of one run)")
+    json_flag(parser)
+
+
+def report(arguments: Namespace) -> None:
+    from core_hooks.report.page import report, summary_rows
+
+    result = report(arguments.folders, out=arguments.out)
+    print_result(arguments, result, lambda _: f"{text.table(summary_rows(result['runs']))}\nWrote {result['out']}")

@@ -1,0 +1,121 @@
+"""`megaplug export`, in a worker: one process loads the whole model, whatever layout trained it."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from megatron.bridge.peft.utils import load_peft_adapter_checkpoint
+from megatron.bridge.utils.instantiate_utils import instantiate
+from safetensors import safe_open
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.records import AttentionBackend, ModelProvider
+from core_hooks.config.defaults import default_config
+from core_hooks.config.tree import declared
+from core_hooks.export import files
+from core_hooks.export.architecture import conform, find_bridge, hf_config
+from core_hooks.export.request import Request
+from core_hooks.export.weights import Source, write_shards
+from core_hooks.launch.ranks import local_ranks
+from core_hooks.registry.catalog import Catalog
+from core_hooks.runs.folder import RunFolder
+
+
+def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
+    """Write into `folder`, which becomes `request.out` once all has gone well."""
+    manifest = RunFolder(Path(request.run)).require_manifest()
+    saved = yaml.safe_load(Path(request.checkpoint, "run_config.yaml").read_bytes())
+    tokenizer = files.load_tokenizer(manifest, request.source)
+    named = manifest["components"].get("model")
+    provider = catalog.find(ModelProvider, named["name"], "model").record if named else None
+    bridge = find_bridge(manifest, provider, request.source)
+    edits = conform(bridge, manifest, _settled(manifest, saved, request))
+    if edits and request.adapter:
+        raise MegaplugError(f"The run changed the model's {', '.join(edits)}, which no adapter holds. Drop --adapter.")
+    chunks, peft = _load(bridge, request, manifest, saved, catalog)
+
+    kept: list[str] = []
+    if request.adapter:
+        count = _save_adapter(bridge, chunks, peft, folder, _base_name(manifest, request))
+    else:
+        files.write_config(hf_config(bridge), edits, request.dtype, request.source, folder)
+        tensors = ((each[0], each[1]) for each in bridge.export_hf_weights(chunks, cpu=True, show_progress=False))
+        if request.dtype != manifest["config"]["model"]["params_dtype"]:
+            dtype = getattr(torch, request.dtype)
+            tensors = ((name, each.to(dtype) if each.is_floating_point() else each) for name, each in tensors)
+        source = Source(Path(request.source)) if request.source else None
+        count = write_shards(source.completing(tensors) if source else tensors, folder)
+        kept = source.kept if source else []
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+    return {
+        "out": request.out,
+        "step": request.step,
+        "kind": "adapter" if request.adapter else "merged" if peft else "full",
+        "dtype": request.dtype,
+        "tensors": count,
+        "kept": dict(Counter(".".join(name.split(".")[: 1 + name.startswith("model.")]) for name in kept)),
+        "tokenizer": tokenizer is not None,
+        "chat_template": bool(tokenizer and tokenizer.chat_template),
+    }
+
+
+def _settled(manifest: dict[str, Any], saved: dict[str, Any], request: Request) -> dict[str, Any]:
+    """Bridge sizes the vocabulary only when it has the tokenizer. Its padding took part in every softmax."""
+    model = manifest["config"]["model"]
+    size = saved["model"].get("vocab_size", model["vocab_size"])
+    if saved["model"].get("should_pad_vocab") and not request.source:
+        size += -size % (model["make_vocab_size_divisible_by"] * model["tensor_model_parallel_size"])
+    # A source's multi-token prediction layers are carried over even if the run left them out.
+    return {"vocab_size": size} | ({} if request.source else {"mtp_num_layers": model["mtp_num_layers"]})
+
+
+def _load(
+    bridge: Any, request: Request, manifest: dict[str, Any], saved: dict[str, Any], catalog: Catalog
+) -> tuple[list[Any], Any]:
+    config, trained = default_config("sft"), manifest["config"]["model"]
+    model = config.model = bridge.get_model_config()
+    for name in declared(model):
+        if name.endswith("_fusion") and getattr(model, name) is True:  # no kernel runs here
+            setattr(model, name, False)
+    # Never narrower than in training, so that LoRA is merged before any rounding that --dtype asks for.
+    dtype = request.dtype if request.dtype == trained["params_dtype"] else "float32"
+    model.params_dtype = model.pipeline_dtype = getattr(torch, dtype)
+    model.bf16, model.fp16 = dtype == "bfloat16", dtype == "float16"
+    model.mtp_num_layers, model.perform_initialization = trained["mtp_num_layers"], False
+    model.moe_grouped_gemm = trained["moe_grouped_gemm"]  # it decides how experts' adapters are laid out
+    for backend in catalog.entries(AttentionBackend):
+        slot = f"attention.{backend.record.kind}"
+        if backend.record.name == "reference" and slot in manifest["components"] and slot != "attention.softmax":
+            backend.record.configure(config)  # lets Core build the layer without its kernels' package
+
+    os.environ.update(*local_ranks(1))
+    peft = saved.get("peft")
+    from_source = bool(peft) and request.frozen is None
+    chunks = bridge.get_model(model, load_weights=from_source, wrap_with_ddp=False, mixed_precision_wrapper=None)
+    if not from_source:
+        upstream.load_weights(chunks, request.frozen or request.checkpoint)
+    if peft:
+        peft = instantiate(peft)
+        chunks = peft(chunks, training=False)
+        load_peft_adapter_checkpoint(chunks, request.checkpoint, peft, fully_parallel_load=False)
+    return chunks, peft
+
+
+def _save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: str) -> int:
+    # Bridge refuses a nested base, but AutoModelForCausalLM loads one under just these text-only names.
+    bridge.text_only = False
+    bridge.save_hf_adapter(chunks, folder, peft, base, show_progress=False)
+    return len(safe_open(folder / "adapter_model.safetensors", "pt").keys())
+
+
+def _base_name(manifest: dict[str, Any], request: Request) -> str:
+    """The hub's name where the run was given one, so that the adapter works on other machines."""
+    start = manifest["config"]["checkpoint"]["pretrained_checkpoint"]
+    names = [word.removeprefix("hf_model=") for word in manifest["overrides"] if word.startswith("hf_model=")]
+    from_hub = names and start == request.source and "snapshots" in Path(start).parts
+    return names[0].strip("'\"") if from_hub else str(request.source)

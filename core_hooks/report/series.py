@@ -1,0 +1,78 @@
+"""What a report says of one run."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.metrics import Row, read_metrics, validation_losses
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    manifest: dict[str, Any]
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> Self:
+        folder = RunFolder(path)
+        manifest, rows = folder.require_manifest(), read_metrics(folder.metrics_file)
+        if not rows:
+            raise MegaplugError(f"{path} has not finished a step yet. Try again when it has.")
+        return cls(name, manifest, rows)
+
+    @property
+    def losses(self) -> dict[int, float]:
+        return {row["step"]: row["loss"] for row in self.rows if row.get("loss") is not None}
+
+    @property
+    def validation(self) -> dict[int, float]:
+        return validation_losses(self.rows)
+
+    @property
+    def source_validation(self) -> dict[str, dict[int, float]]:
+        curves: dict[str, dict[int, float]] = {}
+        for row in self.rows:
+            for name, loss in row.get("validation", {}).get("sources", {}).items():
+                if loss is not None:
+                    curves.setdefault(name, {})[row["step"]] = loss
+        return curves
+
+    @property
+    def speeds(self) -> dict[int, float]:
+        """Tokens a second, over all ranks."""
+        return {row["step"]: row["tokens"] / row["seconds"] for row in self.rows if row.get("seconds")}
+
+    @property
+    def shares(self) -> dict[str, dict[str, float]]:
+        return self.manifest["data"].get("shares") or {}
+
+    def summary(self) -> dict[str, Any]:
+        losses, validation = list(self.losses.values()), self.validation
+        best = min(validation, key=validation.__getitem__, default=None)
+        return {
+            "name": self.name,
+            "recipe": self.manifest["recipe"],
+            "hardware": self.manifest["hardware"],
+            "steps": self.rows[-1]["step"],
+            "planned_steps": self.manifest["config"]["train"]["train_iters"],
+            "tokens": sum(row.get("tokens", 0) for row in self.rows),
+            "first_loss": losses[0] if losses else None,
+            "last_loss": losses[-1] if losses else None,
+            "best_validation_loss": None if best is None else validation[best],
+            "best_validation_step": best,
+            "tokens_per_second": statistics.median(self.speeds.values()) if self.speeds else None,
+            "shares": self.shares,
+        }
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """The fewest last parts of each path that tell them all apart."""
+    parts = [Path(path).parts for path in paths]
+    for length in range(1, max(map(len, parts), default=0) + 1):
+        if len(set(names := [str(Path(*each[-length:])) for each in parts])) == len(set(paths)):
+            return names
+    return paths
