@@ -14,6 +14,7 @@ from core_hooks.api.records import (
     Platform,
     PreparedData,
     Recipe,
+    Speedup,
 )
 from core_hooks.api.seams import Seam, require_seams
 from core_hooks.version import __version__
@@ -31,6 +32,7 @@ __all__ = [
     "PreparedData",
     "Recipe",
     "Seam",
+    "Speedup",
     "__version__",
     "hookimpl",
     "is_packed",

@@ -14,7 +14,7 @@ from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import discover
 
 SLOTS = ("attention.softmax", "attention.gdn", "attention.mamba", "dispatcher")
-SELECTORS = (*SLOTS, "model", "dataset", "platform", "hf_model")
+SELECTORS = (*SLOTS, "model", "dataset", "platform", "hf_model", "speedups")
 """Keys that choose a component rather than set one of Bridge's fields."""
 
 

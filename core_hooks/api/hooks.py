@@ -12,6 +12,7 @@ from core_hooks.api.records import (
     ModelProvider,
     Platform,
     Recipe,
+    Speedup,
 )
 
 PROJECT = "megaplug"
@@ -35,6 +36,12 @@ def megaplug_attention_backends() -> Iterable[AttentionBackend]:
 @hookspec
 def megaplug_dispatchers() -> Iterable[Dispatcher]:
     """MoE token dispatchers."""
+    return ()
+
+
+@hookspec
+def megaplug_speedups() -> Iterable[Speedup]:
+    """Faster ways to compute the same step."""
     return ()
 
 

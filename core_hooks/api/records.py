@@ -32,7 +32,7 @@ class Record:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(Record):
-    """What attention backends and dispatchers share."""
+    """What attention backends, dispatchers and speedups share."""
 
     unavailable: Callable[[Machine, Config], str | None] = _nothing
     """Why it cannot run this config on this machine, as "cause; remedy". None if it can."""
@@ -69,6 +69,17 @@ class Dispatcher(Backend):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Speedup(Backend):
+    """A faster way to compute the same thing, chosen with `speedups=[NAME,...]`. Installed after the backends."""
+
+    wrap_step: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    """Given Bridge's `forward_step(state, data_iterator, model, return_schedule_plan)`, return one that calls it."""
+
+    bypasses: Sequence[str] = ()
+    """Slots whose component it may leave unused. It does not run where one of those is chosen by name."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelProvider(Record):
     """An architecture, chosen with `model=NAME`."""
 
@@ -80,6 +91,9 @@ class ModelProvider(Record):
 
     dispatchers: Sequence[str] = ("alltoall",)
     """The dispatchers that `auto` tries, best first, when the model has experts."""
+
+    speedups: Sequence[str] = ()
+    """What `speedups=auto` turns on, where it can run."""
 
     shrink: Callable[[Config], None] | None = None
     """Make `config.model` a toy for `rehearse`: every kind of layer stays, and every count still divides
@@ -159,7 +173,8 @@ class Recipe(Record):
     """What it was written for, such as "h100:8"."""
 
     components: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
-    """By slot ("attention.gdn", "dispatcher", "platform"): one name, or candidates for `auto`."""
+    """By slot ("attention.gdn", "dispatcher", "platform"): one name, or candidates for `auto`.
+    Under "speedups": "auto", or the names of all that must run."""
 
     notice: str = ""
     """Shown whenever the recipe is used."""

@@ -62,7 +62,7 @@ def choose_backends(
     """A backend for every slot that the model has. Unless `strict`, a named one that cannot run gives way."""
     recipe = plan.recipe.record
     for slot in recipe.components:
-        if slot not in (*SLOTS, "platform"):
+        if slot not in (*SLOTS, "platform", "speedups"):
             raise MegaplugError(
                 f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, SLOTS)}"
             )

@@ -14,6 +14,7 @@ CATEGORIES: dict[str, type[records.Record]] = {
     "models": records.ModelProvider,
     "attention": records.AttentionBackend,
     "dispatchers": records.Dispatcher,
+    "speedups": records.Speedup,
     "datasets": records.DatasetSource,
     "platforms": records.Platform,
 }

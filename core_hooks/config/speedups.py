@@ -1,0 +1,65 @@
+"""Choose the speedups: none, the ones named, or all of the model's that can run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import Backend, ModelProvider, Speedup
+from core_hooks.config.components import Choice
+from core_hooks.config.problems import Problems
+from core_hooks.plan import Plan
+
+
+def choose_speedups(
+    plan: Plan,
+    config: Any,
+    machine: Machine,
+    provider: ModelProvider | None,
+    backends: Mapping[str, Choice[Backend]],
+    problems: Problems,
+    *,
+    strict: bool,
+) -> tuple[dict[str, Choice[Backend]], list[str]]:
+    """The choices by slot, and a notice for each cause that left some out. Unless `strict`, named ones give way."""
+    wish, who = _wish(plan)
+    if wish == "auto" and not (provider and provider.speedups):
+        raise MegaplugError("speedups=auto would have no effect: this model lists none. Name them, as speedups=[a,b].")
+    choices: dict[str, Choice[Backend]] = {}
+    left_out: dict[str, list[str]] = {}
+    for name in provider.speedups if provider and wish == "auto" else wish:
+        try:
+            entry: Any = plan.catalog.find(Speedup, name, "speedup")
+        except MegaplugError:
+            if wish != "auto":
+                raise
+            left_out.setdefault("no working plugin declares it", []).append(name)
+            continue
+        reason = _overruled(entry.record, backends) or entry.record.unavailable(machine, config)
+        if reason is None:
+            choices[f"speedup.{entry.record.name}"] = Choice(entry, "auto" if wish == "auto" else who)
+        elif strict and wish != "auto":
+            problems.append(f"The speedup {name}, {who}, cannot run: {reason}. Drop it, or use speedups=auto.")
+        else:
+            left_out.setdefault(reason.partition(";")[0], []).append(name)
+    return choices, [f"Without the speedup {', '.join(names)}: {cause}." for cause, names in left_out.items()]
+
+
+def _wish(plan: Plan) -> tuple[Sequence[str], str]:
+    """The word "auto" or a list of names, and whose wish it is."""
+    given = [override for override in plan.overrides if override.key == "speedups"]
+    wish = given[0].parsed() if given else plan.recipe.record.components.get("speedups", ())
+    if wish in (None, "none"):
+        wish = ()
+    elif isinstance(wish, str) and wish != "auto":
+        wish = [wish]
+    if not isinstance(wish, str | list | tuple) or not all(isinstance(name, str) for name in wish):
+        raise MegaplugError(f"speedups={wish} is wrong: it takes auto, none or names, as in speedups=[a,b].")
+    return wish, "named by the user" if given else "named by the recipe"
+
+
+def _overruled(speedup: Speedup, backends: Mapping[str, Choice[Backend]]) -> str | None:
+    for slot in speedup.bypasses:
+        if (choice := backends.get(slot)) and not choice.reason.startswith("auto"):
+            return f"it would bypass {slot}={choice.record.name}, {choice.reason}; set {slot}=auto"
+    return None
