@@ -1,6 +1,6 @@
 """Time packing and reading beside Bridge's own code, on GSM8K and on ten copies of it.
 
-python beside_bridge.py GSM8K_TRAIN.jsonl.gz [--tokenizer NAME] [--scales 1 10]
+python beside_bridge.py GSM8K_TRAIN.jsonl.gz [--tokenizer NAME] [--scales 1 10] [--keep DIR]
 """
 
 import argparse
@@ -57,11 +57,16 @@ def bridge_pack(chats, out, tokenizer, workers):
     )
 
 
-def rows_per_second(dataset, indices):
-    started = time.perf_counter()
-    for index in indices:
-        dataset.collate_fn([dataset[index]])
-    return len(indices) / (time.perf_counter() - started)
+def rows_per_second(datasets, rounds=10):
+    """By CPU time, taking the readers in turns so that both meet the same load."""
+    seconds = [0.0] * len(datasets)
+    for turn in range(rounds):
+        for number, (dataset, indices) in enumerate(datasets):
+            started = time.process_time()
+            for index in indices[turn::rounds]:
+                dataset.collate_fn([dataset[index]])
+            seconds[number] += time.process_time() - started
+    return [len(indices) / taken for (_, indices), taken in zip(datasets, seconds, strict=True)]
 
 
 def compare_reading(path, tokenizer):
@@ -84,9 +89,28 @@ def compare_reading(path, tokenizer):
     for index in range(20):
         found, expected = ours.collate_fn([ours[index]]), theirs.collate_fn([theirs[ours.order[index][1]]])
         assert all(torch.equal(found[key], value) for key, value in expected.items() if torch.is_tensor(value))
-    slow = rows_per_second(theirs, random.Random(0).sample(range(len(theirs)), 200))
-    fast = rows_per_second(ours, range(20_000))
-    return f"{fast:,.0f} rows/s against {slow:,.1f}, {fast / slow:.0f} times; indexing once {indexing:.2f} s"
+    shuffled = random.Random(0).sample(range(len(theirs)), 300)
+    fast, slow = rows_per_second([(ours, range(20_000)), (theirs, shuffled)])
+    speeds = f"{fast:,.0f} rows/s against {slow:,.1f}, {fast / slow:.0f} times"
+    return f"{len(theirs):,} rows, {speeds}; indexing once {indexing:.2f} s"
+
+
+def compare_packing(args, folder):
+    ours = {}
+    print(f"resolving the tokenizer once: {in_child(load_tokenizer, args.tokenizer, Cache.at())}")
+    for scale in args.scales:
+        in_child(write_chats, args.gsm8k, folder / f"{scale}.jsonl", scale)
+        options = {"tokenizer": args.tokenizer, "seq_length": LENGTH, "out": folder / f"ours{scale}"}
+        ours[scale] = in_child(pack, folder / f"{scale}.jsonl", progress=False, **options)
+        print(f"x{scale} pack, ours: {ours[scale]}, {ours[scale].result.efficiency:.2%} full", flush=True)
+    tokenizer = bridge_tokenizer(args.tokenizer)
+    for scale, mine in ours.items():
+        files = folder / f"{scale}.jsonl", folder / f"{scale}.parquet"
+        theirs = in_child(bridge_pack, *files, tokenizer, args.bridge_workers)
+        ratios = (
+            f"{theirs.seconds / mine.seconds:.1f} times as fast, {theirs.cpu_seconds / mine.cpu_seconds:.1f} by CPU"
+        )
+        print(f"x{scale} pack, Bridge: {theirs}; ours is {ratios}", flush=True)
 
 
 def main():
@@ -94,27 +118,27 @@ def main():
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--bridge-workers", type=int, default=-1, help="default: Bridge's own")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the packs here; if they exist, only read them")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, cores, ours = Path(name), all_cores(), {}
         os.environ["XDG_CACHE_HOME"] = name
-        print(f"{cores} cores, load {psutil.getloadavg()[0]:.1f}")
-        print(f"resolving the tokenizer once: {in_child(load_tokenizer, args.tokenizer, Cache.at())}")
-        for scale in args.scales:
-            in_child(write_chats, args.gsm8k, folder / f"{scale}.jsonl", scale)
-            options = {"tokenizer": args.tokenizer, "seq_length": LENGTH, "out": folder / f"ours{scale}"}
-            ours[scale] = in_child(pack, folder / f"{scale}.jsonl", progress=False, **options)
+        folder = args.keep or Path(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        print(f"{all_cores()} cores, load {psutil.getloadavg()[0]:.1f}")
+        if not all((folder / f"{scale}.parquet").exists() for scale in args.scales):
+            compare_packing(args, folder)
         tokenizer = bridge_tokenizer(args.tokenizer)
         for scale in args.scales:
-            print(f"x{scale} pack, ours: {ours[scale]}, {ours[scale].result.efficiency:.2%} full")
-            for label, workers in (("its default", -1), (f"{cores} workers", cores)):
-                theirs = in_child(
-                    bridge_pack, folder / f"{scale}.jsonl", folder / f"{scale}.parquet", tokenizer, workers
-                )
-                ratio = theirs.seconds / ours[scale].seconds
-                print(f"x{scale} pack, Bridge with {label}: {theirs}; ours is {ratio:.1f} times as fast")
             for label, path in (("Bridge's", f"{scale}.parquet"), ("our", f"ours{scale}")):
                 print(f"x{scale} read {label} file: {compare_reading(folder / path, tokenizer)}", flush=True)
+        # Ten times the largest again, as shards, since Bridge's packer would take hours over that much.
+        largest, shards = max(args.scales), Path(name, "shards")
+        shards.mkdir()
+        for number in range(10):
+            shutil.copy(folder / f"{largest}.parquet", shards / f"{number}.parquet")
+        print(f"x{10 * largest} read Bridge's files: {compare_reading(shards, tokenizer)}")
+        print(f"load {psutil.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

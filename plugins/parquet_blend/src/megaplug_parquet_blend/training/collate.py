@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,26 +25,22 @@ class Collator:
 
     def packed(self, items: Sequence[Item]) -> dict[str, Any]:
         """THD rows, as from Bridge's `GPTSFTPackedDataset.collate_fn`."""
-        slots = [round_up(np.diff(item["seq_boundaries"]) - 1, self.multiple) for item in items]
-        counts = [int(row.sum()) for row in slots]
+        rows = [self._aligned(item) for item in items]
+        counts = [len(ids) - len(slots) for ids, _, slots in rows]
         batch = self._blank(len(items), max(counts))
         width = batch["tokens"].shape[1]
         logical, physical = [], []
-        for row, (item, sizes, count) in enumerate(zip(items, slots, counts, strict=True)):
-            lengths = self._fill(batch, row, item, sizes)
+        for row, (item, (ids, mask, slots), count) in enumerate(zip(items, rows, counts, strict=True)):
+            lengths = self._fill(batch, row, ids, mask, slots, item["real_lengths"])
             tail = [width - count] if count < width else []
-            physical.append([0, *sizes.tolist(), *tail])
-            logical.append([0, *lengths.tolist(), *[0] * len(tail)] if self.multiple > 1 else physical[-1])
-        segments = max(map(len, physical))
-        logical_sizes, physical_sizes = (
-            np.array([row + [0] * (segments - len(row)) for row in rows], np.int32) for rows in (logical, physical)
-        )
+            physical.append([0, *slots.tolist(), *tail])
+            logical.append([0, *lengths, *[0] * len(tail)] if self.multiple > 1 else physical[-1])
         batch["token_count"] = counts
         batch["pad_between_seqs"] = logical != physical
-        batch["cu_seqlens_q"] = batch["cu_seqlens_kv"] = logical_sizes.cumsum(axis=1, dtype=np.int32)
-        batch["max_seqlen_q"] = batch["max_seqlen_kv"] = physical_sizes.max(axis=1, keepdims=True)
+        batch["cu_seqlens_q"] = batch["cu_seqlens_kv"] = _offsets(logical)
+        batch["max_seqlen_q"] = batch["max_seqlen_kv"] = np.array([[max(row)] for row in physical], np.int32)
         if self.multiple > 1:
-            batch["cu_seqlens_q_padded"] = batch["cu_seqlens_kv_padded"] = physical_sizes.cumsum(axis=1, dtype=np.int32)
+            batch["cu_seqlens_q_padded"] = batch["cu_seqlens_kv_padded"] = _offsets(physical)
         return batch
 
     def padded(self, items: Sequence[Item]) -> dict[str, Any]:
@@ -87,27 +85,45 @@ class Collator:
             "attention_mask": None,
         }
 
-    def _fill(self, batch: dict[str, Any], row: int, item: Item, slots: np.ndarray) -> np.ndarray:
-        """Lay a row's sequences into their slots, and return their lengths without padding."""
+    def _aligned(self, item: Item) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids and the mask with each sequence padded to the multiple, and the positions that each takes."""
         ids, mask, bounds = item["input_ids"], item["loss_mask"], item["seq_boundaries"]
-        starts, count = slots.cumsum() - slots, int(slots.sum())
-        positions = np.arange(count) - starts.repeat(slots)
-        stored = positions + bounds[:-1].repeat(slots)
-        if count != len(ids) - len(slots):
-            # Aligning: a position beyond its sequence reads a pad token, appended for the purpose.
-            ids, mask, ends = np.append(ids, self.pad_id), np.append(mask, 0), bounds[1:].repeat(slots)
-            stored, following = (np.where(at < ends, at, -1) for at in (stored, stored + 1))
-        else:
-            following = stored + 1
-        tokens, learned = ids[stored], mask[stored]
-        lengths = item["real_lengths"]
+        slots = bounds[1:] - bounds[:-1] - 1
+        if self.multiple == 1 or not (padding := -slots % self.multiple).any():
+            return ids, mask, slots
+        ends = bounds[1:].repeat(padding)
+        return np.insert(ids, ends, self.pad_id), np.insert(mask, ends, 0), slots + padding
+
+    def _fill(
+        self, batch: dict[str, Any], row: int, ids: np.ndarray, mask: np.ndarray, slots: np.ndarray, real: np.ndarray
+    ) -> list[int]:
+        """Lay a row's sequences into their slots, and return their lengths without padding."""
+        count, ends = len(ids) - len(slots), slots.cumsum()
+        starts = ends - slots
+        is_input = np.ones(len(ids), bool)
+        is_input[ends + _counting(len(slots))] = False  # A sequence's last token is only a label.
+        tokens = batch["tokens"][row, :count] = ids[is_input]
+        learned = batch["loss_mask"][row, :count] = mask[is_input]
+        batch["labels"][row, :count] = ids[1:][is_input[:-1]]
+        positions = np.subtract(_counting(count), starts.repeat(slots), out=batch["position_ids"][row, :count])
         if self.multiple > 1:
             # Files do not say where padding starts. Bridge takes it to be the trailing, unlearned pad tokens.
-            kept = np.where((tokens != self.pad_id) | (learned != 0), positions + 1, 0)
-            lengths = np.maximum.reduceat(kept, starts)
-        batch["tokens"][row, :count] = tokens
-        batch["labels"][row, :count] = ids[following]
-        batch["loss_mask"][row, :count] = learned
-        batch["position_ids"][row, :count] = positions
-        batch["padding_mask"][row, :count] = positions >= lengths.repeat(slots)
+            real = np.maximum.reduceat((positions + 1) * ((tokens != self.pad_id) | (learned != 0)), starts)
+        lengths = real.tolist()
+        batch["padding_mask"][row, :count] = sum(lengths) < count and positions >= real.repeat(slots)
         return lengths
+
+
+def _offsets(sizes: list[list[int]]) -> np.ndarray:
+    """Running totals; a shorter row repeats its last."""
+    segments = max(map(len, sizes))
+    return np.array([list(accumulate(row + [0] * (segments - len(row)))) for row in sizes], np.int32)
+
+
+def _counting(count: int) -> np.ndarray:
+    return _range(count.bit_length())[:count]
+
+
+@cache
+def _range(bits: int) -> np.ndarray:
+    return np.arange(1 << bits)

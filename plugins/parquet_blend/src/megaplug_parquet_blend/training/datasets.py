@@ -47,9 +47,10 @@ class BlendDataset:
             raise IndexError(f"index {index} is outside a dataset of {self.length} samples")
         source, number = self.order[int(index) % self.length]
         sample = self.sources[source].read(unit_of(self.row_format), number)
+        learned = sample.tokens >= LEARNED if index >= 0 else np.zeros(len(sample.tokens), bool)
         return {
-            "input_ids": (sample.tokens & ID).astype(np.int64),
-            "loss_mask": ((sample.tokens >= LEARNED) & (index >= 0)).astype(np.int64),
+            "input_ids": (sample.tokens & ID).view(np.int32),
+            "loss_mask": learned.view(np.int8),
             "seq_boundaries": sample.boundaries,
             "real_lengths": sample.real,
             "source_id": source,
