@@ -23,6 +23,7 @@ SEAMS = (
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
     Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
     Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"),
     Seam("megatron.bridge:AutoBridge._model_bridge", "exporting a changed architecture"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
     Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
@@ -157,7 +158,8 @@ def replace_dispatchers(chunk: Any, factory: Callable[..., Any]) -> None:
 def dispatcher_classes(chunk: Any) -> set[str]:
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
-    return {type(layer.token_dispatcher).__name__ for layer in chunk.modules() if isinstance(layer, MoELayer)}
+    layers = [layer for layer in chunk.modules() if isinstance(layer, MoELayer)]
+    return {type(layer.token_dispatcher).__name__ for layer in layers if layer.token_dispatcher is not None}
 
 
 def attention_kernels(chunk: Any) -> list[str]:
@@ -228,6 +230,21 @@ def saving(
         mock.patch.object(checkpointing, "cleanup_old_non_persistent_checkpoint", clean_up_others),
     ):
         yield
+
+
+def loading_other_rates(saved: dict[str, Any], optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Core finds a saved parameter group by its learning rates, and so none once they change. Have it take the
+    `saved` optimizer config's rates for the present ones, which Bridge puts in place after loading."""
+    from megatron.core.optimizer import optimizer as module
+
+    fields = {"lr": "max_lr", "min_lr": "min_lr", "decoupled_lr": "max_lr", "decoupled_min_lr": "min_lr"}
+    rates = {(key, saved[name]): getattr(optimizer, name) for name, key in fields.items() if saved.get(name) is not None}
+    stock = module.get_param_group_identifier_value
+
+    def identify(group: dict[str, Any], key: str) -> Any:
+        return rates.get((key, value := stock(group, key)), value)
+
+    return mock.patch.object(module, "get_param_group_identifier_value", identify)
 
 
 def hf_names(bridge: Any, field: str) -> list[str]:

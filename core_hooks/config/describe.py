@@ -93,7 +93,7 @@ def _heading(examination: "Examination") -> dict[str, Any]:
     return {
         **examination.plan.identity(),
         "hardware": f"{examination.machine.hardware.name}:{examination.ranks}",
-        "notices": examination.plan.all_notices(),
+        "notices": [*examination.plan.all_notices(), *examination.draft.notices],
         "components": examination.draft.components,
     }
 

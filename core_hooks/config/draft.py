@@ -13,6 +13,7 @@ from core_hooks.config.assign import Assigned
 from core_hooks.config.components import Choice, choose_backends
 from core_hooks.config.problems import Problems
 from core_hooks.config.recipe import run_recipe
+from core_hooks.config.speedups import choose_speedups
 from core_hooks.config.tree import read, refuse_strays, snapshot, stray_attributes
 from core_hooks.contracts import classify
 from core_hooks.plan import Plan
@@ -47,6 +48,9 @@ class Draft:
     """Convergence fields that the user changed, each with its value before and after."""
 
     platform_changes: dict[str, list[Any]]
+
+    notices: list[str]
+    """Why speedups were left out."""
 
     @property
     def components(self) -> dict[str, dict[str, Any]]:
@@ -96,6 +100,8 @@ def build_draft(
     assigned.require_held(f"platform={platform.record.name}", "Drop the override, or run on another platform.")
 
     backends = choose_backends(plan, config, machine, provider, platform.record, problems, strict=not rehearsal)
+    speedups, notices = choose_speedups(plan, config, machine, provider, backends, problems, strict=not rehearsal)
+    backends |= speedups
     configurers: dict[str, Any] = {**backends, "dataset": dataset}
     misconfigured = set()
     for slot, choice in configurers.items():
@@ -107,9 +113,8 @@ def build_draft(
                 misconfigured.add(slot)
             refuse_strays(config, f"{slot}={choice.record.name}", strays)
             assigned.require_held(f"{slot}={choice.record.name}", f"Choose with {slot}=NAME, or drop the override.")
-    return Draft(
-        config, assigned, platform, model, dataset, backends, problems, misconfigured, epochs, convergence, changes
-    )
+    chosen = (platform, model, dataset, backends)
+    return Draft(config, assigned, *chosen, problems, misconfigured, epochs, convergence, changes, notices)
 
 
 def _changes(before: dict[str, Any], config: Any) -> dict[str, list[Any]]:

@@ -26,6 +26,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         "resumes": [*ready.earlier.get("resumes", []), *resumed],
         "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{ready.world_size}",
         "components": draft.components,
+        "notices": draft.notices,
         "format": None,
         "kernels": {},
         "estimated_memory_gib": ready.memory,

@@ -85,7 +85,7 @@ def _summary(ready: Ready) -> list[str]:
         return [f"{ready.folder.path} is complete at step {ready.start}. Raise train.train_iters to train further."]
     draft, config = ready.draft, ready.config
     lines = [f"  {slot}: {each['name']} ({each['reason']})" for slot, each in draft.components.items()]
-    lines += [*platform_lines(draft), *(f"  {line}" for line in ready.data.report)]
+    lines += [*map(_wrapped, draft.notices), *platform_lines(draft), *(f"  {line}" for line in ready.data.report)]
     changes = [f"{key} {before} -> {after}" for key, (before, after) in draft.convergence_changes.items()]
     named = [str(each) for each in ready.plan.overrides if each.key in ("model", "dataset", "hf_model")]
     if changes or named:

@@ -4,7 +4,8 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any, TextIO
 
 import torch
@@ -13,10 +14,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import Dispatcher
+from core_hooks.api.records import Dispatcher, Speedup
 from core_hooks.config.tree import plain
 from core_hooks.launch.failures import full_disk
 from core_hooks.launch.signals import shield_forks
+from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import locked
 from core_hooks.training.keeper import Keeper
 from core_hooks.training.loggers import continue_wandb
@@ -35,7 +37,8 @@ def train(
     started: Callable[[], None] = lambda: None,
 ) -> int | None:
     """Return the signal that stopped the run, if one did. From the call of `started` on, a signal makes it save."""
-    meter, keeper = Meter(step or forward_step), Keeper(ready, int(os.environ["RANK"]), started)
+    step = _sped_up(ready, step or forward_step)
+    meter, keeper = Meter(step), Keeper(ready, int(os.environ["RANK"]), started)
     recorder = Recorder(ready, meter, keeper, terminal)
     upstream.before_wrapping(ready.config, partial(_install, ready))
     continue_wandb(ready.config.logger, ready.earlier)
@@ -46,6 +49,9 @@ def train(
                 keeper.checkpoints.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(keeper.checkpoints.path, "checkpoint.save"))
             keeper.checkpoints.repair()  # the other ranks read nothing before they have met this one
+        if ready.start:
+            saved = Checkpoints(Path(ready.config.checkpoint.load)).config(ready.start).get("optimizer", {})
+            stack.enter_context(upstream.loading_other_rates(saved, ready.config.optimizer))
         stack.callback(recorder.close)
         stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
         try:
@@ -75,6 +81,13 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseExceptio
     if isinstance(error, CheckpointException):  # which is no Exception
         return RuntimeError(str(error)).with_traceback(error.__traceback__)
     return error
+
+
+def _sped_up(ready: Ready, step: Callable[..., Any]) -> Callable[..., Any]:
+    for choice in ready.draft.backends.values():
+        if isinstance(choice.record, Speedup) and choice.record.wrap_step:
+            step = wraps(step)(choice.record.wrap_step(step))  # Bridge reads attributes of its step
+    return step
 
 
 def _install(ready: Ready, chunks: list[Any]) -> None:

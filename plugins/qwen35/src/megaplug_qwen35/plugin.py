@@ -7,6 +7,8 @@ from megaplug_qwen35.gdn import backends
 from megaplug_qwen35.recipes import catalog
 from megaplug_qwen35.sizes import SIZES
 
+_SPEEDUPS = ("fused_loss", "host_batch", "short_attention", "fused_gdn", "fused_attention")
+
 
 @hookimpl
 def megaplug_model_providers() -> Iterator[ModelProvider]:
@@ -16,6 +18,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             summary=size.summary,
             build=lazy("megaplug_qwen35.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "gdn": backends.BEST_FIRST},
+            speedups=(*_SPEEDUPS, "fused_experts" if "num_experts" in size.fields else "fused_mlp"),
             shrink=lazy("megaplug_qwen35.model:shrink"),
             hf_config=lazy("megaplug_qwen35.model:text_config", name),
         )

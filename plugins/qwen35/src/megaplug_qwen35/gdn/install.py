@@ -18,7 +18,10 @@ _RULE_NAMES = {
     "reference": "PyTorch gated delta rule",
 }
 
+_LONG = 1024
+
 _nonempty: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_has_long_sample: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def configure(name: str, config: Any) -> None:
@@ -33,14 +36,15 @@ def install(name: str, chunk: Any) -> None:
         upstream.filter_boundaries(layer, without_empty_segments)
         if name == "reference":
             upstream.replace_preparation(layer, reference.prepare)
-        rule = _rule(name, layer.gated_delta_rule)
+        rule = _Rule(name, _kernel(name, layer.gated_delta_rule))
         del layer.gated_delta_rule  # Transformer Engine's is a module, which a plain attribute cannot replace
-        layer.gated_delta_rule = _Noted(rule, [_RULE_NAMES[name], *_other_kernels(name, layer.config)])
+        layer.gated_delta_rule = rule
+        # A speedup may call the rule without the rest of the layer.
+        layer.register_forward_pre_hook(lambda layer, _: layer.gated_delta_rule.ran.update(_others(name, layer.config)))
 
 
 def kernels(chunk: Any) -> list[str]:
-    rules = [layer.gated_delta_rule for layer in upstream.gdn_layers(chunk)]
-    return [name for rule in rules if rule.ran for name in rule.names]
+    return [name for layer in upstream.gdn_layers(chunk) for name in sorted(layer.gated_delta_rule.ran)]
 
 
 def without_empty_segments(offsets: torch.Tensor, check: Callable[[], Any]) -> torch.Tensor:
@@ -54,16 +58,29 @@ def without_empty_segments(offsets: torch.Tensor, check: Callable[[], Any]) -> t
     return _nonempty[offsets]
 
 
-class _Noted:
-    def __init__(self, rule: Callable[..., Any], names: list[str]) -> None:
-        self._rule, self.names, self.ran = rule, names, False
+class _Rule:
+    def __init__(self, name: str, kernel: Callable[..., Any]) -> None:
+        self._name, self._kernel = name, kernel
+        self.ran: set[str] = set()
 
-    def __call__(self, **inputs: Any) -> Any:
-        self.ran = True
-        return self._rule(**inputs)
+    def __call__(self, cu_seqlens_cpu: torch.Tensor | None = None, **inputs: Any) -> Any:
+        self.ran.add(_RULE_NAMES[self._name])
+        if self._name == "flash_qla" and cu_seqlens_cpu is not None:
+            inputs["auto_cp"] = _tell_flash_qla(inputs["cu_seqlens"], cu_seqlens_cpu)
+        return self._kernel(**inputs)
 
 
-def _rule(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _tell_flash_qla(offsets: torch.Tensor, on_host: torch.Tensor) -> bool:
+    """Spare it reading the offsets back, and return whether a sample is long enough to be worth splitting."""
+    if offsets not in _has_long_sample:
+        from flash_qla.utils.index import prepare_varlen_metadata
+
+        prepare_varlen_metadata(offsets, on_host)
+        _has_long_sample[offsets] = int(on_host.diff().max()) > _LONG
+    return _has_long_sample[offsets]
+
+
+def _kernel(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     if name == "reference":
         return reference.gated_delta_rule
     if name == "flash_qla":
@@ -75,7 +92,7 @@ def _rule(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return stock
 
 
-def _other_kernels(name: str, config: Any) -> list[str]:
+def _others(name: str, config: Any) -> list[str]:
     if name == "reference":
         return ["PyTorch convolution"]
     convolution = "Core fused convolution and gates" if config.gdn_pre_gated_delta_rule_fusion else "FLA convolution"

@@ -31,6 +31,7 @@ def recipes() -> Iterator[Recipe]:
             summary=f"Packed SFT of Qwen3.5-{title}",
             model=f"qwen35_{size}",
             hardware="h100:1",
+            components={"speedups": "auto"},
             build=_workload("sft", f"Qwen/Qwen3.5-{title}", seq_length=8192),
             profile=_profile("one_h100"),
         )
@@ -42,6 +43,7 @@ def recipes() -> Iterator[Recipe]:
             task="peft",
             model=f"qwen35_{size}",
             hardware=f"h100:{gpus}",
+            components={"speedups": "auto"},
             build=_workload("lora", f"Qwen/Qwen3.5-{title}"),
             profile=_profile("one_h100" if gpus == 1 else "eight_h100"),
         )

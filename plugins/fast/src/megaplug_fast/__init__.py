@@ -1,0 +1,1 @@
+"""Speedups for megaplug. They are reached by name; nothing here is public."""

@@ -1,0 +1,101 @@
+"""Each kind of layer from its input to its output, both [tokens, hidden size]."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from megaplug_fast import upstream
+from megaplug_fast.kernels.activation import activate
+from megaplug_fast.kernels.attention_inputs import Groups, attention_inputs
+from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
+from megaplug_fast.kernels.gradients import Projection
+from megaplug_fast.kernels.grouped import grouped_linear
+from megaplug_fast.kernels.linear import linear
+from megaplug_fast.kernels.norm import norm_and_residual
+from megaplug_fast.kernels.output_gate import gate_heads
+from megaplug_fast.kernels.routing import Route, collect, spread
+from megaplug_fast.rows import row_of
+
+
+def _norm_settings(config: Any) -> tuple[float, bool]:
+    return config.layernorm_epsilon, config.layernorm_zero_centered_gamma
+
+
+def _project(x: Tensor, module: Any, config: Any) -> tuple[Tensor, Tensor]:
+    """The output of a norm-and-linear module, and the residual."""
+    normed, residual = norm_and_residual(x, module.layer_norm_weight, *_norm_settings(config))
+    return linear(normed, module.weight), residual
+
+
+def mlp(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    projected, residual = _project(x, layer.mlp.linear_fc1, layer.config)
+    return linear(activate(projected, upstream.is_swiglu(layer.config)), layer.mlp.linear_fc2.weight, residual)
+
+
+def gdn(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    mixer, row = layer.self_attention, row_of(inputs["packed_seq_params"], x)
+    heads = Heads(mixer.num_key_heads, mixer.num_value_heads, mixer.key_head_dim)
+    projected, residual = _project(x, mixer.in_proj, layer.config)
+    shared, weights = Projection(projected), (mixer.conv1d.weight, mixer.A_log, mixer.dt_bias)
+    parts = delta_inputs(projected, shared, weights, row.positions, heads)
+    arguments = {name: part[None] for name, part in zip(("q", "k", "v", "g", "beta"), parts, strict=True)}
+    if _takes_host_offsets(mixer.gated_delta_rule):
+        arguments["cu_seqlens_cpu"] = row.host_offsets
+    plain = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
+    mixed, _ = mixer.gated_delta_rule(**arguments, **plain, cu_seqlens=row.offsets)
+    norm = (mixer.out_norm.weight, *_norm_settings(layer.config))
+    gated = gate_heads(mixed, projected, shared, lambda whole: heads.split(whole)[3][:, None], norm)
+    return linear(gated, mixer.out_proj.weight, residual)
+
+
+@cache
+def _takes_host_offsets(rule: Any) -> bool:
+    """Under FLA's name for them."""
+    return "cu_seqlens_cpu" in inspect.signature(rule).parameters
+
+
+def attention(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    mixer, config, packing = layer.self_attention, layer.config, inputs["packed_seq_params"]
+    groups = Groups(config.num_query_groups, config.num_attention_heads // config.num_query_groups, config.kv_channels)
+    projected, residual = _project(x, mixer.linear_qkv, config)
+    shared = Projection(projected)
+    if config.attention_output_gate:
+        norms = (mixer.q_layernorm.weight, mixer.k_layernorm.weight, *_norm_settings(config))
+        parts = attention_inputs(projected, shared, norms, row_of(packing, x).turns(inputs["rotary_pos_emb"]), groups)
+    else:
+        split = projected.unflatten(1, (groups.count, -1, groups.size)).split([groups.queries, 1, 1], dim=2)
+        parts = tuple(part.flatten(1, 2).contiguous() for part in split)
+    mixed = mixer.core_attention(*parts, None, attn_mask_type=mixer.attn_mask_type, packed_seq_params=packing)
+    if config.attention_output_gate:
+        mixed = gate_heads(mixed, projected, shared, lambda whole: groups.split(whole)[1])
+    return linear(mixed.flatten(1), mixer.linear_proj.weight, residual)
+
+
+def mamba(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    mixer = layer.mixer
+    projected, residual = _project(x, mixer.in_proj, layer.config)
+    mixed = mixer._ssm_training(projected[None], inputs["packed_seq_params"], batch_first=True)
+    return linear(mixed.flatten(0, 1), mixer.out_proj.weight, residual)
+
+
+def experts(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    moe, config, gated = layer.mlp, layer.config, upstream.is_swiglu(layer.config)
+    normed, residual = norm_and_residual(x, layer.pre_mlp_layernorm.weight, *_norm_settings(config))
+    if moe.use_shared_expert:
+        always, opened = moe.shared_experts, None
+        if always.use_shared_expert_gate:
+            opened = linear(normed, always.gate_weight).flatten().float().sigmoid()
+        inner = activate(linear(normed, always.linear_fc1.weight), gated, opened)
+        residual = linear(inner, always.linear_fc2.weight, residual)
+    padding = inputs.get("padding_mask")
+    padding = None if padding is None else padding.transpose(0, 1).bool()
+    routing = moe.router(normed[:, None], padding, packed_seq_params=inputs["packed_seq_params"])
+    route = Route.plan(*routing, config.moe_router_topk)
+    first, second = (
+        [getattr(module, f"weight{index}") for index in range(config.num_moe_experts)]
+        for module in (moe.experts.linear_fc1, moe.experts.linear_fc2)
+    )
+    inner = activate(grouped_linear(spread(normed, route), first, route), gated, route.weights)
+    return collect(grouped_linear(inner, second, route), route, residual)

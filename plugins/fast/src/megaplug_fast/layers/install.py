@@ -1,0 +1,51 @@
+"""Put the fused forward passes into a model chunk."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megaplug_fast import upstream
+from megaplug_fast.layers import forward
+
+
+class _Kind(NamedTuple):
+    part: str
+    class_name: str
+    forward: Callable[[Any, Tensor, dict[str, Any]], Tensor]
+    kernels: str
+
+
+_KINDS = {
+    "fused_mlp": _Kind("mlp", "MLP", forward.mlp, "norm and activation"),
+    "fused_gdn": _Kind("self_attention", "GatedDeltaNet", forward.gdn, "norms, convolution and gates"),
+    "fused_attention": _Kind("self_attention", "SelfAttention", forward.attention, "norms, rotation and gate"),
+    "fused_mamba": _Kind("mixer", "MambaMixer", forward.mamba, "norm"),
+    "fused_experts": _Kind("mlp", "MoELayer", forward.experts, "norm, routing, grouped products and activation"),
+}
+
+
+def install(name: str, chunk: Any) -> None:
+    upstream.check()
+    kind = _KINDS[name]
+    for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name):
+        layer.forward = _Fused(layer, kind)
+        if name == "fused_experts":
+            layer.mlp.token_dispatcher = None  # so that nothing reports it as having run
+
+
+def kernels(name: str, chunk: Any) -> list[str]:
+    kind = _KINDS[name]
+    ran = any(layer.forward.ran for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name))
+    return [f"Triton {kind.kernels}"] * ran
+
+
+class _Fused:
+    def __init__(self, layer: Any, kind: _Kind) -> None:
+        self._layer, self._kind, self._weights, self.ran = layer, kind, list(layer.parameters()), False
+
+    def __call__(self, hidden_states: Tensor, **inputs: Any) -> Any:
+        self.ran = True
+        upstream.wait_for(self._weights)
+        output = self._kind.forward(self._layer, hidden_states.flatten(0, 1), inputs).view_as(hidden_states)
+        return output if self._kind.part == "mixer" else (output, None)  # as Core's two classes of layer return it

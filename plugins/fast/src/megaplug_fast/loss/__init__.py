@@ -1,0 +1,1 @@
+"""The output layer and cross entropy as one operation."""

@@ -1,0 +1,142 @@
+"""Cross entropy of hidden states times a vocabulary-sharded weight, a chunk of tokens at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug_fast.kernels.gradients import add_product, already_added
+from megaplug_fast.loss import plain_softmax
+
+CHUNK_BYTES = 5 * 2**28
+"""The most logits held at once. Every chunk reads and writes the whole weight gradient, so fewer are faster."""
+
+SPLITS = 4
+"""The hidden states' gradient is a small result of a very long sum, which fills a GPU only in several parts."""
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor
+    group: Any
+    """The tensor-parallel ranks, each with an equal share of the vocabulary. None for one rank."""
+
+    def score(self, hidden: Tensor, labels: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each token's loss and, given what each loss is multiplied by, this rank's part of the gradient of `hidden`.
+
+        The weight's gradient is then added to its `main_grad`.
+        """
+        losses, grad_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        for part, logits in self._chunks(hidden):
+            targets = labels[part] - len(self.weight) * (self.group.rank() if self.group else 0)
+            normalizers, losses[part] = self._losses(logits, targets)
+            if scales is not None:
+                _softmax(logits).overwrite_with_gradient(logits, normalizers, targets, scales[part])
+                grad_hidden[part] = self._backward(logits)
+                if self.weight.requires_grad:
+                    add_product(self.weight, logits, hidden[part])
+        return losses, grad_hidden
+
+    def predict(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and the token that the model finds likeliest."""
+        losses, best = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(labels)
+        start = len(self.weight) * (self.group.rank() if self.group else 0)
+        for part, logits in self._chunks(hidden):
+            _, losses[part] = self._losses(logits, labels[part] - start)
+            peak, index = logits.max(1)
+            best[part] = self._of_all(index + start).gather(0, self._of_all(peak).argmax(0, keepdim=True))[0]
+        return losses, best
+
+    def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if not len(hidden):
+            return
+        most = max(1, CHUNK_BYTES // (len(self.weight) * hidden.element_size()))
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))  # chunks of equal length
+        # On a GPU, always the same request, which the allocator serves from its cache.
+        space = hidden.new_empty(most if hidden.is_cuda else size, len(self.weight))
+        for start in range(0, len(hidden), size):
+            rows = hidden[start : start + size]
+            yield slice(start, start + size), torch.mm(rows, self.weight.t(), out=space[: len(rows)])
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        normalizers, clamped = _softmax(logits).log_sum_exp(logits), targets.clamp(0, logits.size(1) - 1)
+        right = torch.where(clamped == targets, logits.gather(1, clamped[:, None])[:, 0].float(), 0)
+        if self.group:
+            shares = self._of_all(torch.stack([normalizers, right]))
+            normalizers, right = shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
+        return normalizers, normalizers - right
+
+    def _backward(self, grad_logits: Tensor) -> Tensor:
+        if not grad_logits.is_cuda or grad_logits.dtype == torch.float32 or len(self.weight) % (8 * SPLITS):
+            return grad_logits @ self.weight
+        parts = grad_logits.unflatten(1, (SPLITS, -1)).transpose(0, 1)
+        return torch.bmm(parts, self.weight.unflatten(0, (SPLITS, -1)), out_dtype=torch.float32).sum(0)
+
+    def _of_all(self, mine: Tensor) -> Tensor:
+        if not self.group:
+            return mine[None]
+        shares = [torch.empty_like(mine) for _ in range(self.group.size())]
+        torch.distributed.all_gather(shares, mine, group=self.group)
+        return torch.stack(shares)
+
+
+def _softmax(logits: Tensor) -> Any:
+    if not logits.is_cuda:
+        return plain_softmax
+    from megaplug_fast.kernels import softmax
+
+    return softmax
+
+
+def supervised_losses(hidden: Tensor, labels: Tensor, head: Head, rows: Tensor, scales: Tensor | None) -> Tensor:
+    """The losses of the tokens at `rows`, and zero for the rest.
+
+    `scales` are the gradients that the backward pass will bring for those losses. Knowing them now, each chunk's
+    logits serve both passes. None takes no gradient.
+    """
+    return _Foreseen.apply(hidden, head.weight, labels, head, rows, scales)
+
+
+def all_losses(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """Every token's loss and likeliest token. The backward pass redoes the logits of those that get a gradient."""
+    return _Recomputed.apply(hidden, head.weight, labels, head)
+
+
+class _Foreseen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, rows: Tensor, scales: Tensor | None
+    ) -> Tensor:
+        losses, grad_hidden = head.score(hidden.index_select(0, rows), labels.index_select(0, rows), scales)
+        ctx.save_for_backward(grad_hidden, rows, scales)
+        ctx.head = head
+        return losses.new_zeros(len(hidden)).index_copy_(0, rows, losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, rows, scales = ctx.saved_tensors
+        foreseen = torch.zeros_like(grad).index_copy_(0, rows, scales)
+        message = "fused_loss: the loss is not weighted as in Bridge's step; run without this speedup"
+        torch._assert_async((grad - foreseen).abs().sum() <= 1e-4 * foreseen.abs().sum(), message)
+        whole = grad_hidden.new_zeros(len(grad), grad_hidden.size(1)).index_copy_(0, rows, grad_hidden)
+        return whole, already_added(ctx.head.weight), None, None, None, None
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(hidden, labels)
+        ctx.head = head
+        losses, best = head.predict(hidden, labels)
+        ctx.mark_non_differentiable(best)
+        return losses, best
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        rows = grad.nonzero()[:, 0]
+        _, grad_hidden = ctx.head.score(hidden[rows], labels[rows], grad[rows])
+        return torch.zeros_like(hidden).index_copy_(0, rows, grad_hidden), already_added(ctx.head.weight), None, None

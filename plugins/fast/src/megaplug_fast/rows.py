@@ -1,0 +1,71 @@
+"""Where the samples of a packed row lie, worked out once a micro-batch and on the host."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting for the work that the device has queued."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+def watched(batches: Iterator[Any] | None, note: Callable[[Any], None]) -> Iterator[Any] | None:
+    """The same batches, each shown to `note` as the loader made it."""
+
+    def each(batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            note(batch := next(batches))
+            yield batch
+
+    return None if batches is None else each(batches)
+
+
+class Row:
+    """Padding between samples counts as the end of the sample before it, and padding at the end as a sample."""
+
+    def __init__(self, offsets: Tensor, tokens: int, device: torch.device) -> None:
+        self._bounds = np.unique(np.append(offsets.cpu().numpy().ravel(), tokens)).astype(np.int32)
+        self._lengths, self._device = np.diff(self._bounds), device
+        self.tokens, self.longest = tokens, int(self._lengths.max())
+        self._turns: tuple[Tensor, Tensor] | None = None
+
+    @cached_property
+    def host_offsets(self) -> Tensor:
+        """Without empty samples."""
+        return torch.from_numpy(self._bounds)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return upload(self.host_offsets, self._device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each token's place in its sample."""
+        starts = self._bounds[:-1].repeat(self._lengths)
+        return upload(torch.from_numpy(np.arange(self.tokens, dtype=np.int32) - starts), self._device)
+
+    @cached_property
+    def samples(self) -> Tensor:
+        """Each token's sample."""
+        numbers = np.arange(len(self._lengths), dtype=np.int32)
+        return upload(torch.from_numpy(numbers.repeat(self._lengths)), self._device)
+
+    def turns(self, angles: Tensor) -> Tensor:
+        """Each token's cosines and sines, from Core's rotary angles, which list every pair twice."""
+        if self._turns is None or self._turns[0].data_ptr() != angles.data_ptr():
+            mine = angles.flatten(1)[:, : angles.size(-1) // 2].index_select(0, self.positions).float()
+            self._turns = angles, torch.stack([mine.cos(), mine.sin()], dim=1)
+        return self._turns[1]
+
+
+def row_of(packing: Any, hidden: Tensor) -> Row:
+    """For Core's `PackedSeqParams`. Unless `host_batch` came first, this waits for the device, once."""
+    if not hasattr(packing, "row"):
+        padded = packing.cu_seqlens_q_padded
+        packing.row = Row(packing.cu_seqlens_q if padded is None else padded, len(hidden), hidden.device)
+    return packing.row

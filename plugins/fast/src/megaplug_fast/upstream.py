@@ -1,0 +1,132 @@
+"""Where this plugin reaches into Bridge's or Core's internals, apart from the attributes that `layers` reads."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.bridge.training import gpt_step
+from megatron.core import num_microbatches_calculator, tensor_parallel, utils
+from megatron.core.models.gpt import gpt_model
+from megatron.core.models.hybrid import hybrid_model
+from torch import Tensor
+
+from core_hooks import MegaplugError, Seam, require_seams
+
+SEAMS = (
+    Seam("megatron.bridge.training.gpt_step:get_packed_seq_params", "numbering samples on the host"),
+    Seam("megatron.core.models.gpt.gpt_model:process_mtp_loss", "the MTP loss without logits"),
+    Seam("megatron.core.models.hybrid.hybrid_model:process_mtp_loss", "the MTP loss without logits"),
+    Seam("megatron.core.models.hybrid.hybrid_block:HybridStack", "finding the layers"),
+    Seam("megatron.core.ssm.mamba_mixer:MambaMixer._ssm_training", "Mamba between its projections"),
+    Seam("megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", "tied embeddings"),
+    Seam("megatron.core.utils:ensure_params_ready", "reading weights whose modules do not run"),
+)
+
+
+def check() -> None:
+    require_seams("megaplug-fast", SEAMS)
+
+
+def unwrap(model: Any) -> Any:
+    return utils.unwrap_model(model)
+
+
+def wait_for(weights: Any) -> None:
+    """With `ddp.overlap_param_gather`, a weight is complete only once its own module is called."""
+    utils.ensure_params_ready(weights)
+
+
+def micro_batches() -> int:
+    return num_microbatches_calculator.get_num_microbatches()
+
+
+def loss_factor(config: Any, mask: Tensor, micro_batches: int) -> Tensor:
+    """What Core's schedule will multiply this micro-batch's summed loss by."""
+    factor = mask.new_ones(1)
+    if not config.calculate_per_token_loss:
+        factor = factor / mask.sum().int().clamp(min=1) / micro_batches
+    return config.grad_scale_func(factor) if config.grad_scale_func else factor
+
+
+def check_output_layer(chunk: Any) -> None:
+    layer = chunk.output_layer
+    plain = type(layer).forward is tensor_parallel.ColumnParallelLinear.forward and layer.bias is None
+    if not (plain and "output_processor" in inspect.signature(chunk.forward).parameters):
+        raise MegaplugError(
+            f"fused_loss does not know the output layer of {type(chunk).__name__}, a {type(layer).__name__}. "
+            "Set speedups=none, or name the others."
+        )
+
+
+def accumulate_tied_embedding_in_place(chunk: Any) -> None:
+    """Stock makes two dense gradients of a tied weight and adds them. The fused loss makes none, so the
+    embedding may add its few rows in place, as it does when untied."""
+    config = chunk.config
+    if chunk.share_embeddings_and_output_weights and config.gradient_accumulation_fusion:
+        chunk.shared_embedding_or_output_weight().zero_out_wgrad = config.deterministic_mode
+
+
+def to_all_tensor_ranks(hidden: Tensor, layer: Any) -> Tensor:
+    """The whole sequence. The backward pass adds up the ranks' gradients."""
+    if layer.sequence_parallel:
+        return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=layer.tp_group)
+    return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=layer.tp_group)
+
+
+@contextlib.contextmanager
+def _wrapped(module: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    stock = getattr(module, name)
+    setattr(module, name, partial(wrapper, stock))
+    try:
+        yield
+    finally:
+        setattr(module, name, stock)
+
+
+def packing_by(build: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Have `build(stock, metadata)` make the step's `PackedSeqParams`."""
+    return _wrapped(gpt_step, "get_packed_seq_params", build)
+
+
+@contextlib.contextmanager
+def mtp_losses_by(losses: Callable[..., tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Have `losses(layer, weight, hidden, labels)` give each MTP depth's losses and predictions.
+
+    Core computes logits and then their loss; here the hidden states pass between the two instead.
+    """
+
+    def process(stock: Callable[..., Tensor], *, output_layer: Any, **arguments: Any) -> Tensor:
+        def postponed(hidden: Tensor, weight: Tensor | None, **unused: Any) -> tuple[Any, None]:
+            return (weight, hidden), None
+
+        def loss(labels: Tensor, pending: tuple[Tensor | None, Tensor], return_argmax: bool = False) -> Any:
+            both = losses(output_layer, *pending, labels)
+            return both if return_argmax else both[0]
+
+        postponed.weight = output_layer.weight  # type: ignore[attr-defined]
+        return stock(**arguments | {"output_layer": postponed, "compute_language_model_loss": loss})
+
+    with _wrapped(gpt_model, "process_mtp_loss", process), _wrapped(hybrid_model, "process_mtp_loss", process):
+        yield
+
+
+def self_attentions(chunk: Any) -> list[Any]:
+    from megatron.core.transformer.attention import SelfAttention
+
+    return [module for module in chunk.modules() if isinstance(module, SelfAttention)]
+
+
+def hybrid_layers(chunk: Any, part: str, class_name: str) -> list[Any]:
+    """The layers, MTP's included, whose attribute `part` is of exactly that class."""
+    from megatron.core.models.hybrid.hybrid_block import HybridStack
+
+    stacks = [module for module in chunk.modules() if isinstance(module, HybridStack)]
+    layers = [layer for stack in stacks for layer in stack.layers]
+    return [layer for layer in layers if type(getattr(layer, part, None)).__name__ == class_name]
+
+
+def is_swiglu(config: Any) -> bool:
+    return bool(config.gated_linear_unit) and config.activation_func is torch.nn.functional.silu

@@ -1,0 +1,101 @@
+"""The Triton kernels against plain FP32: in Triton's interpreter at toy sizes, and on a GPU at real ones."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+PACKS = {
+    "ragged": [0, 1, 3, 63, 0, 0, 64, 65, *[211] * 30, 1666, 0],
+    "full": [8192],
+    "tiny samples": [1, 2, 3, 2] * 64 + [7680],
+}
+REAL_SIZES = {
+    "2B mlp": ("mlp", 2048, 6144, True),
+    "nano shared expert": ("mlp", 2688, 3712, False),
+    "2B gdn": ("gdn", 16, 16, 128),
+    "35B gdn": ("gdn", 16, 32, 128),
+    "2B attention": ("attention", 2, 4, 256),
+    "35B attention": ("attention", 2, 8, 256),
+    "35B experts": ("experts", 2048, 512, True, 32, 8),
+    "nano experts": ("experts", 2688, 1856, False, 16, 6),
+    "qwen softmax": ("softmax_passes", 248320),
+}
+BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five
+
+
+def test_in_the_interpreter():
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.check_output([sys.executable, HERE / "fast_kernels.py"], env=environment)
+    for name, errors in json.loads(output).items():
+        assert errors and all(error < 2e-5 for error in errors), (name, errors)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    monkeypatch.syspath_prepend(HERE)
+    module = importlib.import_module("fast_kernels")
+    module.torch.manual_seed(0)
+    return module
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pack", PACKS)
+@pytest.mark.parametrize("case", REAL_SIZES)
+def test_at_real_sizes(kernels, case, pack):
+    function, *sizes = REAL_SIZES[case]
+    errors = getattr(kernels, function)(kernels.Bench(PACKS[pack], "cuda", kernels.torch.bfloat16), *sizes)
+    print(case, pack, "worst", max(errors))
+    assert all(error < BF16 for error in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "size"), [(8, 256), (32, 128)])
+def test_short_attention(kernels, heads, size):
+    from megaplug_fast.short_attention import attend
+
+    bench = kernels.Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", kernels.torch.bfloat16)
+
+    def one(q, k, v):
+        k, v = (x.repeat_interleave(heads // 2, 1).transpose(0, 1) for x in (k, v))
+        scores = q.transpose(0, 1) @ k.mT / size**0.5
+        future = kernels.torch.ones_like(scores, dtype=bool).triu(1)
+        return (scores.masked_fill(future, -1e30).softmax(-1) @ v).transpose(0, 1)
+
+    inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
+    row = bench.row
+    errors = kernels.compare(
+        lambda *x: [attend(*x, row.offsets, row.longest, None)], lambda *x: [bench.each_sample(one, *x)], inputs
+    )
+    assert all(error < BF16 for error in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [0, 0.6, 1])
+def test_the_loss_at_the_full_vocabulary(kernels, share):
+    from megaplug_fast.loss.chunked import Head, all_losses, supervised_losses
+
+    torch = kernels.torch
+    bench = kernels.Bench([4096], "cuda", torch.bfloat16)
+    hidden, weight = bench.tokens(2048), bench.weight(248320, 2048)
+    labels, scales = torch.randint(248320, (4096,), device="cuda"), torch.rand(4096, device="cuda")
+    scales *= torch.rand_like(scales) < share
+    rows = scales.nonzero()[:, 0]
+
+    def foreseen(x, w):
+        return supervised_losses(x, labels, Head(w, None), rows, scales[rows])
+
+    x, w = hidden.float().requires_grad_(), weight.float().requires_grad_()
+    wanted = torch.nn.functional.cross_entropy(x @ w.T, labels, reduction="none")
+    wanted.backward(scales)
+    for losses in (foreseen, lambda x, w: all_losses(x, labels, Head(w, None))[0]):
+        mine, head = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
+        head.main_grad = torch.zeros_like(w)
+        (found := losses(mine, head)).backward(scales)
+        assert kernels.error(found.detach()[rows], wanted.detach()[rows]) < 1e-3
+        assert kernels.error(mine.grad, x.grad) < BF16 and kernels.error(head.main_grad, w.grad) < BF16
