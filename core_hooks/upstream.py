@@ -238,7 +238,9 @@ def loading_other_rates(saved: dict[str, Any], optimizer: Any) -> contextlib.Abs
     from megatron.core.optimizer import optimizer as module
 
     fields = {"lr": "max_lr", "min_lr": "min_lr", "decoupled_lr": "max_lr", "decoupled_min_lr": "min_lr"}
-    rates = {(key, saved[name]): getattr(optimizer, name) for name, key in fields.items() if saved.get(name) is not None}
+    rates = {
+        (key, saved[name]): getattr(optimizer, name) for name, key in fields.items() if saved.get(name) is not None
+    }
     stock = module.get_param_group_identifier_value
 
     def identify(group: dict[str, Any], key: str) -> Any:

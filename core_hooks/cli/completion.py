@@ -56,7 +56,14 @@ def complete(commands: dict[str, Command], catalog: Catalog, common: ArgumentPar
             return [plugin.name for plugin in catalog.plugins]
         return [*CATEGORIES, "plugins"] if action.dest == "category" else _files(prefix)
 
-    argcomplete.autocomplete(root, always_complete_options=False, default_completer=suggest)
+    class Finder(argcomplete.CompletionFinder):
+        def collect_completions(self, active_parsers: list[Any], parsed_args: Any, cword_prefix: str) -> list[str]:
+            found = super().collect_completions(active_parsers, parsed_args, cword_prefix)
+            if not found and active_parsers[-1].get_default("overrides") is not None:  # argparse ends them at a flag
+                return [word for word in _overrides(cword_prefix, catalog) if word.startswith(cword_prefix)]
+            return found
+
+    Finder()(root, always_complete_options=False, default_completer=suggest)
 
 
 def _overrides(word: str, catalog: Catalog) -> list[str]:

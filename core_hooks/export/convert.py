@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from megatron.bridge.peft.utils import load_peft_adapter_checkpoint
 from megatron.bridge.utils.instantiate_utils import instantiate
-from safetensors import safe_open
+from megatron.core import parallel_state, tensor_parallel
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
@@ -17,18 +16,20 @@ from core_hooks.api.records import AttentionBackend, ModelProvider
 from core_hooks.config.defaults import default_config
 from core_hooks.config.tree import declared
 from core_hooks.export import files
+from core_hooks.export.adapter import save_adapter
 from core_hooks.export.architecture import conform, find_bridge, hf_config
 from core_hooks.export.request import Request
 from core_hooks.export.weights import Source, write_shards
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.registry.catalog import Catalog
+from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import RunFolder
 
 
 def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
     """Write into `folder`, which becomes `request.out` once all has gone well."""
     manifest = RunFolder(Path(request.run)).require_manifest()
-    saved = yaml.safe_load(Path(request.checkpoint, "run_config.yaml").read_bytes())
+    saved = Checkpoints(Path(request.checkpoint).parent).config(request.step)
     tokenizer = files.load_tokenizer(manifest, request.source)
     named = manifest["components"].get("model")
     provider = catalog.find(ModelProvider, named["name"], "model").record if named else None
@@ -40,7 +41,7 @@ def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
 
     kept: list[str] = []
     if request.adapter:
-        count = _save_adapter(bridge, chunks, peft, folder, _base_name(manifest, request))
+        count = save_adapter(bridge, chunks, peft, folder, _base_name(manifest, request))
     else:
         files.write_config(hf_config(bridge), edits, request.dtype, request.source, folder)
         tensors = ((each[0], each[1]) for each in bridge.export_hf_weights(chunks, cpu=True, show_progress=False))
@@ -94,6 +95,9 @@ def _load(
             backend.record.configure(config)  # lets Core build the layer without its kernels' package
 
     os.environ.update(*local_ranks(1))
+    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
     peft = saved.get("peft")
     from_source = bool(peft) and request.frozen is None
     chunks = bridge.get_model(model, load_weights=from_source, wrap_with_ddp=False, mixed_precision_wrapper=None)
@@ -104,13 +108,6 @@ def _load(
         chunks = peft(chunks, training=False)
         load_peft_adapter_checkpoint(chunks, request.checkpoint, peft, fully_parallel_load=False)
     return chunks, peft
-
-
-def _save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: str) -> int:
-    # Bridge refuses a nested base, but AutoModelForCausalLM loads one under just these text-only names.
-    bridge.text_only = False
-    bridge.save_hf_adapter(chunks, folder, peft, base, show_progress=False)
-    return len(safe_open(folder / "adapter_model.safetensors", "pt").keys())
 
 
 def _base_name(manifest: dict[str, Any], request: Request) -> str:

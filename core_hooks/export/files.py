@@ -22,9 +22,10 @@ def write_config(config: Any, edits: dict[str, Any], dtype: str, source: str | N
     else:
         stored = json.loads(config.to_json_string())
     text = stored.get("text_config", stored)
-    text |= edits | {"dtype": dtype}
+    text |= edits
+    stored["dtype"] = dtype
     for section in (stored, text):
-        section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+        section |= {key: dtype for key in ("dtype", "torch_dtype") if section.get(key)}
     (folder / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
     try:
         AutoConfig.from_pretrained(folder, trust_remote_code=False)

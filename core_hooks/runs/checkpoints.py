@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _STATE = "train_state.pt"
@@ -42,6 +43,13 @@ class Checkpoints:
         """The complete checkpoints, oldest first."""
         latest = self.latest()
         return [step for step in self._numbered("iter_") if step <= latest]
+
+    def config(self, step: int) -> dict[str, Any]:
+        """Bridge's config when it saved that step; empty if the checkpoint has none."""
+        import yaml
+
+        file = self.folder(step) / "run_config.yaml"
+        return yaml.safe_load(file.read_bytes()) if file.is_file() else {}
 
     def best(self, losses: Mapping[int, float]) -> int | None:
         """The checkpoint with the lowest of these validation losses."""

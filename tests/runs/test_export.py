@@ -1,0 +1,127 @@
+"""From weights to weights: what transformers computes from an export, against what the run itself computed."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from megaplug_qwen35.recipes.workloads import SAMPLE
+
+SUPPORT = Path(__file__).parents[1] / "support"
+MODELS = SUPPORT / "exported_models.py"
+QWEN = "qwen35_tiny_sft_thd_config"
+SHORT = (
+    *("train.train_iters=2", "train.global_batch_size=1", "model.seq_length=128", "optimizer.lr=0.01"),
+    *("dataset.validation_proportion=0.2", "validation.eval_iters=1", "dataset.num_workers=0"),
+    *("--plugin", SUPPORT / "validation_spy.py", "attention.softmax=spy"),
+)
+LORA = (f"dataset.raw_train_data_path={SAMPLE / 'sums.jsonl'}", "scheduler.lr_warmup_iters=0", "peft.dim=4")
+CLOSE = 1e-4
+
+
+@pytest.fixture
+def flow(megaplug, tmp_path):
+    def train(*words, out="run"):
+        result = megaplug("run", *words, *SHORT, "--out", tmp_path / out, env={"SPY": str(tmp_path / "spy")})
+        assert result.status == 0, result.stderr
+
+    def export(name, *words, run="run"):
+        return megaplug("export", tmp_path / run, "--out", tmp_path / name, "--json", *words).json()
+
+    def error(name, **options):
+        error, missing = megaplug.call(MODELS, "logit_error", folder=tmp_path / name, spy=tmp_path / "spy", **options)
+        assert not missing
+        return error
+
+    def compare(name):
+        return megaplug.call(MODELS, "compare", before=tmp_path / "base", after=tmp_path / name)
+
+    def release(size):
+        megaplug.call(MODELS, "save_released", size=size, folder=tmp_path / "base")
+        return f"hf_model={tmp_path / 'base'}"
+
+    return SimpleNamespace(train=train, export=export, error=error, compare=compare, release=release)
+
+
+def test_a_model_trained_from_nothing_on_two_ranks_with_a_changed_shape(megaplug, flow, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}!\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant!\n{% endif %}"
+    )
+    shape = ("model.rotary_base=50", "model.ffn_hidden_size=96", "model.tensor_model_parallel_size=2")
+    flow.train(QWEN, *shape, f"dataset.chat_template={template}")
+    template.unlink()
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert flow.export("model", run="moved") | {"tensors": 0} == {
+        **{"out": str(tmp_path / "model"), "step": 2, "kind": "full", "dtype": "float32"},
+        **{"tensors": 0, "kept": {}, "tokenizer": True, "chat_template": True},
+    }
+    assert flow.error("model") < CLOSE
+    assert megaplug.call(MODELS, "chat", folder=tmp_path / "model").startswith("<|im_start|>user!\nhi")
+    written, read, files = megaplug.call(MODELS, "shard_again", source=tmp_path / "model", folder=tmp_path / "shards")
+    assert written == read and files > 2 and flow.error("shards") < CLOSE
+
+    manifest = json.loads((file := tmp_path / "moved/manifest.json").read_text())
+    manifest["config"]["model"]["rotary_interleaved"] = True
+    file.write_text(json.dumps(manifest))
+    error = megaplug("export", tmp_path / "moved", "--out", tmp_path / "wrong").error()
+    assert "model.rotary_interleaved: trained with True" in error and not list(tmp_path.glob("*wrong*"))
+
+
+def test_nemotron_and_then_lora_on_its_export(megaplug, flow, tmp_path):
+    flow.train("nemotron_3_nano_tiny_sft_config", out="first")
+    flow.export("base", run="first")
+    assert flow.error("base") < CLOSE
+    here = ("model.expert_model_parallel_size=1", "dispatcher=alltoall", f"hf_model={tmp_path / 'base'}")
+    flow.train("nemotron_3_nano_peft_config", *here, *LORA, out="all")
+    assert "Mamba's out_proj" in megaplug("export", tmp_path / "all", "--adapter", "--out", tmp_path / "no").error()
+    targets = "peft.target_modules=[linear_qkv,linear_proj,linear_fc1,linear_fc2,in_proj]"
+    flow.train("nemotron_3_nano_peft_config", *here, *LORA, targets)
+    flow.export("adapter", "--adapter")
+    assert flow.error("adapter") < CLOSE
+
+
+def test_a_released_qwen_keeps_its_layout_and_every_tensor(flow, tmp_path):
+    flow.train(QWEN, flow.release("qwen35_tiny"), "model.mtp_num_layers=1")
+    assert list(flow.export("model")["kept"]) == ["model.visual"]
+    found = flow.compare("model")
+    assert found["lost"] == found["added"] == []
+    assert "mtp.fc.weight" in found["changed"] and not [name for name in found["changed"] if "visual" in name]
+    assert flow.error("model", loader="AutoModelForImageTextToText") < CLOSE
+    for name in ("config.json", "preprocessor_config.json"):
+        assert json.loads((tmp_path / "model" / name).read_text()) == json.loads((tmp_path / "base" / name).read_text())
+
+
+@pytest.mark.parametrize("size", ["qwen35_tiny", "qwen35_tiny_moe"])
+def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
+    flow.train("qwen35_text_4b_peft_thd_1gpu_h100_bf16_config", flow.release(size), *LORA)
+    assert set(flow.export("merged")["kept"]) == {"model.visual", "mtp"}
+    found = flow.compare("merged")
+    assert found["lost"] == found["added"] == []
+    assert all(name.startswith("model.language_model.layers.") for name in found["changed"])
+    assert flow.export("adapter", "--adapter")["kind"] == "adapter"
+    assert flow.error("merged") < CLOSE and flow.error("adapter") < CLOSE
+    if size == "qwen35_tiny":
+        assert flow.error("base") > 1000 * CLOSE
+        (tmp_path / "base").rename(tmp_path / "elsewhere")
+        assert "--base" in megaplug("export", tmp_path / "run", "--out", tmp_path / "half").error()
+        flow.export("half", "--base", tmp_path / "elsewhere", "--dtype", "bfloat16")
+        assert CLOSE < flow.error("half") < 0.2
+
+
+def test_mistakes_are_refused_before_any_work(megaplug, unbroken, tmp_path):
+    def error(run, *words):
+        return megaplug("export", run, "--out", tmp_path / "out", *words).error()
+
+    assert "holds no run" in error(tmp_path)
+    assert "a saved step (2, 4, 6, 8, 9), not 3" in error(unbroken.out, "--step", "3")
+    assert "has no adapter" in error(unbroken.out, "--adapter")
+    shutil.copytree(unbroken.out, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "holds no complete checkpoint" in error(tmp_path / "bare")
+    assert "--base" in error(unbroken.out)  # its recipe brings a model config of its own
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/mine").write_text("kept")
+    assert "is not empty" in error(unbroken.out)
+    assert (tmp_path / "out/mine").read_text() == "kept"

@@ -1,0 +1,118 @@
+"""What stops a run or refuses to start one, and that nothing is lost by it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from core_hooks.runs.folder import RunFolder, locked
+
+SUPPORT = Path(__file__).parents[1] / "support"
+
+
+@pytest.fixture
+def finished(small, unbroken):
+    """A copy of the unbroken run, in another place."""
+    shutil.copytree(unbroken.out, small.out)
+    return small
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.suffix != ".log"}
+
+
+def test_changed_convergence_settings_are_refused_unless_asked_for(finished, unbroken):
+    before = contents(finished.out)
+    error = finished("optimizer.lr=0.001", "train.train_iters=11").error()
+    assert "optimizer.lr: was 0.005, is 0.001" in error and "--allow-changes" in error
+    assert "scheduler.lr_decay_iters=9" in error
+    assert "the data changed" in finished("dataset.seed=1", "--allow-changes").error()
+    assert "would overwrite its records" in finished(f"checkpoint.save={finished.out}/other").error()
+    assert contents(finished.out) == before
+
+    execution = ("--nproc", 2, "checkpoint.save_interval=50", "model.recompute_granularity=selective")
+    finished.finish("train.train_iters=10", "scheduler.lr_decay_iters=9", *execution)
+    changed = ("train.train_iters=11", "scheduler.lr_decay_iters=9", "optimizer.min_lr=0.0001", "optimizer.lr=0.001")
+    assert "optimizer.min_lr 0.0005 -> 0.0001" in finished(*changed, "--allow-changes", at="^step", do="die").stderr
+    finished.finish(*changed)  # they are the run's settings now, though no checkpoint has them yet
+    assert finished.lines[:9] == unbroken.lines
+    assert [line["lr"] for line in finished.lines[9:]] == [0.0005, 0.0001]
+    assert finished.manifest["resumes"] == [
+        {"step": 9, "changes": {}},
+        {"step": 10, "changes": {"optimizer.lr": [0.005, 0.001], "optimizer.min_lr": [0.0005, 0.0001]}},
+        {"step": 10, "changes": {}},
+    ]
+
+
+def test_going_back_to_an_earlier_checkpoint_survives_a_kill(finished, unbroken):
+    assert "which holds [2, 4, 6, 8, 9]" in finished("checkpoint.ckpt_step=5").error()
+    finished("checkpoint.ckpt_step=6", at="open .*iter_0000008/.*distcp", do="truncate and die").error()
+    assert "resuming from step 6" in finished.finish().stderr
+    assert finished.lines == unbroken.lines
+
+
+def test_two_runs_cannot_share_a_folder_or_their_checkpoints(finished, tmp_path):
+    before = contents(finished.out)
+    with RunFolder(finished.out).locked():
+        assert "Another run is using" in finished().error()
+        assert "Another run is using" in finished(env={"RANK": "0", "WORLD_SIZE": "1"}).error()
+    assert contents(finished.out) == before
+    shutil.rmtree(finished.out)
+    (shared := tmp_path / "shared").mkdir()
+    with locked(shared, ""):
+        assert "choose another checkpoint.save" in finished(f"checkpoint.save={shared}").error()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("notes.txt", "mine", "holds other files"),
+        ("metrics.jsonl", "{}", "holds other files"),
+        ("manifest.json", '{"name": "a web app"}', "is not a megaplug manifest"),
+        ("manifest.json", json.dumps({"megaplug": "9", "format_version": 2}), "Upgrade megaplug"),
+    ],
+)
+def test_a_folder_that_holds_other_things_is_left_alone(small, name, text, cause):
+    small.out.mkdir()
+    (small.out / name).write_text(text)
+    assert cause in small().error()
+    assert [(file.name, file.read_text()) for file in small.out.iterdir()] == [(name, text)]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(small, unbroken):
+    error = small("--keep", 1, at="^step", count=7, do="nan").error()  # Bridge's own check finds it
+    assert "The loss after step 3 is not finite" in error and "checkpoint of step 2 is kept" in error
+    unchecked = ("rerun_state_machine.check_for_nan_in_loss=false", "ddp.check_for_nan_in_grad=false")
+    error = small("--keep", 1, *unchecked, at="^step", count=5, do="nan").error()
+    assert "The loss at step 5 is nan" in error and "checkpoint.ckpt_step=2" in error
+    assert small.steps == [2, 4]  # no finite loss has vouched for step 4 yet
+    assert (small.lines[-1]["step"], small.lines[-1]["loss"]) == (5, None)
+    small.finish("--keep", 1)
+    assert small.lines == unbroken.lines and small.steps == [9]
+
+
+def test_the_latest_checkpoints_and_the_best_are_kept(megaplug, small):
+    rising = ("scheduler.lr_warmup_iters=8", "optimizer.lr=0.5", "validation.eval_interval=1")
+    result = small.finish("--keep", 2, *rising, "checkpoint.save_interval=7")
+    losses = {line["step"]: line["validation"]["loss"] for line in small.lines}
+    best = min(losses, key=losses.get)
+    assert best not in (1, 7, 8, 9), losses
+    assert small.steps == [best, 7, 9] and f"step {best} has the best validation loss" in result.stderr
+
+    from core_hooks.export.request import Request
+
+    assert Request.create(small.out, small.out / "x", "best", adapter=False, dtype=None, base=None).step == best
+
+
+def test_a_full_disk_stops_the_run_and_more_space_resumes_it(megaplug, small, unbroken):
+    one = sum(file.stat().st_size for file in (unbroken.checkpoints / "iter_0000002").iterdir()) // 1024
+    sizes = [16, one * 3 // 2 + 100, one * 20]  # it fills before the first step, then in the second checkpoint
+    words = ["run", *small.words]
+    results = megaplug.call(SUPPORT / "small_disk.py", "fill_and_resume", words=words, out=small.out, kibibytes=sizes)
+    if results is None:
+        pytest.skip("needs user namespaces, to mount a small file system")
+    for status, errors in results[:2]:
+        assert status == 1 and "is full" in errors.splitlines()[-1] and "Traceback" not in errors, errors
+    assert results[2][0] == 0 and "resuming from step 2" in results[2][1], results[2][1]
+    assert small.lines == unbroken.lines

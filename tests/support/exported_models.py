@@ -1,0 +1,83 @@
+"""Make and read Hugging Face folders with transformers and PEFT alone."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from megaplug_qwen35.model import text_config
+from megaplug_qwen35.recipes.workloads import SAMPLE
+
+
+def save_released(size, folder):
+    """A toy in the layout that Qwen ships: a nested text model, a vision tower and a multi-token prediction layer."""
+    torch.manual_seed(0)
+    text = text_config(size, dtype="float32")
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(
+        text.model_type.removesuffix("_text"),
+        text_config=text.to_dict(),
+        vision_config=vision | {"num_position_embeddings": 4, "patch_size": 2},
+        tie_word_embeddings=text.tie_word_embeddings,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    weights = {name: weight + 0.05 * torch.randn_like(weight) for name, weight in model.state_dict().items()}
+    last = "model.language_model.layers.3."
+    weights |= {name.replace(last, "mtp.layers.0."): weights[name] * 0.9 for name in list(weights) if last in name}
+    weights |= {
+        f"mtp.{name}.weight": torch.randn(64) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    weights["mtp.fc.weight"] = torch.randn(64, 128) / 10
+    if text.tie_word_embeddings:
+        del weights["lm_head.weight"]
+    shutil.copytree(SAMPLE / "tokenizer", folder)
+    config.architectures, config.dtype = [type(model).__name__], "float32"
+    config.save_pretrained(folder)
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+    Path(folder, "preprocessor_config.json").write_text(json.dumps({"patch_size": 2}))
+
+
+def logit_error(folder, spy, loader="AutoModelForCausalLM"):
+    """The largest difference from the logits that the run itself computed, and the tensors that were missing."""
+    shards = [torch.load(file) for file in sorted(Path(spy).parent.glob(f"{Path(spy).name}.*"))]
+    tokens, theirs = shards[0]["tokens"], torch.cat([shard["logits"] for shard in shards], -1)
+    if Path(folder, "adapter_config.json").exists():
+        peft.tuners.lora.te.is_te_pytorch_available = lambda: False  # it would take the CPU's stand-in for it
+        model, missing = peft.AutoPeftModelForCausalLM.from_pretrained(folder), []
+    else:
+        model, found = getattr(transformers, loader).from_pretrained(folder, output_loading_info=True)
+        missing = sorted(found["missing_keys"])
+    end = int((shards[0]["positions"] == 0).nonzero()[1])  # of the row's first conversation
+    assert end > 10
+    with torch.no_grad():
+        ours = model.eval()(input_ids=tokens[None, :end]).logits[0]
+    return float((ours - theirs[:end]).abs().max()), missing
+
+
+def compare(before, after):
+    old, new = (load_file(f"{folder}/model.safetensors") for folder in (before, after))
+    return {
+        "lost": sorted(old.keys() - new.keys()),
+        "added": sorted(new.keys() - old.keys()),
+        "changed": [name for name in old if name in new and not torch.equal(old[name], new[name])],
+        "dtypes": sorted({str(tensor.dtype) for tensor in new.values()}),
+    }
+
+
+def chat(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [{"role": "user", "content": "hi"}], tokenize=False
+    )
+
+
+def shard_again(source, folder):
+    """Write the tensors in many small shards, then read those with our reader and with transformers."""
+    from core_hooks.export.weights import Source, write_shards
+
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    count = write_shards(Source(Path(source)).completing([]), Path(folder), limit=200_000)
+    return count, len(list(Source(Path(folder)).completing([]))), len(list(Path(folder).glob("model-*-of-*")))

@@ -1,0 +1,30 @@
+"""Run on a file system that really fills up: a small tmpfs that only this process and its children see."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+
+def fill_and_resume(words, out, kibibytes):
+    """The exit status and the standard error of each run, or None where nothing may be mounted."""
+    disk = Path(out).with_name("disk")
+    disk.mkdir()
+    user, group = os.getuid(), os.getgid()
+    try:
+        os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNS)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
+            Path("/proc/self", name).write_text(text)
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    server, results = sys.modules["__main__"], []
+    for size in kibibytes:
+        subprocess.run(["mount", "-o", f"remount,size={size}k", disk], check=True)
+        request = {"words": [*words, "--out", str(disk / "run")]}
+        with disk.with_name("errors").open("w+") as errors:
+            status = server.forked(lambda request=request: server.command(request), errors.fileno(), errors.fileno())
+        results.append((status, disk.with_name("errors").read_text()))
+    shutil.copytree(disk / "run", out)
+    return results
