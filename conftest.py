@@ -1,5 +1,6 @@
 """Fixtures for every suite: the command line and the real Bridge, without an import for each test."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -89,13 +90,26 @@ class Warm:
         return json.loads(answer.read_text())
 
 
-@pytest.fixture(scope="session")
-def megaplug(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("warm")
+@contextlib.contextmanager
+def warm(folder, **variables):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(folder / "cache")}
+    environment |= variables
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         (folder / "server.log").open("w") as log,
         subprocess.Popen([sys.executable, "-P", SERVER], env=environment, stderr=log, **pipes) as server,
     ):
         yield Warm(server, folder)
+
+
+@pytest.fixture(scope="session")
+def megaplug(tmp_path_factory):
+    with warm(tmp_path_factory.mktemp("warm")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def interpreting_megaplug(tmp_path_factory):
+    """Triton's kernels run on the CPU in this one, which must be settled before Triton is imported."""
+    with warm(tmp_path_factory.mktemp("interpreting"), TRITON_INTERPRET="1") as server:
+        yield server

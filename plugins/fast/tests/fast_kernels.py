@@ -167,6 +167,8 @@ def softmax_passes(bench, vocabulary):
 
 
 if __name__ == "__main__":
+    import fast_interpreter  # noqa: F401
+
     torch.manual_seed(0)
     ragged, full = Bench([0, 1, 3, 0, 0, 27, 2, 32, 4, 0]), Bench([64])
     results = {

@@ -102,4 +102,5 @@ def _add_gradients(
         total = tl.dot(tl.load(left, n < N, other=0), tl.load(right, k < K, other=0), total, input_precision="ieee")
         left, right = left + BLOCK_M * N, right + BLOCK_M * K
     at, inside = first + tl.load(offsets + expert) * UNIT + (n * K + k), (n < N) & (k < K)
-    tl.store(at, tl.load(at, inside).to(tl.float32) + total, inside)
+    # No other program adds here. An atomic only spares the registers that the old values would take.
+    tl.atomic_add(at, total.to(first.dtype.element_ty), inside, sem="relaxed")

@@ -1,0 +1,53 @@
+"""A plugin with the awkward cases of test_same_training.py."""
+
+from dataclasses import replace
+
+from core_hooks import Dispatcher, Speedup, hookimpl
+
+
+def small_chunks(chunk):
+    from megaplug_fast.loss import chunked
+
+    chunked.CHUNK_BYTES = 20_000
+
+
+def unsupervise_one_rank(chunk):
+    def clear(module, arguments, options):
+        if chunk.pg_collection.cp.rank() == 1:
+            options["loss_mask"].zero_()
+
+    chunk.register_forward_pre_hook(clear, with_kwargs=True)
+
+
+def doubled(step):
+    def twice(*arguments):
+        losses, loss = step(*arguments)
+        return 2 * losses, loss
+
+    return twice
+
+
+@hookimpl
+def megaplug_speedups():
+    yield Speedup(name="small_chunks", install=small_chunks)
+    yield Speedup(name="doubled", wrap_step=doubled)
+
+
+@hookimpl
+def megaplug_dispatchers():
+    yield Dispatcher(name="lopsided", install=unsupervise_one_rank)
+
+
+@hookimpl
+def megaplug_recipes():
+    from megaplug_qwen35.recipes.catalog import recipes
+
+    tiny = next(recipes())
+
+    def build(config):
+        from megatron.bridge.peft.lora import LoRA
+
+        tiny.build(config)
+        config.peft = LoRA(target_modules=["linear_qkv", "linear_fc2", "in_proj"], dim=4, dropout=0.0)
+
+    yield replace(tiny, name="tiny_lora", task="peft", build=build)

@@ -1,0 +1,70 @@
+"""Through `megaplug run` on CPU ranks, the speedups train as stock does."""
+
+from pathlib import Path
+
+import pytest
+
+QWEN, NANO = "qwen35_tiny_sft_thd_config", "nemotron_3_nano_tiny_sft_config"
+SHORT = ("train.train_iters=2", "checkpoint.save=null", "optimizer.adam_eps=1e-5", "model.seq_length=128")
+HERE = Path(__file__).parent
+
+
+def same_training(megaplug, speedups, *words):
+    stock, fast = (megaplug.train(*words, *SHORT, f"speedups={each}") for each in ("none", speedups))
+    for column in ("loss", "grad_norm", "supervised_tokens"):
+        assert fast.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
+    return fast
+
+
+LAYOUTS = {
+    "tied, with MTP, mean of micro-batches": """
+        model.mtp_num_layers=1 model.calculate_per_token_loss=false --nproc 1""",
+    "tensor, sequence and context parallel, with MTP and ranks that have nothing supervised": """
+        -tp 2 -cp 2 model.sequence_parallel=true model.mtp_num_layers=1 train.global_batch_size=2 dispatcher=lopsided
+        model=qwen35_tiny_moe""",
+    "tensor parallel without sequence parallel": "-tp 2 train.global_batch_size=2",
+    "tied across a pipeline, with overlapped data parallelism": """
+        -pp 2 --nproc 4 ddp.overlap_grad_reduce=true ddp.overlap_param_gather=true""",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_fused_loss(megaplug, layout):
+    words = (QWEN, *LAYOUTS[layout].split(), "--plugin", HERE / "fast_faults.py")
+    run = same_training(megaplug, "[fused_loss,small_chunks]", *words)
+    assert run.manifest["kernels"]["speedup.fused_loss"] == ["PyTorch cross entropy on supervised tokens"]
+
+
+def test_the_fused_loss_with_a_frozen_head(megaplug):
+    start = megaplug.train(QWEN, "train.train_iters=1", "model.seq_length=128").path / "checkpoints"
+    words = ("tiny_lora", "--plugin", HERE / "fast_faults.py", f"checkpoint.pretrained_checkpoint={start}")
+    run = same_training(megaplug, "auto", *words)
+    assert run.manifest["kernels"]["speedup.fused_loss"] and "speedup.host_batch" in run.manifest["components"]
+
+
+def test_a_step_that_weights_the_loss_otherwise_is_stopped(megaplug, tmp_path):
+    words = (QWEN, *SHORT, "--plugin", HERE / "fast_faults.py", "speedups=[fused_loss,doubled]")
+    result = megaplug("run", *words, "--out", tmp_path)
+    assert result.status and "the loss is not weighted as in Bridge's step" in result.stderr
+
+
+MODELS = {
+    "dense, with recompute": (
+        f"{QWEN} model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=2",
+        {"fused_gdn", "fused_attention", "fused_mlp"},
+    ),
+    "experts, with MTP": (
+        f"{QWEN} model=qwen35_tiny_moe model.mtp_num_layers=1",
+        {"fused_gdn", "fused_attention", "fused_experts"},
+    ),
+    "nemotron": (NANO, {"fused_mamba", "fused_attention", "fused_experts"}),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
+    words, layers = MODELS[model]
+    more = ("--plugin", HERE / "fast_interpreter.py", "train.global_batch_size=1", "ddp.overlap_grad_reduce=true")
+    kernels = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest["kernels"]
+    assert {slot for slot, ran in kernels.items() if ran} >= {f"speedup.{name}" for name in {*layers, "fused_loss"}}
+    assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])
