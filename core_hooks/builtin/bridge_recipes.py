@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from core_hooks import Recipe, hookimpl
 
-_DEFINED = re.compile(rb"\ndef ([a-z]\w*_config)\(")
+_DEFINED = re.compile(rb"\n(?:def )?([a-z]\w*_config)(?:\(| = )")
 _RENAMED = re.compile(rb"_config as ([a-z]\w*_config)\b")
 _HARDWARE = re.compile(r"_(\d+)gpu_(a100|h100|h200|g?b200|g?b300)_")
 _COUNT = re.compile(r"_(\d+)gpu_")

@@ -1,12 +1,19 @@
 """Megatron's indexed and mock pretraining data."""
 
+import struct
 from pathlib import Path
 from typing import Any
 
 from megatron.bridge.training.config import GPTDatasetConfig, MockGPTDatasetConfig
+from megatron.core.datasets.blended_megatron_dataset_config import (
+    convert_split_vector_to_split_matrix,
+    parse_and_normalize_split,
+)
+from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import get_blend_from_list
 
 from core_hooks import MegaplugError, PreparedData
+from core_hooks.api.errors import one_line
 
 _DEFAULTS = {
     "random_seed": 1234,
@@ -45,6 +52,9 @@ def prepare_indexed(config: Any) -> PreparedData:
     files = [Path(f"{prefix}{suffix}") for prefix in prefixes if "://" not in prefix for suffix in (".bin", ".idx")]
     if missing := [str(file) for file in files if not file.is_file()]:
         raise MegaplugError(f"Missing indexed data: {', '.join(missing)}. Give the path without .bin or .idx.")
+    for prefix in prefixes:
+        if "://" not in prefix:
+            _require_sequences(prefix, None if dataset.blend_per_split else dataset.split)
     fingerprint = {
         **_order(config),
         "files": [Path(prefix).name for prefix in prefixes],
@@ -53,6 +63,23 @@ def prepare_indexed(config: Any) -> PreparedData:
         "split": dataset.split,
     }
     return PreparedData(fingerprint, [f"indexed data: {', '.join(prefixes)}"])
+
+
+def _require_sequences(prefix: str, split: str | None) -> None:
+    """Core never returns from indexing a split that has no tokens."""
+    try:
+        count = len(IndexedDataset(prefix))
+    except (AssertionError, ValueError, struct.error) as error:
+        raise MegaplugError(
+            f"{prefix} is empty, cut short or not Megatron's indexed data ({one_line(error)}). Preprocess it again."
+        ) from None
+    bounds = convert_split_vector_to_split_matrix(parse_and_normalize_split(split or "1"))
+    for name, ends in zip(("training", "validation", "test"), bounds, strict=True):
+        if ends and round(ends[0] * count) == round(ends[1] * count):
+            raise MegaplugError(
+                f"{prefix} has {count} sequences, and dataset.split={split} leaves none for {name}. "
+                "Give that split a larger share or 0, as in \"dataset.split='9,1,0'\"."
+            )
 
 
 def prepare_unmanaged(config: Any) -> PreparedData:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
 
 _KEY = re.compile(r"\+{0,2}([A-Za-z_]\w*(?:\.\w+)*)")
+_TAG = "tag:yaml.org,2002:"
 _SYNONYMS = {"max_tokens_per_gpu": "model.max_seqlen_per_dp_cp_rank"}  # verl's name
 
 
@@ -71,9 +73,16 @@ def _from_yaml(file: Path) -> list[Override]:
                 seen.add(str(key.value))
             return super().construct_mapping(node, deep)
 
-    # YAML 1.1 takes 1e-4 for text, and 2026-01-01 for a date.
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789")
-    Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_scalar)
+    # YAML 1.1 takes 1e-4 for text, 2026-01-01 for a date, 010 for eight and 1:30 for ninety.
+    def number(kind: type, stock: Any, loader: Any, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
+        return kind(node.value) if node.value.lstrip("+-").isdecimal() else stock(loader, node)
+
+    Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
+    Loader.add_constructor(f"{_TAG}timestamp", Loader.construct_scalar)
+    Loader.add_constructor(f"{_TAG}int", partial(number, int, Loader.construct_yaml_int))
+    Loader.add_constructor(f"{_TAG}float", partial(number, float, Loader.construct_yaml_float))
     try:
         document = yaml.load(file.read_bytes(), Loader)
     except OSError as error:
@@ -85,7 +94,10 @@ def _from_yaml(file: Path) -> list[Override]:
         raise MegaplugError(f"{file}{line} is not valid YAML: {error.problem}.") from None
     if not isinstance(document, Mapping | None):
         raise MegaplugError(f"{file} must map fields to values, as in `train: {{train_iters: 20}}`.")
-    overrides = [Override(_SYNONYMS.get(key, key), value, str(file)) for key, value in _leaves(document or {})]
+    try:
+        overrides = [Override(_SYNONYMS.get(key, key), value, str(file)) for key, value in _leaves(document or {})]
+    except RecursionError:
+        raise MegaplugError(f"{file} has a section that contains itself. Remove that alias.") from None
     keys = [override.key for override in overrides]
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise MegaplugError(f"{file}: {twice} is set twice. Keep one.")

@@ -33,10 +33,10 @@ def setup(*, gpu: bool | None = None, force: bool = False, dry_run: bool = False
         print("The training stack is already installed; --force replaces it with the tested one.", file=sys.stderr)
         return []
     commands = _commands(gpu)
-    if dry_run:
-        return commands
     if not force:
         _refuse_to_replace(machine)
+    if dry_run:
+        return commands
     if gpu and not (shutil.which("g++") and _cuda_home()):
         raise MegaplugError(
             "Transformer Engine's PyTorch extension is compiled here, which takes g++ and the CUDA 13 toolkit. "
@@ -59,7 +59,7 @@ def _has_own_engine(machine: Machine) -> bool:
 def _refuse_to_replace(machine: Machine) -> None:
     tested = tested_versions()
     for name in ("torch", "transformer-engine", "megatron-core", "megatron-bridge"):
-        if (found := machine.version(name)) and str(found) != tested[name]:
+        if (found := machine.version(name)) and found.public != tested[name]:
             raise MegaplugError(
                 f"Setup would replace {name} {found} with {tested[name]}. Use a new environment, or pass --force."
             )

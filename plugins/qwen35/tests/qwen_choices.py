@@ -8,7 +8,7 @@ from core_hooks.config.draft import build_draft
 from core_hooks.plan import Plan
 
 
-def choose(hardware, versions, overrides):
+def choose(hardware, versions, overrides, recipe="qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"):
     """Packages not in `versions` are new; those given as None are missing."""
 
     def version(name):
@@ -16,7 +16,7 @@ def choose(hardware, versions, overrides):
         return found and Version(found)
 
     machine = Machine(Hardware.parse(hardware), version)
-    plan = Plan.create("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", overrides)
+    plan = Plan.create(recipe, overrides)
     draft = build_draft(plan, machine, choose_platform(plan, machine), download=False)
     return "\n".join(draft.problems) or draft.components
 

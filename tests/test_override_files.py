@@ -1,0 +1,76 @@
+"""Reading `--config FILE`."""
+
+import pytest
+
+from core_hooks import MegaplugError
+from core_hooks.config.overrides import read_overrides
+
+TEXT = "# café\ntrain:\n  train_iters: 20\noptimizer.lr: 1e-4\nlogger: {wandb_exp_name: naïve}\n"
+VALUES = {"train.train_iters": 20, "optimizer.lr": 1e-4, "logger.wandb_exp_name": "naïve"}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def values(content):
+        file = tmp_path / "run.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return {each.key: each.parsed() for each in read_overrides([], [file])[0]}
+
+    return values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_nested_and_dotted_keys_as_editors_save_them(read, encoding, newline):
+    assert read(TEXT.replace("\n", newline).encode(encoding)) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("2026-01-01", "2026-01-01"),
+        ("010", 10),
+        ("1:30", "1:30"),
+        ("1_000", 1000),
+        ("1.5e3", 1500.0),
+        ("1.2.3e4", "1.2.3e4"),
+        ("no", False),
+        ("null", None),
+        ("[[a, b], [3, 1]]", [["a", "b"], [3, 1]]),
+        ("${HOME}/$(date)", "${HOME}/$(date)"),
+    ],
+)
+def test_a_value_is_what_it_looks_like(read, text, value):
+    assert read(f"key: {text}") == {"key": value}
+
+
+def test_an_empty_file_overrides_nothing(read):
+    assert read("# nothing yet\n") == {}
+
+
+def test_anchors_and_merges(read):
+    assert read("a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}") == {"a.x": 1, "a.y": 2, "b.x": 1, "b.y": 3}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: 1\nb: 2\na: 3", "line 3: a is set twice"),
+        ("a: {b: 1}\na.b: 2", "a.b is set twice"),
+        ("a:\n\tb: 1", "line 2 is not valid YAML"),
+        ("- a=1", "must map fields to values"),
+        ("train.train_iters=20", "must map fields to values"),
+        ("a: 1\n---\nb: 2", "is not valid YAML"),
+        ("a: !!python/name:os.getcwd ''", "is not valid YAML"),
+        ("a: &loop {b: *loop}", "contains itself"),
+        (TEXT.encode("cp1252"), "Save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_names_the_cause(read, content, message):
+    with pytest.raises(MegaplugError, match=message):
+        read(content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(MegaplugError, match=r"Cannot read .*absent\.yaml: No such file"):
+        read_overrides([], [tmp_path / "absent.yaml"])

@@ -1,0 +1,100 @@
+"""Starting ranks, joining another launcher's, and telling why one failed. All on loopback."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from core_hooks import MegaplugError
+from core_hooks.launch.ranks import first_host, free_port, outside_rank
+
+SUPPORT = Path(__file__).parent / "support"
+SHORT = ("train.train_iters=2", "train.global_batch_size=2", "model.seq_length=128", "checkpoint.save=null")
+RUN = ("qwen35_tiny_sft_thd_config", *SHORT, "--plugin", SUPPORT / "crashing.py")
+
+
+def torchrun(rank):
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+
+
+def srun(rank):
+    places = {"SLURM_PROCID": str(rank), "SLURM_NODEID": str(rank), "SLURM_LOCALID": "0"}
+    return {**places, "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1"}
+
+
+def losses(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def forked(megaplug):
+    return megaplug.train(*RUN, "--nproc", "2").column("loss")
+
+
+@pytest.fixture
+def join(megaplug, tmp_path):
+    def start(environments, *words):
+        port = {"MASTER_PORT": str(free_port())}
+        words = ["run", *RUN, *words, "--out", tmp_path]
+        environments = [each | port for each in environments]
+        return megaplug.call(SUPPORT / "outside_launcher.py", "start", words=words, environments=environments)
+
+    return start
+
+
+@pytest.mark.parametrize("launcher", [torchrun, srun])
+def test_it_joins_the_ranks_of_another_launcher(join, forked, tmp_path, launcher):
+    statuses, (first, second) = join([launcher(0), launcher(1)])
+    assert statuses == [0, 0], first + second
+    assert losses(tmp_path) == forked
+    assert "step 2/2" in first and second == ""
+    assert (tmp_path / "bridge.node1.log").exists() == (launcher is srun)
+
+
+def test_a_joined_rank_ends_with_its_cause(join):
+    statuses, errors = join([torchrun(0), torchrun(1)], "attention.softmax=raising")
+    assert statuses == [1, 1]
+    assert errors[1].endswith("RuntimeError: the kernel melted\n")
+
+
+def test_ranks_with_different_plugins_do_not_train(join):
+    statuses, errors = join([torchrun(0), torchrun(1) | {"MEGAPLUG_DISABLE": "nemotron"}])
+    assert statuses == [1, 1]
+    assert all("Ranks 0 and 1 differ in their plugins" in error for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"), [("raising", "RuntimeError: the kernel melted"), ("killed", "Rank 1 was killed by SIGKILL")]
+)
+def test_a_forked_ranks_cause_is_on_the_last_line(megaplug, tmp_path, backend, cause):
+    error = megaplug("run", *RUN, f"attention.softmax={backend}", "--nproc", "2", "--out", tmp_path).error()
+    assert cause in error.splitlines()[-1] and "Rank 1" in error and str(tmp_path / "bridge.log") in error
+
+
+def test_a_gpu_platforms_ranks_train_and_a_failed_one_gives_its_cause(megaplug, forked, tmp_path):
+    platform = ("--plugin", SUPPORT / "torchrun_platform.py", "platform=torchrun", "attention.softmax=raising")
+    result = megaplug("run", *RUN, *platform, "--nproc", "2", "--out", tmp_path)
+    where, cause = result.error().splitlines()[-2:]
+    assert where.startswith("Rank 1 failed in melt (crashing.py:") and cause == "RuntimeError: the kernel melted"
+    assert losses(tmp_path) == pytest.approx(forked[:1]) and "step 1/2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [{}, {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}],
+    ids=["a shell", "a batch script", "a step of one task"],
+)
+def test_these_are_places_to_launch_from(environment):
+    assert outside_rank(environment) is None
+
+
+def test_a_stray_rank_variable_is_explained():
+    with pytest.raises(MegaplugError, match="RANK is set but MASTER_ADDR and MASTER_PORT is not"):
+        outside_rank({"RANK": "0", "WORLD_SIZE": "2"})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "host"), [("a,b", "a"), ("gpu[03-05,09]-ib,x", "gpu03-ib"), ("r[1-2]n[7,8]", "r1n7")]
+)
+def test_the_first_host_of_a_slurm_list(nodes, host):
+    assert first_host(nodes) == host

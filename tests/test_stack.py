@@ -1,0 +1,98 @@
+"""`doctor` and `setup`, on this machine and on made-up ones. Nothing is installed."""
+
+import json
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from core_hooks import Hardware, Machine
+from core_hooks.cli import main
+from core_hooks.stack import requirements
+
+TESTED = requirements.tested_versions()
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def on(monkeypatch, capsys):
+    """Run a command on a machine that has only those packages."""
+
+    def run(hardware, versions, *words):
+        machine = Machine(Hardware.parse(hardware), lambda name: versions.get(name) and Version(versions[name]))
+        for module in ("doctor", "install", "requirements"):
+            monkeypatch.setattr(f"core_hooks.stack.{module}.this_machine", lambda: machine)
+        monkeypatch.setattr("subprocess.run", lambda command, **options: pytest.fail(f"ran {command}"))
+        return main(words), *capsys.readouterr()
+
+    return run
+
+
+def pin_files(script):
+    return [[Path(word).stem for word in shlex.split(line) if word.endswith(".txt")] for line in script.splitlines()]
+
+
+def test_this_environment_is_the_tested_one(capsys):
+    assert main(["doctor", "--quick", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    packages = {each["name"]: each for each in report["packages"]}
+    assert packages["megatron-bridge"] == {"name": "megatron-bridge", "version": "0.8.0", "tested": "0.8.0"}
+    assert {"cpu", "qwen35"} <= {each["name"] for each in report["plugins"]}
+
+
+def test_doctor_reports_a_stack_that_does_not_import(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torch.py").write_text("raise ImportError('undefined symbol: cublasLtGrouped')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert "Bridge does not import" in out and out.endswith("ImportError: undefined symbol: cublasLtGrouped\n")
+
+
+@pytest.mark.parametrize(
+    ("hardware", "changes", "words", "problem"),
+    [
+        ("cpu", {"torch": None}, [], "Not installed: torch. Run `megaplug setup`."),
+        ("cpu", {"megatron-core": "0.17.0"}, [], "megatron-core is 0.17.0, and megaplug needs >=0.21"),
+        ("h100", {"transformer-engine": None}, [], "Cannot train on cuda: Transformer Engine is not installed"),
+        ("cpu", {}, ["--disable", "cpu"], "no plugin supplies that platform"),
+    ],
+)
+def test_doctor_names_what_is_wrong(on, hardware, changes, words, problem):
+    status, out, _ = on(hardware, TESTED | changes, "doctor", *words)
+    assert status == 1 and problem in out
+
+
+def test_a_verb_without_the_stack_points_at_setup(on):
+    status, _, error = on("cpu", {}, "show", "qwen35_tiny_sft_thd_config")
+    assert status == 1 and "Run `megaplug setup`" in error
+
+
+def test_setup_adds_transformer_engine_only_where_there_is_a_gpu(on):
+    on_cpu = [["training", "megatron"]]
+    assert pin_files(on("cpu", {}, "setup", "--dry-run")[1]) == on_cpu
+    assert pin_files(on("h100", {}, "setup", "--dry-run", "--cpu")[1]) == on_cpu
+    script = on("h100", {}, "setup", "--dry-run")[1]
+    assert pin_files(script) == [["training", "megatron", "gpu"], ["cublas"], ["extensions"], []]
+    assert script.count("--no-deps") == 3 and "import torch, transformer_engine" in script
+
+
+def test_setup_leaves_a_containers_stack_alone(on):
+    container = dict.fromkeys([*requirements.NEEDED, "transformer-engine"], "2.0.0a0+nv")
+    status, out, error = on("h100", container, "setup")
+    assert (status, out) == (0, "") and "already installed" in error
+
+
+@pytest.mark.parametrize("words", [[], ["--dry-run"]])
+def test_setup_replaces_another_torch_only_when_forced(on, words):
+    status, _, error = on("cpu", {"torch": "2.9.0"}, "setup", *words)
+    assert status == 1 and f"would replace torch 2.9.0 with {TESTED['torch']}" in error
+    assert on("cpu", {"torch": "2.9.0"}, "setup", "--force", "--dry-run")[0] == 0
+
+
+def test_installing_the_host_or_a_plugin_brings_no_training_stack():
+    for file in [ROOT / "pyproject.toml", *ROOT.glob("plugins/*/pyproject.toml")]:
+        names = {Requirement(each).name for each in tomllib.loads(file.read_text())["project"]["dependencies"]}
+        assert not names & {"torch", "megatron-core", "megatron-bridge", "transformer-engine"}, file
