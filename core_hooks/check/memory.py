@@ -18,6 +18,7 @@ from core_hooks.config.tree import read
 
 GIB = 2**30
 _GEMM_WORKSPACE = 32 * 2**20
+_FUSED_LOSS_CHUNK = 1.25 * GIB
 
 # Each of these changes what is stored, or where, in a way that is not counted.
 _UNCOUNTED = """
@@ -71,11 +72,11 @@ def _rank(
     activations = Activations(shape, config.peft, parallel, components, row)
     footprints = [chunk_footprint(activations, chunk) for chunk in chunks]
     kept = in_flight * sum(each.kept for each in footprints) / len(chunks)
-    logits = 0.0
+    logits, fused_loss = 0.0, "speedup.fused_loss" in components
     if last:
         footprints.append(head_footprint(activations))
         kept += footprints[-1].kept
-        logits = logit_bytes(activations, parameters.vocabulary)
+        logits = _FUSED_LOSS_CHUNK / tokens if fused_loss else logit_bytes(activations, parameters.vocabulary)
     working = max(each.working for each in footprints)
 
     at_loss = tokens * (kept + logits)
@@ -86,7 +87,9 @@ def _rank(
         "optimizer": state.optimizer,
         "activations": tokens * kept,
         "logits": tokens * logits,
-        "other": peak - at_loss + _workspaces(parameters, _blocks(chunks), has_vocabulary=first or last),
+        "other": peak
+        - at_loss
+        + _workspaces(parameters, _blocks(chunks), has_vocabulary=(first or last) and not fused_loss),
     }
 
 

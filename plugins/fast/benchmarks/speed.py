@@ -1,0 +1,141 @@
+"""Stock Megatron-Bridge beside megaplug's speedups, on one GPU, from the same weights and data.
+
+    python speed.py PACKS TOKENIZER --out DIR [--cases 2b moe nano long] [--steps 50]
+
+PACKS holds rows of 8,192 tokens. Every step takes 65,536 token slots. The stock run has every fusion that Bridge
+offers; after its timed steps it takes on the speedups one at a time, which gives each one's share.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet
+from ladder import STEPS_A_RUNG
+
+HERE = Path(__file__).parent
+SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 6
+QWEN = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
+CASES = {
+    "2b": QWEN,
+    "moe": f"{QWEN} model=qwen35_35b_a3b_slice",
+    "nano": """nemotron_3_nano_sft_8gpu_h100_bf16_config model=nemotron_3_nano_slice -tp 1 -ep 1 dispatcher=auto
+        model.sequence_parallel=false model.moe_flex_dispatcher_num_sms=null model.seq_length=8192
+        train.global_batch_size=8 model.cross_entropy_fusion_impl=te model.moe_router_fusion=true
+        optimizer.lr=2e-5 train.manual_gc=true""",
+    "long": f"""{QWEN} model.seq_length={LONG} train.global_batch_size=2
+        model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1""",
+}
+
+
+def join_into_long_samples(packs, path):
+    """The same tokens and masks, as one sample a row."""
+    table = pyarrow.dataset.dataset(packs).head(64, columns=["input_ids", "loss_mask"])
+    columns = {name: np.concatenate(table[name].to_pylist()) for name in table.column_names}
+    count = len(columns["input_ids"]) // LONG
+    rows = {name: list(values[: count * LONG].reshape(count, LONG)) for name, values in columns.items()}
+    pyarrow.parquet.write_table(pa.table(rows | {"seq_start_id": [[0]] * count}), path)
+    return path
+
+
+def start(case, side, steps, options):
+    """A run that has imported Bridge and waits for its turn."""
+    rungs = 0 if case == "long" or side == "fast" else MOST_RUNGS
+    packs = join_into_long_samples(options.packs, options.out / "long.parquet") if case == "long" else options.packs
+    words = [
+        *CASES[case].split(),
+        f"dataset.packed_train_data_path={json.dumps(str(packs))}",
+        f"tokenizer.tokenizer_model={json.dumps(options.tokenizer)}",
+        f"train.train_iters={steps + rungs * STEPS_A_RUNG}",
+        f"scheduler.lr_decay_iters={steps}",
+        f"scheduler.lr_warmup_iters={steps // 5}",
+        "checkpoint.save=null",
+        *(["speedups=auto"] if side == "fast" else ["speedups=[ladder]", "--plugin", HERE / "ladder.py"]),
+        *("--out", options.out / f"{case}-{side}"),
+    ]
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "LADDER_AFTER": str(steps), "LADDER_OUT": str(options.out / case)}
+    command = [sys.executable, HERE / "in_turn.py", "run", *map(str, words)]
+    return subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def summarise(case, steps, out):
+    metrics, result = {}, {}
+    for side in ("stock", "fast"):
+        folder = out / f"{case}-{side}"
+        manifest = json.loads((folder / "manifest.json").read_text())
+        metrics[side] = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        seconds = [row["seconds"] for row in metrics[side][WARM_UP:steps]]
+        result[side] = {
+            "step": (step := statistics.median(seconds)),
+            "slowest": max(seconds) / step,
+            "peak": manifest["peak_memory_gib"],
+            "estimate": manifest["estimated_memory_gib"]["total"],
+            "losses": [metrics[side][index]["loss"] for index in (0, steps - 1)],
+            "kernels": manifest["kernels"],
+        }
+    pairs = zip(metrics["stock"][:steps], metrics["fast"], strict=True)
+    result["loss_gap"] = max(abs(fast["loss"] / stock["loss"] - 1) for stock, fast in pairs)
+    result["shares"] = {}
+    if (ladder := out / f"{case}.json").exists():
+        climbed = json.loads(ladder.read_text())
+        result["stock"]["peak"] = climbed["stock_peak_gib"]
+        for index, name in enumerate(climbed["rungs"]):
+            rung = metrics["stock"][steps + index * STEPS_A_RUNG :][1:STEPS_A_RUNG]  # the first step compiles
+            result["shares"][name] = statistics.median(row["seconds"] for row in rung)
+    return result | {"hardware": manifest["hardware"]}
+
+
+def show(case, result):
+    stock, fast = result["stock"], result["fast"]
+    print(f"\n{case} on {result['hardware']}: {stock['step'] / fast['step']:.2f} times stock", end="; ")
+    print(f"the losses differ by at most {result['loss_gap']:.2%}")
+    for side in ("stock", "fast"):
+        each = result[side]
+        print(
+            f"  {side:5} {SLOTS / each['step']:7,.0f} tokens/s, step {each['step']:.3f} s (slowest "
+            f"{each['slowest']:.2f}x), peak {each['peak']:.1f} GiB (estimate {each['estimate']:.1f}), "
+            f"loss {each['losses'][0]:.3f} to {each['losses'][1]:.3f}"
+        )
+        print("        ran:", "; ".join(kernel for ran in each["kernels"].values() for kernel in ran))
+    before = stock["step"]
+    for name, step in result["shares"].items():
+        print(f"  + {name:16} {step:.3f} s ({(step - before) * 1000:+.0f} ms)")
+        before = step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("packs")
+    parser.add_argument("tokenizer")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=50)
+    options = parser.parse_args()
+    if options.steps <= WARM_UP or options.out.exists():
+        parser.error(f"--steps must be above {WARM_UP}, and --out must not exist yet")
+    options.out.mkdir(parents=True)
+    steps = {case: min(options.steps, 6) if case == "long" else options.steps for case in options.cases}
+    runs = {case: [start(case, side, steps[case], options) for side in ("stock", "fast")] for case in steps}
+    for pair in runs.values():
+        for run in pair:
+            run.stdout.readline()  # nothing is timed while another run is still importing
+    results = {}
+    for case, pair in runs.items():
+        for run in pair:
+            run.communicate(b"go\n")
+        if not any(run.returncode for run in pair):
+            results[case] = summarise(case, steps[case], options.out)
+            show(case, results[case])
+            (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    return 0 if len(results) == len(runs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
