@@ -59,7 +59,7 @@ def test_indexed_data_on_which_core_would_hang_or_crash_is_refused(megaplug, ind
 
 
 def test_one_trains_through_the_runner_on_indexed_data(megaplug, indexed):
-    flags = "--max_steps 4 --global_batch_size 2 --seq_length 32 --lr 0.01 --warmup_iters 0".split()
+    flags = ["--max_steps=4", "--global_batch_size=2", "--seq_length=32", "--lr=0.01", "--warmup_iters=0"]
     run = megaplug.train(f"bridge:{VANILLA}", *flags, *TOY, indexed, "dataset.split='9,1,0'")
     assert run.manifest["plugin"] == "bridge" and "indexed data" in run.stderr
     assert run.column("loss")[-1] < run.column("loss")[0] - 0.5

@@ -1,6 +1,9 @@
 """Starting ranks, joining another launcher's, and telling why one failed. All on loopback."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,6 +52,16 @@ def test_it_joins_the_ranks_of_another_launcher(join, forked, tmp_path, launcher
     assert losses(tmp_path) == forked
     assert "step 2/2" in first and second == ""
     assert (tmp_path / "bridge.node1.log").exists() == (launcher is srun)
+
+
+def test_under_the_real_torchrun(forked, tmp_path):
+    """With no warm server: each rank imports Bridge as a user's does."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, f"--master-port={free_port()}", "-m", "core_hooks", "run", *RUN]
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([*command, "--out", tmp_path / "run"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert losses(tmp_path / "run") == pytest.approx(forked)
 
 
 def test_a_joined_rank_ends_with_its_cause(join):

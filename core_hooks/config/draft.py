@@ -59,7 +59,7 @@ class Draft:
 
     @property
     def lacks_data(self) -> bool:
-        return lacks_data(self.config, self.dataset and self.dataset.record)
+        return lacks_data(self.config, self.dataset.record if self.dataset else None)
 
 
 def lacks_data(config: Any, source: DatasetSource | None) -> bool:
@@ -80,7 +80,7 @@ def build_draft(
     """
     model = _select(plan, ModelProvider, "model", plan.recipe.record.model)
     dataset = _select(plan, DatasetSource, "dataset", plan.recipe.record.dataset)
-    provider, source = model and model.record, dataset and dataset.record
+    provider, source = model.record if model else None, dataset.record if dataset else None
     weights = _weights(plan, download)
     config = run_recipe(plan, provider, weights if hub.is_model_folder(weights) else None)
     _prefill(plan, config, source, weights)

@@ -23,7 +23,7 @@ class Override:
     file: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.key}={self.value}" if self.file is None else f"{self.key}: {self.value} (in {self.file})"
+        return f"{self.key}={self.value}" if self.file is None else f"{self.key}: {self.value!r} (in {self.file})"
 
     def parsed(self) -> Any:
         if self.file is not None:
@@ -80,7 +80,7 @@ def _from_yaml(file: Path) -> list[Override]:
         return kind(node.value) if node.value.lstrip("+-").isdecimal() else stock(loader, node)
 
     Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
-    Loader.add_constructor(f"{_TAG}timestamp", Loader.construct_scalar)
+    Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
     Loader.add_constructor(f"{_TAG}int", partial(number, int, Loader.construct_yaml_int))
     Loader.add_constructor(f"{_TAG}float", partial(number, float, Loader.construct_yaml_float))
     try:

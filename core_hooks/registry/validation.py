@@ -24,7 +24,7 @@ def validate(record: Record) -> None:
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "auto":
             raise MegaplugError(f"{what}: a name has letters, digits, _, . and - only, and is not 'auto'.")
-    choices, functions = _constraints(type(record))
+    choices, functions = _constraints(type(record))  # type: ignore[arg-type]  # a class is hashable
     for name, allowed in choices.items():
         if (value := getattr(record, name)) not in allowed:
             raise MegaplugError(f"{what}: {name} must be one of {allowed}, not {value!r}.")

@@ -16,8 +16,8 @@ from core_hooks.plan import Plan
 from core_hooks.stack.probe import this_machine
 from core_hooks.training.preflight import Ready, platform_lines, say
 
-TOLERANCE = {"loss": 1e-4, "grad_norm": 1e-3}
-"""Relative. FP32 sums in another order differ by about 1e-6; a lost boundary moves the gradient norm far more."""
+TOLERANCE = {"loss": 1e-5, "grad_norm": 1e-3}
+"""Relative. FP32 sums in another order differ by about 1e-7 at first, and the gradient norm magnifies that."""
 
 UNPROVEN = (
     "GPU kernels and dispatchers, BF16 rounding, CUDA graphs, communication overlap, speed, "
@@ -126,6 +126,9 @@ def _disagreements(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> 
 
 
 def _swaps(real: dict[str, dict[str, Any]], ready: Ready) -> Iterator[str]:
-    for slot, each in ready.draft.components.items():
-        if slot in real and real[slot]["name"] != each["name"]:
-            yield f"{slot}: {each['name']} for {real[slot]['name']}"
+    here = ready.draft.components
+    for slot, each in real.items():
+        if slot not in here:
+            yield f"{slot}: left out"
+        elif here[slot]["name"] != each["name"]:
+            yield f"{slot}: {here[slot]['name']} for {each['name']}"

@@ -15,6 +15,8 @@ VOCABULARY = 512
 STEPS = 4
 SAVED_AT = 2
 _SAMPLE_LENGTH = 128
+_WEIGHT_SIZE = 0.06
+"""At the usual 0.02 a toy's layers add so little that a lost boundary barely moves the loss."""
 
 type Role = Literal["weights", "adapters", "single", "layout"]
 """The runs of a rehearsal: a step that makes the shared weights, another for PEFT's, one process, and the layout."""
@@ -32,6 +34,7 @@ class Toy:
     def __call__(self, config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
         self.replaced.clear()
         (provider.shrink if provider and provider.shrink else _shrink_transformer)(config)
+        config.model.init_method_std = _WEIGHT_SIZE
         self.replaced.append(f"model: {config.model.num_layers} layers of width {config.model.hidden_size}, random")
         self._choose_data(config, source)
         self._shorten(config)
@@ -76,6 +79,7 @@ class Toy:
         train.exit_interval = SAVED_AT if self.role == "layout" else None
         # Large enough that a wrong update, or a lost optimizer state, shows in the next loss.
         config.optimizer.lr, config.optimizer.min_lr = 1e-3, 1e-4
+        config.optimizer.adam_eps = 1e-6  # or Adam magnifies the rounding of gradients that should be zero
         schedule.lr_warmup_iters = schedule.lr_warmup_samples = 0
         schedule.lr_warmup_fraction = schedule.lr_decay_iters = schedule.lr_decay_samples = schedule.max_steps = None
         config.validation.eval_iters, config.validation.eval_global_batch_size = 0, None
