@@ -56,7 +56,7 @@ def test_a_resume_on_moved_files_packs_nothing_and_goes_on(megaplug, first, toke
     (out / "checkpoints/latest_checkpointed_iteration.txt").write_text("2")
     shutil.copy(out / "checkpoints/iter_0000002/train_state.pt", out / "checkpoints/latest_train_state.pt")
     shutil.rmtree(out / "checkpoints/iter_0000004")
-    resumed = megaplug.train(RECIPE, *overrides(moved, tokenizer, cache_home), out=out)
+    resumed = megaplug.train(RECIPE, *overrides(moved, tokenizer, cache_home), "--allow-changes", out=out)
     assert ("Packing" in run.stderr, "Packing" in resumed.stderr) == (True, False)
     assert "resuming from step 2" in resumed.stderr
     assert resumed.column("loss") == run.column("loss")
@@ -66,7 +66,7 @@ def test_a_resume_on_other_data_says_all_that_changed(megaplug, first, tokenizer
     folder, run = first
     changed = shutil.copytree(folder, tmp_path / "changed")
     (changed / "b.csv").write_text((folder / "b.csv").read_text().replace("7", "8"))
-    words = [*overrides(changed, tokenizer, cache_home, "1,1"), "dataset.seed=5"]
+    words = [*overrides(changed, tokenizer, cache_home, "1,1"), "dataset.seed=5", "--allow-changes"]
     message = megaplug("run", RECIPE, *words, "--out", run.path).error()
     assert all(text in message for text in ("b.csv", "weights: was 3:1, is 1:1", "seed: was 1234, is 5"))
     assert "a.jsonl" not in message
