@@ -17,9 +17,10 @@ from core_hooks.api.records import (
     Speedup,
 )
 from core_hooks.api.seams import Seam, require_seams
-from core_hooks.version import __version__
+from core_hooks.version import HOOK_VERSION, __version__
 
 __all__ = [
+    "HOOK_VERSION",
     "AttentionBackend",
     "Command",
     "DatasetSource",

@@ -26,6 +26,7 @@ SEAMS = (
     Seam("megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"),
     Seam("megatron.bridge:AutoBridge._model_bridge", "exporting a changed architecture"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
+    Seam("megatron.bridge.training.setup:_bind_dataset_provider_context", "checking a dataset without a model"),
     Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
     Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
     Seam("megatron.bridge.peft.utils:_expert_parallel_replicated_params", "rehearsing with a comparable gradient norm"),
@@ -89,6 +90,19 @@ def resolve(config: Any) -> None:
 def vocabulary_of(size: int) -> contextlib.AbstractContextManager[Any]:
     """Build the model with `size` tokens, whatever the tokenizer has."""
     return mock.patch("megatron.bridge.training.setup._validate_and_set_vocab_size", lambda **sizes: (size, False))
+
+
+def build_datasets(config: Any, sizes: list[int]) -> tuple[Any, ...]:
+    """The training, validation and test datasets, outside any process group."""
+    from megatron.bridge.data.utils import get_dataset_provider
+    from megatron.bridge.training.setup import _bind_dataset_provider_context
+    from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
+
+    tokenizer = build_tokenizer(config.tokenizer)
+    if hasattr(config.dataset, "tokenizer"):
+        config.dataset.tokenizer = tokenizer
+    provider = get_dataset_provider(config.dataset)
+    return _bind_dataset_provider_context(provider, tokenizer=tokenizer, pg_collection=None)(sizes, config.dataset)
 
 
 def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:

@@ -17,6 +17,7 @@ from core_hooks.launch.sbatch import Slurm, write_script
 from core_hooks.plan import Plan
 from core_hooks.registry.listing import list_entries
 from core_hooks.report.page import report
+from core_hooks.scaffold.new import new
 from core_hooks.stack.doctor import doctor
 from core_hooks.stack.install import setup
 
@@ -29,6 +30,7 @@ __all__ = [
     "doctor",
     "export",
     "list_entries",
+    "new",
     "rehearse",
     "report",
     "run",

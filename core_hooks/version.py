@@ -1,1 +1,4 @@
 __version__ = "0.1.0"
+
+HOOK_VERSION = 1
+"""Rises when a hook, or a field of a record, is added. None is ever removed or given another meaning."""

@@ -102,6 +102,18 @@ def _setup(arguments: Namespace) -> None:
         print(shlex.join(command))
 
 
+def _configure_new(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="such as my_plugin")
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder (default: NAME)")
+    json_flag(parser)
+
+
+def _new(arguments: Namespace) -> None:
+    from core_hooks.scaffold.new import new, next_steps
+
+    print_result(arguments, new(arguments.name, out=arguments.out), next_steps)
+
+
 def _configure_completion(parser: ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh", "fish"))
     parser.epilog = 'Put this in the shell\'s start-up file: eval "$(megaplug completion bash)"'
@@ -127,6 +139,7 @@ COMMANDS = {
         ("export", "Write a run's weights as a Hugging Face folder", runs.configure_export, runs.export),
         ("doctor", "Say what is installed and what is wrong", _configure_doctor, _doctor),
         ("setup", "Install the tested Megatron stack", _configure_setup, _setup),
+        ("new", "Write a plugin package with an example of each hook", _configure_new, _new),
         ("completion", "Print the shell code for tab completion", _configure_completion, _completion),
     ]
 }

@@ -63,7 +63,7 @@ def rehearse(plan: Plan, folder: Path, terminal: TextIO, train: Train) -> dict[s
             patches.enter_context(upstream.vocabulary_of(VOCABULARY))
             if ready.config.peft and role != "adapters":
                 patches.enter_context(upstream.adapters_from(str(folder / "adapters/checkpoints/iter_0000001")))
-            train(ready, _folding_step(VOCABULARY))
+            train(ready, folding_step(VOCABULARY))
         return ready, toy
 
     run("weights", "making the toy's weights")
@@ -99,7 +99,7 @@ def rehearse(plan: Plan, folder: Path, terminal: TextIO, train: Train) -> dict[s
     }
 
 
-def _folding_step(vocabulary: int) -> Callable[..., Any]:
+def folding_step(vocabulary: int) -> Callable[..., Any]:
     """Bridge's step on ids taken modulo `vocabulary`: a real one would cost each CPU rank gigabytes of logits."""
     from megatron.bridge.training.gpt_step import forward_step
 
