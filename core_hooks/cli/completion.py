@@ -63,7 +63,7 @@ def complete(commands: dict[str, Command], catalog: Catalog, common: ArgumentPar
                 return [word for word in _overrides(cword_prefix, catalog) if word.startswith(cword_prefix)]
             return found
 
-    Finder()(root, always_complete_options=False, default_completer=suggest)
+    Finder()(root, always_complete_options=False, default_completer=suggest)  # type: ignore[arg-type]
 
 
 def _overrides(word: str, catalog: Catalog) -> list[str]:

@@ -133,4 +133,4 @@ class Examination:
     def check_checkpoints(self) -> None:
         on_the_hub = not self.download and self.plan.selected("hf_model")
         if self.config.checkpoint.pretrained_checkpoint != "WEIGHTS":
-            self.problems += checkpoint_problems(self.config.checkpoint, pretrained=not on_the_hub)
+            self.problems += checkpoint_problems(self.config.checkpoint, pretrained=not on_the_hub, out=self.plan.out)

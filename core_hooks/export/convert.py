@@ -106,7 +106,13 @@ def _load(
     if peft:
         peft = instantiate(peft)
         chunks = peft(chunks, training=False)
+        before = {name: each.clone() for name, each in chunks[0].named_buffers() if name.endswith("expert_bias")}
         load_peft_adapter_checkpoint(chunks, request.checkpoint, peft, fully_parallel_load=False)
+        if request.adapter and not all(torch.equal(chunks[0].get_buffer(name), each) for name, each in before.items()):
+            raise MegaplugError(
+                "Training also moved the routers' expert biases, which a PEFT adapter cannot hold. Drop --adapter, "
+                "to merge them too, or train with model.moe_router_bias_update_rate=0."
+            )
     return chunks, peft
 
 

@@ -96,7 +96,7 @@ def _blend(axes: Any, runs: Sequence[Run]) -> None:
         handles.append(axes.barh(range(len(bars)), widths, 0.7, left=starts, color=colour, edgecolor="white"))
         axes.bar_label(handles[-1], [f"{width:.0%}" * (width >= 0.07) for width in widths], label_type="center")
         starts = [start + width for start, width in zip(starts, widths, strict=True)]
-    axes.set_yticks(range(len(bars)), [f"{_clipped(run.name, 18)}: " * (len(runs) > 1) + unit for run, unit in bars])
+    axes.set_yticks(range(len(bars)), [f"{_clipped(run.name, 18)}\n" * (len(runs) > 1) + unit for run, unit in bars])
     axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     labels = [_clipped(name, 24) for name in short_names(names)][: _SOURCE_COLOURS.N]

@@ -22,7 +22,7 @@ body {{ max-width: 72em; margin: 2em auto; padding: 0 1em }}
 svg {{ width: 100%; height: auto; margin: 1em 0 }}
 table {{ border-collapse: collapse; margin-bottom: 1.5em }}
 th, td {{ text-align: left; vertical-align: top; padding: .3em 1.2em .3em 0; border-bottom: 1px solid #ddd }}
-td {{ overflow-wrap: anywhere }}
+td + td {{ overflow-wrap: anywhere }}
 </style>
 <h1>{title}</h1>
 {body}

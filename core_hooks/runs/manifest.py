@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.config.tree import plain
+from core_hooks.runs.resume import beginning
 from core_hooks.stack.probe import this_machine
 from core_hooks.stack.requirements import REPORTED
 from core_hooks.training.preflight import Ready
@@ -23,6 +24,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         "directory": str(Path.cwd()),
         "overrides": [str(override) for override in plan.overrides],
         "convergence_changes": draft.convergence_changes,
+        "began_with": ready.earlier.get("began_with", beginning(draft.config.checkpoint)),
         "resumes": [*ready.earlier.get("resumes", []), *resumed],
         "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{ready.world_size}",
         "components": draft.components,

@@ -17,10 +17,26 @@ _RUN_LENGTH = {"train.train_iters", "train.train_samples", "train.num_epochs"}
 _SHOWN = 12
 
 
-def checkpoint_problems(checkpoint: Any, *, pretrained: bool) -> Iterator[str]:
+def beginning(checkpoint: Any) -> dict[str, Any] | None:
+    """How a run begins, if not by looking for its own checkpoints."""
+    if checkpoint.load == checkpoint.save and not checkpoint.finetune:
+        return None
+    return {name: getattr(checkpoint, name) for name in ("load", "finetune", "ckpt_step")}
+
+
+def has_begun(checkpoint: Any, out: str | None) -> bool:
+    """Whether this very `beginning` has led to a checkpoint in the run folder `out`, which is then resumed."""
+    if not (out and beginning(checkpoint) and saved_step(checkpoint.save)):
+        return False
+    return (RunFolder(Path(out)).read_manifest() or {}).get("began_with") == beginning(checkpoint)
+
+
+def checkpoint_problems(checkpoint: Any, *, pretrained: bool, out: str | None = None) -> Iterator[str]:
     """Problems with the paths in `config.checkpoint`; with `pretrained`, that one too."""
     own = saved_step(checkpoint.save)
-    if checkpoint.load != checkpoint.save:
+    if has_begun(checkpoint, out):
+        pass
+    elif checkpoint.load != checkpoint.save:
         if own:
             yield (
                 f"{checkpoint.save} already holds step {own}, and checkpoint.load={checkpoint.load} would start over "

@@ -12,7 +12,14 @@ from core_hooks.config.tree import plain
 from core_hooks.launch.ranks import outside_rank
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
-from core_hooks.runs.resume import earlier_manifest, refuse_changes, require_same_data, resume_changes, starting_step
+from core_hooks.runs.resume import (
+    earlier_manifest,
+    has_begun,
+    refuse_changes,
+    require_same_data,
+    resume_changes,
+    starting_step,
+)
 from core_hooks.training.loggers import logger_problems
 
 if TYPE_CHECKING:
@@ -43,6 +50,8 @@ class Ready:
         plan, data = examination.plan, examination.data
         folder = RunFolder(Path(str(plan.out)))
         config, changes = examination.config, {}
+        if has_begun(checkpoint := config.checkpoint, plan.out):
+            checkpoint.load, checkpoint.finetune, checkpoint.ckpt_step = checkpoint.save, False, None
         if earlier := earlier_manifest(config.checkpoint, folder):
             require_same_data(earlier["data"]["fingerprint"], plain(data.fingerprint), folder, data.labels or {})
             changes = resume_changes(earlier, plain(config))

@@ -78,6 +78,11 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseExceptio
         return keeper.diverged(f"The {what} after step {keeper.step} is not finite")
     if message := full_disk(ready.config.checkpoint.save, ready.folder.path, error=error):
         return MegaplugError(message)
+    if found := re.search(r"mismatch after resume \(.* vs (.*) from checkpoint\): not supported", str(error)):
+        return MegaplugError(  # Bridge's own remedy is already the default
+            f"The checkpoint's optimizer state loads only at its own tensor and pipeline sizes, {found[1]}. Resume "
+            "with those, and checkpoint.dist_ckpt_optim_fully_reshardable=true makes later checkpoints load at any."
+        )
     if isinstance(error, CheckpointException):  # which is no Exception
         return RuntimeError(str(error)).with_traceback(error.__traceback__)
     return error

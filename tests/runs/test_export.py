@@ -70,15 +70,25 @@ def test_a_model_trained_from_nothing_on_two_ranks_with_a_changed_shape(megaplug
     assert "model.rotary_interleaved: trained with True" in error and not list(tmp_path.glob("*wrong*"))
 
 
+def test_any_hugging_face_model_through_the_example_recipe(megaplug, flow, tmp_path):
+    megaplug.call(MODELS, "save_llama", folder=tmp_path / "base")
+    flow.train("hf_sft", "--plugin", SUPPORT.parents[1] / "examples/hf_sft.py", f"hf_model={tmp_path}/base", LORA[0])
+    flow.export("model")
+    assert flow.compare("model")["dtypes"] == ["torch.float32"]  # as trained, not as the source stores it
+    assert flow.error("model") < CLOSE and (tmp_path / "model/generation_config.json").exists()
+
+
 def test_nemotron_and_then_lora_on_its_export(megaplug, flow, tmp_path):
     flow.train("nemotron_3_nano_tiny_sft_config", out="first")
     flow.export("base", run="first")
     assert flow.error("base") < CLOSE
     here = ("model.expert_model_parallel_size=1", "dispatcher=alltoall", f"hf_model={tmp_path / 'base'}")
     flow.train("nemotron_3_nano_peft_config", *here, *LORA, out="all")
-    assert "Mamba's out_proj" in megaplug("export", tmp_path / "all", "--adapter", "--out", tmp_path / "no").error()
+    assert "expert biases" in megaplug("export", tmp_path / "all", "--adapter", "--out", tmp_path / "no").error()
+    flow.export("merged", run="all")
+    assert flow.error("merged") < CLOSE
     targets = "peft.target_modules=[linear_qkv,linear_proj,linear_fc1,linear_fc2,in_proj]"
-    flow.train("nemotron_3_nano_peft_config", *here, *LORA, targets)
+    flow.train("nemotron_3_nano_peft_config", *here, *LORA, targets, "model.moe_router_bias_update_rate=0")
     flow.export("adapter", "--adapter")
     assert flow.error("adapter") < CLOSE
 

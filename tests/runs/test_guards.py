@@ -29,10 +29,12 @@ def test_changed_convergence_settings_are_refused_unless_asked_for(finished, unb
     assert "scheduler.lr_decay_iters=9" in error
     assert "the data changed" in finished("dataset.seed=1", "--allow-changes").error()
     assert "would overwrite its records" in finished(f"checkpoint.save={finished.out}/other").error()
+    longer = ("train.train_iters=10", "scheduler.lr_decay_iters=9")
+    assert "pipeline sizes, (1, 1)" in finished(*longer, "model.tensor_model_parallel_size=2").error()
     assert contents(finished.out) == before
 
     execution = ("--nproc", 2, "checkpoint.save_interval=50", "model.recompute_granularity=selective")
-    finished.finish("train.train_iters=10", "scheduler.lr_decay_iters=9", *execution)
+    finished.finish(*longer, *execution)
     changed = ("train.train_iters=11", "scheduler.lr_decay_iters=9", "optimizer.min_lr=0.0001", "optimizer.lr=0.001")
     assert "optimizer.min_lr 0.0005 -> 0.0001" in finished(*changed, "--allow-changes", at="^step", do="die").stderr
     finished.finish(*changed)  # they are the run's settings now, though no checkpoint has them yet
@@ -50,6 +52,14 @@ def test_going_back_to_an_earlier_checkpoint_survives_a_kill(finished, unbroken)
     finished("checkpoint.ckpt_step=6", at="open .*iter_0000008/.*distcp", do="truncate and die").error()
     assert "resuming from step 6" in finished.finish().stderr
     assert finished.lines == unbroken.lines
+
+
+def test_a_run_that_began_from_anothers_checkpoint_resumes_from_its_own(small, unbroken):
+    words = (f"checkpoint.load={unbroken.checkpoints}", "checkpoint.ckpt_step=6")
+    small(*words, at="saving-9", do="die").error()
+    assert "would start over" in small(words[0]).error()
+    assert "resuming from step 8" in small.finish(*words).stderr
+    assert small.lines == unbroken.lines[6:]
 
 
 def test_two_runs_cannot_share_a_folder_or_their_checkpoints(finished, tmp_path):

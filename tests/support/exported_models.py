@@ -41,6 +41,13 @@ def save_released(size, folder):
     Path(folder, "preprocessor_config.json").write_text(json.dumps({"patch_size": 2}))
 
 
+def save_llama(folder):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shutil.copytree(SAMPLE / "tokenizer", folder)
+    config = transformers.LlamaConfig(vocab_size=384, initializer_range=0.2, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+
+
 def logit_error(folder, spy, loader="AutoModelForCausalLM"):
     """The largest difference from the logits that the run itself computed, and the tensors that were missing."""
     shards = [torch.load(file) for file in sorted(Path(spy).parent.glob(f"{Path(spy).name}.*"))]
