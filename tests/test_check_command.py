@@ -75,6 +75,10 @@ def test_lora_on_tensor_parallel_experts_is_refused_on_gpus(megaplug, words, ref
     assert_one_each(problems, ["Set model.expert_tensor_parallel_size=1"] * refused)
 
 
+def test_a_layout_that_would_train_and_then_fail_to_save(megaplug):
+    assert_one_each(check(megaplug, TINY, "-pp", "2", "model.mtp_num_layers=1")["problems"], ["Core cannot save"])
+
+
 def test_run_checks_first(megaplug, tmp_path):
     words = ["model=qwen35_tiny_moe", "model.expert_model_parallel_size=2", "model.expert_tensor_parallel_size=2"]
     error = megaplug("run", LORA, *words, "--out", tmp_path).error()

@@ -30,6 +30,10 @@ def test_global_batch_packing_in_a_pipeline_of_four(megaplug):
     assert rehearse(megaplug, SIXTEEN, "model.sequence_parallel=false", tp=1, pp=4, cp=1, ep=1)["ranks"] == 4
 
 
+def test_raw_data_is_packed_alike_for_one_process_and_for_a_layout_that_aligns_samples(megaplug):
+    rehearse(megaplug, "nemotron_3_nano_tiny_sft_config", cp=2)
+
+
 def test_lora_with_adapters_that_experts_share(megaplug):
     report = rehearse(megaplug, "nemotron_3_nano_peft_config", "peft.dropout=0.1", ep=2)
     assert any("counts it 2 times" in line for line in report["replaced"])

@@ -102,6 +102,12 @@ def _architecture_problems(config: Any, shape: Shape, parallel: Parallel) -> Ite
         if (step := getattr(model, unit)) and count % step:
             valid = nearest_multiples(count, step)
             yield f"model.{name} ({count}) does not divide by model.{unit} ({step}). Set it to {valid}."
+    tied = model.share_embeddings_and_output_weights
+    if shape.pattern and shape.mtp_depth and tied and parallel.pp > 1 and config.checkpoint.save:
+        yield (
+            f"Core cannot save a hybrid model that has tied embeddings and MTP at PP {parallel.pp}. "
+            "Set model.mtp_num_layers=null, or model.pipeline_model_parallel_size=1."
+        )
     if MOE not in symbols:
         return
     if not model.num_moe_experts:

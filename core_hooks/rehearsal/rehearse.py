@@ -12,6 +12,7 @@ from core_hooks import upstream
 from core_hooks.api.machine import Hardware
 from core_hooks.config.components import choose_platform
 from core_hooks.config.describe import examine_on, own_hardware
+from core_hooks.config.tree import read
 from core_hooks.plan import Plan
 from core_hooks.stack.probe import this_machine
 from core_hooks.training.preflight import Ready, platform_lines, say
@@ -48,12 +49,13 @@ def rehearse(plan: Plan, folder: Path, terminal: TextIO, train: Train) -> dict[s
     from core_hooks.rehearsal.toy import SAVED_AT, STEPS, VOCABULARY, Role, Toy, default_ranks
 
     ranks = plan.nproc or default_ranks(real.config.model, real.ranks)
+    pad_multiple = read(real.config, "dataset.offline_packing_specs.pad_seq_to_mult")
     machine = replace(this_machine(), hardware=Hardware("cpu"))
     on_cpu = replace(plan, overrides=[each for each in plan.overrides if each.key != "platform"])
 
     def run(role: Role, title: str) -> tuple[Ready, Toy]:
         say(terminal, f"  {title}")
-        toy, own = Toy(role, ranks, folder), replace(on_cpu, out=str(folder / role))
+        toy, own = Toy(role, ranks, folder, pad_multiple), replace(on_cpu, out=str(folder / role))
         examination = Examination(own, machine, choose_platform(own, machine), described=False, rehearsal=toy)
         examination.resolve(ranks if role == "layout" else 1)
         examination.check_data()

@@ -10,6 +10,7 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import DatasetSource, ModelProvider
 from core_hooks.config.draft import lacks_data
 from core_hooks.config.ranks import world_size
+from core_hooks.config.tree import read
 
 VOCABULARY = 512
 STEPS = 4
@@ -29,6 +30,9 @@ class Toy:
     role: Role
     ranks: int
     folder: Path
+    pad_multiple: int | None
+    """The real layout's. With another, one process would pack other rows, and route other tokens."""
+
     replaced: list[str] = field(default_factory=list)
 
     def __call__(self, config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
@@ -37,6 +41,8 @@ class Toy:
         config.model.init_method_std = _WEIGHT_SIZE
         self.replaced.append(f"model: {config.model.num_layers} layers of width {config.model.hidden_size}, random")
         self._choose_data(config, source)
+        if specs := read(config, "dataset.offline_packing_specs"):
+            specs.pad_seq_to_mult = self.pad_multiple
         self._shorten(config)
         self.replaced += [f"{name} is off: it {reason}" for name, reason in _switch_off_chance(config)]
         self.replaced += _shared_adapters(config)
@@ -64,7 +70,8 @@ class Toy:
             source.sample(config, str(self.folder), VOCABULARY)
             self.replaced.append(f"data: a generated sample in rows of {_SAMPLE_LENGTH}, since none was named")
         else:
-            self.replaced.append(f"data: yours, with each token id taken modulo {VOCABULARY}")
+            whose = "yours" if source else "the recipe's or yours"
+            self.replaced.append(f"data: {whose}, with each token id taken modulo {VOCABULARY}")
 
     def _shorten(self, config: Any) -> None:
         model, train, schedule = config.model, config.train, config.scheduler
