@@ -1,0 +1,58 @@
+"""In the server: read a recipe's datasets, as Bridge's loader would."""
+
+import hashlib
+import json
+import pickle
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.config.tree import plain
+from core_hooks.plan import Plan
+from core_hooks.testing.runs import toy
+
+_ROWS = 64
+
+
+def read(plan: Plan, folder: Path, seed: int, backwards: bool) -> dict[str, Any]:
+    """The fingerprint, and a digest of each split's first rows: as read, and from a pickled copy."""
+    for seed_globally in (random.seed, np.random.seed, torch.manual_seed):
+        seed_globally(seed)
+    ready = toy(plan, folder, steps=_ROWS // 4)
+    splits = {}
+    datasets = upstream.build_datasets(ready.config, [_ROWS, _ROWS, 0])
+    for split, dataset in zip(("training", "validation"), datasets, strict=False):
+        if dataset is None:
+            continue
+        indices = sorted(range(min(_ROWS, len(dataset))), reverse=backwards)
+        rows = {index: _digest(dataset[index]) for index in indices}
+        try:  # after reading, when it may hold open files
+            copy = pickle.loads(pickle.dumps(dataset))
+            copied = {index: _digest(copy[index]) for index in indices}
+        except Exception as error:
+            raise MegaplugError(
+                f"The {split} dataset cannot be pickled, as the loader's workers need ({one_line(error)}). "
+                "Keep lambdas, local classes and open files out of its state."
+            ) from error
+        splits[split] = {"length": len(dataset), "rows": rows, "copied": copied}
+    return {"fingerprint": json.loads(json.dumps(plain(ready.data.fingerprint))), "splits": splits}
+
+
+def _digest(row: Any) -> str:
+    return hashlib.sha256(repr(_as_lists(row)).encode()).hexdigest()
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return sorted((str(key), _as_lists(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_as_lists(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return _as_lists(vars(value)) if hasattr(value, "__dict__") else value

@@ -1,0 +1,35 @@
+"""In a new interpreter: load one plugin, and print its error and the heavy packages that came with it."""
+
+import json
+import sys
+
+import importlib_metadata
+
+from core_hooks.api.errors import suggest
+from core_hooks.api.hooks import PROJECT
+from core_hooks.registry.discovery import discover
+
+HEAVY = ("torch", "megatron", "transformer_engine", "transformers", "triton", "datasets", "pyarrow", "numpy")
+
+
+def problem(name: str) -> str | None:
+    """`name` is an entry point's, or a Python file's path."""
+    installed = [point.name for point in importlib_metadata.entry_points(group=PROJECT)]
+    files = [name] * name.endswith(".py")
+    plugins = discover([other for other in installed if other != name], files)
+    found = plugins[-1:] if files else [plugin for plugin in plugins if plugin.name == name]
+    if not found:
+        return f"No plugin named {name!r} is installed.{suggest(name, installed)}"
+    for plugin in found:
+        if plugin.error or plugin.disabled:
+            return f"Plugin {plugin.label} did not load: {plugin.error or 'MEGAPLUG_DISABLE names it'}"
+    if heavy := [package for package in HEAVY if package in sys.modules]:
+        return (
+            f"Loading plugin {found[0].label} imports {', '.join(heavy)}, which every megaplug command would wait "
+            "for. Import inside functions, or name the functions with lazy('module:function')."
+        )
+    return None
+
+
+if __name__ == "__main__":
+    print(json.dumps(problem(sys.argv[1])))

@@ -1,0 +1,107 @@
+"""In the server: measure the model that Bridge has built, with the run's components in it."""
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_params
+from megatron.core.utils import unwrap_model
+
+from core_hooks import upstream
+from core_hooks.launch.process import exit_now
+from core_hooks.plan import Plan
+from core_hooks.rehearsal.toy import VOCABULARY
+from core_hooks.testing.runs import require_chosen, toy, train_ranks
+
+LENGTHS = (7, 1, 0, 65, 23, 0)
+"""Shorter than a convolution, longer than a chunk of 64, and the empty segments that loaders pad with."""
+
+_PROJECTIONS = 4
+
+type Sample = tuple[torch.Tensor, torch.Tensor]
+
+
+def attention(plan: Plan, folder: Path, slot: str, packed: bool) -> dict[str, Any]:
+    (result,) = _probe(plan, folder, slot, 1, partial(_attention, packed))
+    return result
+
+
+def dispatcher(plan: Plan, folder: Path) -> list[dict[str, Any]]:
+    def measure(chunk: Any) -> dict[str, Any]:
+        return _measure(chunk, _alone(chunk, _draw([48], seed=torch.distributed.get_rank())))
+
+    return _probe(plan, folder, "dispatcher", 2, measure)
+
+
+def _probe(plan: Plan, folder: Path, slot: str, ranks: int, measure: Callable[[Any], Any]) -> list[Any]:
+    """Start training, and have each rank `measure` its model instead of taking the first step."""
+    ready = toy(plan, folder, ranks=ranks)
+    require_chosen(ready, slot)
+
+    def step(state: Any, batches: Any, model: Any, *rest: Any) -> None:
+        result = measure(unwrap_model(model))
+        (folder / f"rank{torch.distributed.get_rank()}").write_text(json.dumps(result))
+        torch.distributed.barrier()
+        exit_now(0)
+
+    with upstream.vocabulary_of(VOCABULARY):
+        train_ranks(ready, folder, step)
+    return [json.loads((folder / f"rank{rank}").read_text()) for rank in range(ranks)]
+
+
+def _attention(packed: bool, chunk: Any) -> dict[str, Any]:
+    samples = _draw(LENGTHS, seed=0)
+    result: dict[str, Any] = {"separate samples": _measure(chunk, _alone(chunk, samples))}
+    if packed:
+        losses = _together(chunk, samples)
+        result["a packed row"] = _measure(chunk, losses)
+        # Every other sample gets new tokens, so each of the rest has a changed neighbour on both sides.
+        present, others = [index for index, length in enumerate(LENGTHS) if length], _draw(LENGTHS, seed=1)
+        moved = []
+        for changed in (present[0::2], present[1::2]):
+            mixed = [others[index] if index in changed else sample for index, sample in enumerate(samples)]
+            kept = torch.cat([torch.full((length,), index not in changed) for index, length in enumerate(LENGTHS)])
+            moved.append((_together(chunk, mixed) - losses)[kept].detach())
+        result["leak"] = float(torch.cat(moved).abs().max())
+    return result
+
+
+def _draw(lengths: Sequence[int], seed: int) -> list[Sample]:
+    generator = torch.Generator().manual_seed(seed)
+    pairs = [torch.randint(VOCABULARY, (2, length), generator=generator) for length in lengths]
+    return [(tokens, labels) for tokens, labels in pairs]
+
+
+def _alone(chunk: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    return torch.cat([_losses(chunk, [sample]) for sample in samples if len(sample[0])])
+
+
+def _together(chunk: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    lengths = [len(tokens) for tokens, _ in samples]
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    metadata = {"cu_seqlens_q": offsets, "max_seqlen_q": max(lengths), "total_tokens": sum(lengths)}
+    return _losses(chunk, samples, packed_seq_params=get_packed_seq_params(metadata))
+
+
+def _losses(chunk: Any, samples: Sequence[Sample], **packing: Any) -> torch.Tensor:
+    tokens, labels = (torch.cat(parts)[None] for parts in zip(*samples, strict=True))
+    positions = torch.cat([torch.arange(len(each)) for each, _ in samples])[None]
+    return chunk(tokens, positions, None, labels=labels, loss_mask=torch.ones(labels.shape), **packing)[0]
+
+
+def _measure(chunk: Any, losses: torch.Tensor) -> dict[str, Any]:
+    """Each token's loss, and each parameter's gradient as its norm and a few random projections."""
+    parameters = {name: weight for name, weight in chunk.named_parameters() if weight.requires_grad}
+    gradients = torch.autograd.grad(losses.sum(), list(parameters.values()), materialize_grads=True)
+    sketches = {}
+    for name, gradient in zip(parameters, gradients, strict=True):
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        directions = torch.randn(_PROJECTIONS, gradient.numel(), generator=generator) / math.sqrt(_PROJECTIONS)
+        sketches[name] = [float(gradient.norm()), *(directions @ gradient.flatten()).tolist()]
+    return {"losses": losses.tolist(), "gradients": sketches}

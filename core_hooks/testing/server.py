@@ -1,0 +1,93 @@
+"""Imports Bridge once and forks for each request, so that a check costs a second and leaves nothing behind."""
+
+import gc
+import json
+import os
+import pkgutil
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.api.records import Platform
+from core_hooks.launch.failures import Failures, describe_exit
+from core_hooks.launch.process import Forked, exit_now, first_failure
+from core_hooks.plan import Plan
+from core_hooks.registry.catalog import Catalog
+from core_hooks.registry.discovery import discover
+from core_hooks.testing.session import PLATFORM
+
+
+def answer(folder: Path) -> None:
+    """Do the request in `folder`, and leave there its result or the cause of its failure."""
+    request = json.loads((folder / "request.json").read_text())
+    deadline = time.monotonic() + request["timeout"]
+
+    def work() -> None:
+        with (folder / "log").open("a") as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+        os.chdir(request["directory"])
+        for name, value in request["environment"].items():  # what the test has changed
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        task = pkgutil.resolve_name(f"core_hooks.testing.{request['task']}")
+        result = task(Plan.from_json(request["plan"]), folder, **request["arguments"])
+        (folder / "result.json").write_text(json.dumps(result))
+
+    def watch() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    try:
+        run_forked([work], folder, watch)
+    except TimeoutError:
+        message = f"No result after {request['timeout']} s. Do all ranks make the same collective calls?"
+        Failures(folder).report(message, unexpected=False)
+
+
+def run_forked(functions: Sequence[Callable[[], None]], folder: Path, tick: Callable[[], None] = lambda: None) -> bool:
+    """Run each in a copy of this process. False if one failed, whose cause is then in `folder`."""
+
+    def reporting(function: Callable[[], None]) -> None:
+        try:
+            function()
+        except Exception as error:  # noqa: BLE001 - the test shows it
+            report(folder, error)
+            traceback.print_exc()
+            exit_now(1)
+
+    failure = first_failure([Forked(partial(reporting, function)) for function in functions], tick)
+    if failure and not Failures(folder).first():
+        Failures(folder).report(describe_exit("The check's process", failure[1]), unexpected=True)
+    return not failure
+
+
+def report(folder: Path, error: BaseException) -> None:
+    Failures(folder).report(one_line(error), unexpected=not isinstance(error, MegaplugError))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    Catalog(discover()).find(Platform, PLATFORM, "platform").record.activate()
+    upstream.check()
+    import hydra.core.override_parser.overrides_parser  # noqa: F401
+    import megatron.bridge.training.pretrain  # noqa: F401
+
+    import core_hooks.training.train  # noqa: F401
+
+    gc.freeze()
+    for line in sys.stdin:
+        answer(Path(json.loads(line)))
+        print("done", file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The test process's end of the kit's server. It imports neither torch nor Megatron."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.records import Platform
+from core_hooks.launch.failures import Failures
+from core_hooks.plan import Plan
+from core_hooks.stack.requirements import require_stack
+
+PLATFORM = "cpu"
+"""The registry name of the platform that every check runs on."""
+
+
+class ConformanceError(AssertionError):
+    """A plugin failed a check."""
+
+
+class Session:
+    """Starts the server when it is first needed."""
+
+    def __init__(self, timeout: int) -> None:
+        self._timeout, self._environment = timeout, dict(os.environ)
+        self._references: dict[str, Any] = {}
+        self._server: subprocess.Popen[str] | None = None
+
+    def ask(self, task: str, plan: Plan, **arguments: Any) -> Any:
+        """Do `task`, a "module:function" of this package, in a fresh copy of the server, and return its result."""
+        plan.catalog.find(Platform, PLATFORM, "platform")
+        with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
+            folder = Path(scratch)
+            request = {"task": task, "plan": replace(plan, out=str(folder / "run")).to_json(), "arguments": arguments}
+            changed = {name: os.environ.get(name) for name, _ in os.environ.items() ^ self._environment.items()}
+            request |= {"directory": str(Path.cwd()), "environment": changed}
+            (folder / "request.json").write_text(json.dumps({**request, "timeout": self._timeout}))
+            self._send(folder)
+            if failure := Failures(folder).first():
+                message, unexpected = failure
+                log = (folder / "log").read_text(errors="replace").splitlines()[-25:] if unexpected else []
+                raise ConformanceError("\n".join([message, *log]))
+            return json.loads((folder / "result.json").read_text())
+
+    def reference(self, task: str, plan: Plan, **arguments: Any) -> Any:
+        """As `ask`, but only once for the same question: many checks compare with one reference."""
+        files = [Path(file).read_bytes() for file in plan.plugin_files]
+        key = repr((task, plan.to_json(), arguments, files, Path.cwd()))
+        if key not in self._references:
+            self._references[key] = self.ask(task, plan, **arguments)
+        return self._references[key]
+
+    def _send(self, folder: Path) -> None:
+        if self._server is None:
+            require_stack()
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "core_hooks.testing.server"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env={**self._environment, "OMP_NUM_THREADS": "1"},  # a thread pool does not survive a fork
+            )
+        assert self._server.stdin and self._server.stdout
+        try:
+            print(json.dumps(str(folder)), file=self._server.stdin, flush=True)
+            if not self._server.stdout.readline():
+                raise MegaplugError("The conformance kit could not import Bridge. Run `megaplug doctor`.")
+        except BaseException:  # or the next request would get this one's reply
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if server := self._server:
+            self._server = None
+            with server:
+                server.kill()
