@@ -1,21 +1,37 @@
-"""Triton 3.6's interpreter turns one-element arrays into loop bounds with int(), which NumPy now refuses.
+"""Mends Triton 3.6's interpreter. This is also a plugin, so that `--plugin` brings it into a run's ranks.
 
-Importing this mends that. It is also a plugin, so that `--plugin` brings it into a run's ranks.
+It makes loop bounds with int() of a one-element array, which NumPy now refuses, and it patches the language anew
+at every call of a helper function, which takes most of its time.
 """
 
 from triton.runtime import interpreter
 
 from core_hooks import hookimpl
 
-stock = interpreter._patch_lang_tensor
+patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
+patched = set()
 
 
-def patch(tensor, scope):
-    stock(tensor, scope)
+def patch_tensor_for_numpy(tensor, scope):
+    patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-interpreter._patch_lang_tensor = patch
+def launch_afresh(executor, *arguments, **options):
+    patched.clear()
+    return launch(executor, *arguments, **options)
+
+
+def call_patching_once(function, *arguments, **options):
+    if function.fn.__module__ not in patched:
+        patched.add(function.fn.__module__)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
+interpreter._patch_lang_tensor = patch_tensor_for_numpy
+interpreter.GridExecutor.__call__ = launch_afresh
+interpreter.InterpretedFunction.__call__ = call_patching_once
 
 
 @hookimpl

@@ -14,7 +14,7 @@ from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
 from megaplug_fast.kernels.gradients import Projection
 from megaplug_fast.kernels.grouped import grouped_linear
 from megaplug_fast.kernels.linear import linear
-from megaplug_fast.kernels.norm import norm_and_residual
+from megaplug_fast.kernels.norm import branch
 from megaplug_fast.kernels.output_gate import gate_heads
 from megaplug_fast.kernels.routing import Route, collect, spread
 from megaplug_fast.rows import Row
@@ -69,8 +69,8 @@ def act(x, gated):
 
 def mlp(bench, hidden, inner, gated):
     def fast(x, gain, first, second):
-        normed, residual = norm_and_residual(x, gain, 1e-6, gated)
-        return [linear(activate(linear(normed, first), gated), second, residual)]
+        inside, residual = branch(x, gain, 1e-6, gated, first if gated else None)
+        return [linear(activate(inside if gated else linear(inside, first), gated), second, residual)]
 
     def plain(x, gain, first, second):
         return [x + act(rms(x, gain + gated) @ first.T, gated) @ second.T]

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from megaplug_fast import upstream
 from megaplug_fast.rows import Row, watched
 
@@ -32,7 +34,9 @@ def _packing(seen: list[dict[str, Any]], stock: Callable[..., Any], metadata: di
     if offsets is None:
         return stock(metadata)
     packing = stock({**metadata, "total_tokens": None})
-    packing.row = Row(offsets, batch["tokens"].size(1), packing.cu_seqlens_q.device)
+    padding = batch.get("padding_mask")
+    filled = None if padding is None else len(np.trim_zeros(~padding.cpu().numpy().ravel(), "b"))
+    packing.row = Row(offsets, batch["tokens"].size(1), packing.cu_seqlens_q.device, filled)
     if metadata.get("total_tokens") is not None:
         packing.total_tokens, packing.seq_idx = metadata["total_tokens"], packing.row.samples[None]
     return packing

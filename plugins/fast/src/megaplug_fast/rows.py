@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_PADDING_PIECE = 256
+
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copy without waiting for the work that the device has queued."""
@@ -26,10 +28,15 @@ def watched(batches: Iterator[Any] | None, note: Callable[[Any], None]) -> Itera
 
 
 class Row:
-    """Padding between samples counts as the end of the sample before it, and padding at the end as a sample."""
+    """Padding between samples counts as the end of the sample before it, and padding at the end as samples.
 
-    def __init__(self, offsets: Tensor, tokens: int, device: torch.device) -> None:
-        self._bounds = np.unique(np.append(offsets.cpu().numpy().ravel(), tokens)).astype(np.int32)
+    Where it is known that only the first `filled` tokens are real, those samples are short, so that a half-empty
+    row needs no other kernels than a full one.
+    """
+
+    def __init__(self, offsets: Tensor, tokens: int, device: torch.device, filled: int | None = None) -> None:
+        ends = [*range(tokens if filled is None else filled, tokens, _PADDING_PIECE), tokens]
+        self._bounds = np.unique(np.append(offsets.cpu().numpy().ravel(), ends)).astype(np.int32)
         self._lengths, self._device = np.diff(self._bounds), device
         self.tokens, self.longest = tokens, int(self._lengths.max())
         self._turns: tuple[Tensor, Tensor] | None = None

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.gradients import Projection, add_partials
-from megaplug_fast.kernels.norm import PROGRAMS, norm_backward
+from megaplug_fast.kernels.gradients import Projection
+from megaplug_fast.kernels.norm import norm_backward
 from megaplug_fast.kernels.output_gate import head_offsets
+from megaplug_fast.kernels.partials import PROGRAMS, add_partials
 
 
 class Groups(NamedTuple):

@@ -8,32 +8,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-WIDTH = 4
-TOKENS, HEADS, STAGES = 32, 4, 3
-"""What one program takes, and how many tokens ahead it loads."""
+_HEADS = 4
+_FORWARD, _BACKWARD = {"SPAN": 32, "AHEAD": 3}, {"SPAN": 64, "AHEAD": 6}
+"""The tokens that one program takes, and how many ahead it loads."""
 
 
 def convolve(x: Tensor, taps: Tensor, positions: Tensor, *, unit: bool, repeat: int) -> Tensor:
-    """`x` is [tokens, heads, size] and `taps` [heads * size, 4]. Each head of the result stands `repeat` times."""
+    """`x` is [tokens, heads, size] and `taps` [heads * size, 1, 4]. Each head of the result stands `repeat` times."""
     output = x.new_empty(len(x), x.size(1) * repeat, x.size(2))
-    grid, sizes = _layout(x, unit, repeat)
+    grid, sizes = _layout(x, unit, repeat, _FORWARD)
     _forward[grid](x, taps, positions, output, len(x), **sizes)
     return output
 
 
-def convolve_backward(x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor, grad_x: Tensor, unit: bool) -> Tensor:
-    """Fill `grad_x`, whose strides are those of `x`, and return the gradient of `taps`."""
-    grid, sizes = _layout(x, unit, grad.size(1) // x.size(1))
-    partials = x.new_empty(grid[1], WIDTH, len(taps), dtype=torch.float32)
-    _backward[grid](x, taps, positions, grad.contiguous(), grad_x, partials, len(x), **sizes)
-    return partials.sum(0).t()
+def new_partials(tokens: int, taps: Tensor) -> Tensor:
+    return taps.new_empty(triton.cdiv(tokens, _BACKWARD["SPAN"]), *taps.shape, dtype=torch.float32)
 
 
-def _layout(x: Tensor, unit: bool, repeat: int) -> tuple[tuple[int, int], dict[str, int]]:
+def convolve_backward(
+    x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor, grad_x: Tensor, partials: Tensor, *, unit: bool
+) -> None:
+    """Fill `grad_x`, whose strides are those of `x`, and the partial gradients of `taps`."""
+    grid, sizes = _layout(x, unit, grad.size(1) // x.size(1), _BACKWARD)
+    _backward[grid](x, taps, positions, grad.contiguous(), grad_x, partials, len(x), partials.stride(0), **sizes)
+
+
+def _layout(x: Tensor, unit: bool, repeat: int, walk: dict[str, int]) -> tuple[tuple[int, int], dict[str, int]]:
     tokens, heads, size = x.shape
-    group = min(HEADS, heads & -heads)
+    group = min(_HEADS, heads & -heads)
     sizes = {"STRIDE": x.stride(0), "CHANNELS": heads * size, "SIZE": size, "UNIT": unit, "REPEAT": repeat}
-    return (heads // group, triton.cdiv(tokens, TOKENS)), sizes | {"GROUP": group, "SPAN": TOKENS, "AHEAD": STAGES}
+    return (heads // group, triton.cdiv(tokens, walk["SPAN"])), sizes | walk | {"GROUP": group}
 
 
 @triton.jit
@@ -81,7 +85,7 @@ def _forward(
 @triton.jit
 def _backward(
     inputs: tl.tensor, taps: tl.tensor, positions: tl.tensor, grads: tl.tensor, grad_inputs: tl.tensor,
-    partials: tl.tensor, tokens: tl.tensor,
+    partials: tl.tensor, tokens: tl.tensor, PARTIAL_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, SIZE: tl.constexpr, UNIT: tl.constexpr, REPEAT: tl.constexpr,
     GROUP: tl.constexpr, SPAN: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -116,8 +120,5 @@ def _backward(
         grad = tl.where(step < SPAN, grad, 0)
         dw0, dw1, dw2, dw3 = dw0 + grad * x0, dw1 + grad * x1, dw2 + grad * x2, dw3 + grad * x3
         x1, x2, x3 = x0, x1, x2
-    mine = partials + tl.program_id(1).to(tl.int64) * 4 * CHANNELS + channels
-    tl.store(mine, dw3)
-    tl.store(mine + CHANNELS, dw2)
-    tl.store(mine + 2 * CHANNELS, dw1)
-    tl.store(mine + 3 * CHANNELS, dw0)
+    mine = partials + tl.program_id(1).to(tl.int64) * PARTIAL_STRIDE + channels[:, :, None] * 4 + tl.arange(0, 4)
+    tl.store(mine, tl.join(tl.join(dw3, dw1), tl.join(dw2, dw0)).reshape(GROUP, SIZE, 4))

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.convolution import convolve, convolve_backward
-from megaplug_fast.kernels.gradients import Projection, add_partials
+from megaplug_fast.kernels.convolution import convolve, convolve_backward, new_partials
+from megaplug_fast.kernels.gradients import Projection
+from megaplug_fast.kernels.partials import add_partials
 
 _ROWS = 64
 
@@ -25,7 +26,7 @@ class Heads(NamedTuple):
         return [*(part.unflatten(1, (-1, self.size)) for part in wide), gates]
 
     def taps(self, weight: Tensor) -> tuple[Tensor, ...]:
-        return weight.flatten(1).split([count * self.size for count in (self.keys, self.keys, self.values)])
+        return weight.split([count * self.size for count in (self.keys, self.keys, self.values)], dim=-3)
 
 
 def delta_inputs(
@@ -62,16 +63,14 @@ class _Inputs(torch.autograd.Function):
         projected, positions = ctx.saved_tensors
         (kernel, a_log, dt_bias), heads, gradient = ctx.weights, ctx.heads, ctx.shared.take_gradient()
         parts, targets, tokens = heads.split(projected), heads.split(gradient), len(projected)
-        grad_taps = [
-            convolve_backward(parts[index], taps, positions, grads[index], targets[index], unit=index < 2)
-            for index, taps in enumerate(heads.taps(kernel))
-        ]
+        grad_kernel = new_partials(tokens, kernel)
+        for index, (taps, sums) in enumerate(zip(heads.taps(kernel), heads.taps(grad_kernel), strict=True)):
+            convolve_backward(parts[index], taps, positions, grads[index], targets[index], sums, unit=index < 2)
         programs = triton.cdiv(tokens, _ROWS)
         partials = projected.new_empty(2, programs, heads.values, dtype=torch.float32)
         tensors = (parts[4], a_log, dt_bias, grads[3].contiguous(), grads[4].contiguous(), targets[4], partials)
         _gates_backward[(programs,)](*tensors, tokens, **_sizes(parts[4]))
-        sums = (torch.cat(grad_taps)[None], *partials)
-        return gradient, *map(add_partials, ctx.weights, sums), None, None, None
+        return gradient, *map(add_partials, ctx.weights, (grad_kernel, *partials)), None, None, None
 
 
 @triton.jit

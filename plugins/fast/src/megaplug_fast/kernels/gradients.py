@@ -11,13 +11,6 @@ def add_product(weight: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
     torch.addmm(total, grad_output.t(), inputs, out=total, **wider)
 
 
-def add_partials(weight: Tensor, partials: Tensor) -> Tensor | None:
-    """Add up one partial gradient for each program of a kernel."""
-    if weight.requires_grad:
-        weight.main_grad.add_(partials.sum(0).view_as(weight))
-    return already_added(weight)
-
-
 def already_added(weight: Tensor) -> Tensor | None:
     """What to hand autograd instead. Core's hooks want a gradient to see, and this one takes no memory."""
     if not weight.requires_grad:

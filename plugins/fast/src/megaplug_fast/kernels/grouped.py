@@ -13,7 +13,7 @@ from megaplug_fast.kernels.gradients import already_added
 from megaplug_fast.kernels.routing import TILE, Route
 
 PRODUCT = {"BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
-GRADIENT = {"BLOCK_N": 128, "BLOCK_K": 256, "BLOCK_M": 64, "num_warps": 8, "num_stages": 3}
+GRADIENT = {"BLOCK_N": 128, "BLOCK_K": 256, "BLOCK_M": 64, "num_warps": 8, "num_stages": 4}
 _IN_FP32 = {"BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 8, "num_stages": 2}  # the others would not fit shared memory
 
 

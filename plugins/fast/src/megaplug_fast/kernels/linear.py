@@ -1,4 +1,4 @@
-"""A linear layer without bias, which can add its output to the residual stream."""
+"""A linear layer without bias, which can add its output to the residual stream in place."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = weight
-        return x @ weight.t() if residual is None else torch.addmm(residual, x, weight.t())
+        if residual is None:
+            return x @ weight.t()
+        ctx.mark_dirty(residual)
+        return residual.addmm_(x, weight.t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.gradients import Projection, add_partials
-from megaplug_fast.kernels.norm import PROGRAMS, norm_backward
+from megaplug_fast.kernels.gradients import Projection
+from megaplug_fast.kernels.norm import norm_backward
+from megaplug_fast.kernels.partials import PROGRAMS, add_partials
 
 
 def gate_heads(

@@ -13,7 +13,7 @@ from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
 from megaplug_fast.kernels.gradients import Projection
 from megaplug_fast.kernels.grouped import grouped_linear
 from megaplug_fast.kernels.linear import linear
-from megaplug_fast.kernels.norm import norm_and_residual
+from megaplug_fast.kernels.norm import branch
 from megaplug_fast.kernels.output_gate import gate_heads
 from megaplug_fast.kernels.routing import Route, collect, spread
 from megaplug_fast.rows import row_of
@@ -25,8 +25,7 @@ def _norm_settings(config: Any) -> tuple[float, bool]:
 
 def _project(x: Tensor, module: Any, config: Any) -> tuple[Tensor, Tensor]:
     """The output of a norm-and-linear module, and the residual."""
-    normed, residual = norm_and_residual(x, module.layer_norm_weight, *_norm_settings(config))
-    return linear(normed, module.weight), residual
+    return branch(x, module.layer_norm_weight, *_norm_settings(config), module.weight)
 
 
 def mlp(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
@@ -82,7 +81,7 @@ def mamba(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
 
 def experts(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
     moe, config, gated = layer.mlp, layer.config, upstream.is_swiglu(layer.config)
-    normed, residual = norm_and_residual(x, layer.pre_mlp_layernorm.weight, *_norm_settings(config))
+    normed, residual = branch(x, layer.pre_mlp_layernorm.weight, *_norm_settings(config), None)
     if moe.use_shared_expert:
         always, opened = moe.shared_experts, None
         if always.use_shared_expert_gate:

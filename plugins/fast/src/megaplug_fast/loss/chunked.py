@@ -14,9 +14,6 @@ from megaplug_fast.loss import plain_softmax
 CHUNK_BYTES = 5 * 2**28
 """The most logits held at once. Every chunk reads and writes the whole weight gradient, so fewer are faster."""
 
-SPLITS = 4
-"""The hidden states' gradient is a small result of a very long sum, which fills a GPU only in several parts."""
-
 
 @dataclass(frozen=True)
 class Head:
@@ -35,7 +32,7 @@ class Head:
             normalizers, losses[part] = self._losses(logits, targets)
             if scales is not None:
                 _softmax(logits).overwrite_with_gradient(logits, normalizers, targets, scales[part])
-                grad_hidden[part] = self._backward(logits)
+                torch.mm(logits, self.weight, out=grad_hidden[part])
                 if self.weight.requires_grad:
                     add_product(self.weight, logits, hidden[part])
         return losses, grad_hidden
@@ -68,12 +65,6 @@ class Head:
             shares = self._of_all(torch.stack([normalizers, right]))
             normalizers, right = shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
         return normalizers, normalizers - right
-
-    def _backward(self, grad_logits: Tensor) -> Tensor:
-        if not grad_logits.is_cuda or grad_logits.dtype == torch.float32 or len(self.weight) % (8 * SPLITS):
-            return grad_logits @ self.weight
-        parts = grad_logits.unflatten(1, (SPLITS, -1)).transpose(0, 1)
-        return torch.bmm(parts, self.weight.unflatten(0, (SPLITS, -1)), out_dtype=torch.float32).sum(0)
 
     def _of_all(self, mine: Tensor) -> Tensor:
         if not self.group:
