@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import Recipe
+from core_hooks.api.records import DatasetSource, ModelProvider, Recipe, Record
 from core_hooks.config.overrides import Override, read_overrides
 from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import discover
@@ -51,8 +51,26 @@ class Plan:
         read, notices = read_overrides(overrides, [config] if config else [])
         folder = None if out is None else str(Path(out).expanduser().absolute())
         plan = cls(recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc, ignore_memory)
-        plan.catalog.find_recipe(recipe)
+        plan._require_parts()
         return plan
+
+    def _require_parts(self) -> None:
+        """Another plugin may declare the recipe's model or dataset. Say so before Megatron is imported."""
+        recipe = self.recipe.record
+        parts: list[tuple[type[Record], str, str | None]] = [
+            (ModelProvider, "model", None if self.selected("model") else recipe.model),
+            (DatasetSource, "dataset", recipe.dataset),
+        ]
+        for record_type, what, name in parts:
+            try:
+                if name:
+                    self.catalog.find(record_type, name, what)
+            except MegaplugError as error:
+                if not str(error).startswith("No "):  # declared twice
+                    raise
+                raise MegaplugError(
+                    f"Recipe {recipe.name} needs the {what} {name}. Install the plugin that declares it.\n{error}"
+                ) from None
 
     @cached_property
     def catalog(self) -> Catalog:

@@ -17,6 +17,7 @@ from core_hooks.launch.sbatch import Slurm, write_script
 from core_hooks.plan import Plan
 from core_hooks.registry.listing import list_entries
 from core_hooks.report.page import report
+from core_hooks.runs.lost_plugins import naming_lost_plugins
 from core_hooks.scaffold.new import new
 from core_hooks.stack.doctor import doctor
 from core_hooks.stack.install import setup
@@ -99,8 +100,9 @@ def run(
 
     A run that Ctrl-C or SIGTERM stops saves first, and then raises `KeyboardInterrupt` or `SystemExit`.
     """
-    plan = Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options)
-    launch(replace(plan, allow_changes=allow_changes))
+    with naming_lost_plugins(out, options.get("disable", ()), options.get("plugins", ())):
+        plan = Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options)
+        launch(replace(plan, allow_changes=allow_changes))
 
 
 def sbatch(

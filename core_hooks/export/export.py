@@ -11,6 +11,7 @@ from core_hooks.export.request import Request
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import locked
+from core_hooks.runs.lost_plugins import naming_lost_plugins
 
 
 def export(
@@ -32,7 +33,7 @@ def export(
     folder = staging / "model"
     try:
         staging.mkdir(parents=True, exist_ok=True)
-        with locked(staging, "--out"):
+        with locked(staging, "--out"), naming_lost_plugins(run, disable, plugins):
             try:
                 shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
                 folder.mkdir()
