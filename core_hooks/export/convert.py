@@ -1,6 +1,7 @@
 """`megaplug export`, in a worker: one process loads the whole model, whatever layout trained it."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from megatron.bridge.peft.utils import load_peft_adapter_checkpoint
 from megatron.bridge.utils.instantiate_utils import instantiate
 from megatron.core import parallel_state, tensor_parallel
+from safetensors import SafetensorError
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
@@ -49,7 +51,18 @@ def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
             dtype = getattr(torch, request.dtype)
             tensors = ((name, each.to(dtype) if each.is_floating_point() else each) for name, each in tensors)
         source = Source(Path(request.source)) if request.source else None
-        count = write_shards(source.completing(tensors) if source else tensors, folder)
+        try:
+            count = write_shards(source.completing(tensors) if source else tensors, folder)
+        except ValueError as error:
+            if not (lacking := re.search(r"missing mapped parameter.*? -> (\S+)", str(error), re.DOTALL)):
+                raise
+            raise MegaplugError(
+                f"{request.source} has no {lacking[1]}, so it is another model. Name another --base."
+            ) from error
+        except SafetensorError as error:
+            raise MegaplugError(
+                f"Cannot write {request.out} ({error}). Free some space, or choose another --out."
+            ) from error
         kept = source.kept if source else []
     if tokenizer:
         tokenizer.save_pretrained(folder)

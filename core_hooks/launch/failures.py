@@ -24,7 +24,7 @@ def describe(error: BaseException, rank: int | None) -> str:
 def full_disk(*folders: str | Path | None, error: BaseException | None = None) -> str | None:
     """The message for a run that ran out of space. torch's writers often hide the cause, so look as well."""
     disks = [each for each in folders if each and Path(each).is_dir()]
-    full = [each for each in disks if shutil.disk_usage(each).free < 2**16]
+    full = [each for each in disks if (usage := shutil.disk_usage(each)).free < 2**16 and usage.total]
     text = "".join(traceback.format_exception(error)) if error else ""
     if not (full or (disks and any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)))):
         return None

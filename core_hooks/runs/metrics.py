@@ -38,7 +38,7 @@ class MetricsFile:
 
 def read_metrics(path: Path) -> list[Row]:
     """Every step's values. The last line may be half written, by a run that is going or was killed."""
-    lines = path.read_bytes().rstrip().splitlines() if path.exists() else []
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
     rows = [_parse(line) for line in lines]
     for number, (line, row) in enumerate(zip(lines[:-1], rows, strict=False), 1):
         if row is None and line.strip():
@@ -55,7 +55,9 @@ def _parse(line: bytes) -> Row | None:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+    if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+        return None
+    return row if all(isinstance(row.get(name), int | float | None) for name in ("loss", "tokens", "seconds")) else None
 
 
 def _finite(value: Any) -> Any:

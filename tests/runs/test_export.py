@@ -16,6 +16,7 @@ SHORT = (
     *("train.train_iters=2", "train.global_batch_size=1", "model.seq_length=128", "optimizer.lr=0.01"),
     *("dataset.validation_proportion=0.2", "validation.eval_iters=1", "dataset.num_workers=0"),
     *("--plugin", SUPPORT / "validation_spy.py", "attention.softmax=spy"),
+    "speedups=[]",  # a fused loss makes no logits to compare
 )
 LORA = (f"dataset.raw_train_data_path={SAMPLE / 'sums.jsonl'}", "scheduler.lr_warmup_iters=0", "peft.dim=4")
 CLOSE = 1e-4
@@ -121,7 +122,7 @@ def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
         assert CLOSE < flow.error("half") < 0.2
 
 
-def test_mistakes_are_refused_before_any_work(megaplug, unbroken, tmp_path):
+def test_mistakes_are_refused(megaplug, unbroken, tmp_path):
     def error(run, *words):
         return megaplug("export", run, "--out", tmp_path / "out", *words).error()
 
@@ -131,6 +132,8 @@ def test_mistakes_are_refused_before_any_work(megaplug, unbroken, tmp_path):
     shutil.copytree(unbroken.out, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
     assert "holds no complete checkpoint" in error(tmp_path / "bare")
     assert "--base" in error(unbroken.out)  # its recipe brings a model config of its own
+    megaplug.call(MODELS, "save_llama", folder=tmp_path / "shallow")
+    assert "has no model.layers.1." in error(unbroken.out, "--base", tmp_path / "shallow")
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine").write_text("kept")
     assert "is not empty" in error(unbroken.out)

@@ -84,9 +84,10 @@ def test_mistakes(copy, tmp_path):
         report([tmp_path])
     with pytest.raises(MegaplugError, match=re.escape("must end in .html or .png")):
         report([copy], out=copy / "metrics.jsonl")
-    (copy / "metrics.jsonl").write_text('{"step": 1}\noops\n{"step": 3}\n')
-    with pytest.raises(MegaplugError, match="line 2"):
-        report([copy])
+    for rest in ('oops\n{"step": 3}\n', '{"step": 2,}\n', '{"step": 2, "loss": "n/a"}\n'):
+        (copy / "metrics.jsonl").write_text('{"step": 1}\n' + rest)
+        with pytest.raises(MegaplugError, match="line 2"):
+            report([copy])
 
 
 def test_metrics_cut_off_at_any_byte_resume_with_one_line_a_step(tmp_path):
