@@ -63,7 +63,7 @@ class Catalog:
             reach = prefix + others[0] if others else library.exact_name
             notices.append(f"{name} is the benchmark recipe. The library recipe of that name is {reach}.")
         if len(nearest) < len(matches):
-            notices.append(f"{chosen.exact_name} shadows Bridge's recipe of that name, which is {BRIDGE}:{name}.")
+            notices.append(f"{chosen.plugin.name}:{name} shadows Bridge's recipe of that name, {BRIDGE}:{name}.")
         return chosen, [*notices, *filter(None, [chosen.record.notice])]
 
     def _missing[R: Record](self, what: str, name: str, entries: list[Entry[R]]) -> NoReturn:
