@@ -41,9 +41,8 @@ class _Branch(torch.autograd.Function):
         grad_x, partials = torch.empty_like(x), x.new_empty(programs, x.size(1), dtype=torch.float32)
         grad_normed = grad.contiguous() if weight is None else grad @ weight
         normed = grad_normed if weight is not None and weight.requires_grad else None  # the kernel overwrites it
-        _backward[(programs,)](
-            x, gain, grad_normed, skipped.contiguous(), grad_x, normed, partials, *ctx.numbers, **tile
-        )
+        tensors = (x, gain, grad_normed, skipped.contiguous(), grad_x, normed, partials)
+        _backward[(programs,)](*tensors, *ctx.numbers, **tile)
         if normed is not None:
             add_product(weight, grad, normed)
         return grad_x, add_partials(gain, partials), None if weight is None else already_added(weight), None, None

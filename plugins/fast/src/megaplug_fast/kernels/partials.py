@@ -27,8 +27,7 @@ def _add(
     columns, total = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
-        total += tl.load(
-            partials + rows * WIDTH + columns[None, :], (rows < count) & (columns[None, :] < WIDTH), other=0
-        )
+        inside = (rows < count) & (columns[None, :] < WIDTH)
+        total += tl.load(partials + rows * WIDTH + columns[None, :], inside, other=0)
     before = tl.load(totals + columns, columns < WIDTH).to(tl.float32)
     tl.store(totals + columns, before + tl.sum(total, 0), columns < WIDTH)

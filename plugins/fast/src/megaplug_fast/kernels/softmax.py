@@ -35,7 +35,7 @@ def _log_sum_exp(logits: tl.tensor, results: tl.tensor, WIDTH: tl.constexpr, BLO
     tl.store(results + tl.program_id(0), highest + tl.log(tl.sum(total * tl.exp(peak - highest), 0)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scales"])  # a slice, which would compile anew at some later step
 def _gradient(
     logits: tl.tensor, normalizers: tl.tensor, targets: tl.tensor, scales: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
