@@ -5,7 +5,7 @@ import sys
 
 import importlib_metadata
 
-from core_hooks.api.errors import suggest
+from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.hooks import PROJECT
 from core_hooks.registry.discovery import discover
 
@@ -16,7 +16,10 @@ def problem(name: str) -> str | None:
     """`name` is an entry point's, or a Python file's path."""
     installed = [point.name for point in importlib_metadata.entry_points(group=PROJECT)]
     files = [name] * name.endswith(".py")
-    plugins = discover([other for other in installed if other != name], files)
+    try:
+        plugins = discover([other for other in installed if other != name], files)
+    except MegaplugError as error:
+        return str(error)
     found = plugins[-1:] if files else [plugin for plugin in plugins if plugin.name == name]
     if not found:
         return f"No plugin named {name!r} is installed.{suggest(name, installed)}"

@@ -33,7 +33,10 @@ class Session:
 
     def ask(self, task: str, plan: Plan, **arguments: Any) -> Any:
         """Do `task`, a "module:function" of this package, in a fresh copy of the server, and return its result."""
-        plan.catalog.find(Platform, PLATFORM, "platform")
+        try:
+            plan.catalog.find(Platform, PLATFORM, "platform")
+        except MegaplugError as error:
+            raise MegaplugError(f"The kit runs on the platform {PLATFORM}. Install its plugin.\n{error}") from None
         with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
             folder = Path(scratch)
             request = {"task": task, "plan": replace(plan, out=str(folder / "run")).to_json(), "arguments": arguments}

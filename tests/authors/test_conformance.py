@@ -144,6 +144,12 @@ def test_a_wrong_speedup_fails(kit, name, message):
         kit.check_speedup(QWEN, name, **WRONG)
 
 
+def test_without_the_platform_the_kit_says_so(monkeypatch):
+    monkeypatch.setenv("MEGAPLUG_DISABLE", "cpu")
+    with pytest.raises(MegaplugError, match=r"runs on the platform cpu. Install its plugin"):
+        Conformance().check_recipe(QWEN)
+
+
 def test_one_string_of_overrides_is_refused():
     with pytest.raises(MegaplugError, match="are lists"):
         Conformance().train(QWEN, "train.train_iters=2")
