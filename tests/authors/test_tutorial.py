@@ -87,10 +87,11 @@ def test_its_own_tests_pass(tutorial):
     assert re.search(r"= 10 passed in ", tutorial.printed["pytest"])
 
 
-def test_once_uninstalled_it_is_gone_and_its_run_names_it(tutorial):
+def test_once_uninstalled_it_is_gone_and_its_run_names_it(tutorial, megaplug):
     assert "acme_tiny" in tutorial.printed["megaplug list"] and "acme" not in tutorial.printed["megaplug list plugins"]
-    error = tutorial.run("megaplug run acme_tiny --out runs/first", check=False).stderr
-    assert "used the plugin acme (megaplug-acme 0.1.0), which is not installed" in error
+    named = "used the plugin acme (megaplug-acme 0.1.0), which is not installed"
+    assert named in tutorial.run("megaplug run acme_tiny --out runs/first", check=False).stderr
+    assert named in megaplug("export", tutorial.root / "acme/runs/first", "--out", tutorial.root / "weights").error()
 
 
 def test_a_run_names_the_file_that_it_lacks(tutorial):
