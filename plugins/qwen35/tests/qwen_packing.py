@@ -38,9 +38,9 @@ def without_boundaries(model, part):
         stack.enter_context(mock.patch.object(reference, "convolve", lambda x, w, offsets: convolve(x, w, None)))
     if part == "recurrence":
         for layer in model.modules():
-            if noted := getattr(layer, "gated_delta_rule", None):
-                whole = lambda **inputs: reference.gated_delta_rule(**inputs | {"cu_seqlens": None})  # noqa: E731
-                stack.enter_context(mock.patch.object(noted, "_rule", whole))
+            if rule := getattr(layer, "gated_delta_rule", None):
+                whole = lambda rule=rule, **inputs: rule(**inputs | {"cu_seqlens": None})  # noqa: E731
+                stack.enter_context(mock.patch.object(layer, "gated_delta_rule", mock.Mock(rule, side_effect=whole)))
     if part == "attention":
         stack.enter_context(mock.patch("megaplug_cpu.engine.attention.segments", lambda cu, _: [(0, int(cu[-1]))]))
     return stack
