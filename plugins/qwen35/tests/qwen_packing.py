@@ -40,7 +40,8 @@ def without_boundaries(model, part):
         for layer in model.modules():
             if rule := getattr(layer, "gated_delta_rule", None):
                 whole = lambda rule=rule, **inputs: rule(**inputs | {"cu_seqlens": None})  # noqa: E731
-                stack.enter_context(mock.patch.object(layer, "gated_delta_rule", mock.Mock(rule, side_effect=whole)))
+                whole.ran = rule.ran
+                stack.enter_context(mock.patch.object(layer, "gated_delta_rule", whole))
     if part == "attention":
         stack.enter_context(mock.patch("megaplug_cpu.engine.attention.segments", lambda cu, _: [(0, int(cu[-1]))]))
     return stack
