@@ -24,7 +24,7 @@ def read(plan: Plan, folder: Path, seed: int, backwards: bool) -> dict[str, Any]
     """The fingerprint, and a digest of each split's first rows: as read, and from a pickled copy."""
     for seed_globally in (random.seed, np.random.seed, torch.manual_seed):
         seed_globally(seed)
-    ready = toy(plan, folder, steps=_ROWS // 4)
+    ready = toy(plan, folder, steps=_ROWS // 4, own_data=True)
     splits = {}
     datasets = upstream.build_datasets(ready.config, [_ROWS, _ROWS, 0])
     for split, dataset in zip(("training", "validation"), datasets, strict=False):

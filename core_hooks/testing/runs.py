@@ -46,11 +46,14 @@ def toy_metrics(plan: Plan, folder: Path, steps: int, speedup: str | None) -> li
         return _metrics(ready, folder, folding_step(VOCABULARY))
 
 
-def toy(plan: Plan, folder: Path, *, steps: int = 1, ranks: int = 1) -> Ready:
-    """The recipe as a rehearsal shrinks it, on its own data if it names any. Several `ranks` share the experts."""
+def toy(plan: Plan, folder: Path, *, steps: int = 1, ranks: int = 1, own_data: bool = False) -> Ready:
+    """The recipe as a rehearsal shrinks it. Several `ranks` share the experts.
+
+    With `own_data`, a generated sample stands in only where the source needs files and none is named.
+    """
 
     def shrink(config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
-        if source and not lacks_data(config, source):
+        if own_data and source and not lacks_data(config, source):
             source = replace(source, sample=None)
         Toy("weights", 1, folder, pad_multiple=None)(config, provider, source)
         model, train = config.model, config.train

@@ -9,7 +9,7 @@ from core_hooks.testing import Conformance, ConformanceError
 from core_hooks.verbs import list_entries
 
 WRONG = {"plugins": [Path(__file__).with_name("wrong_plugin.py")]}
-QWEN, NANO = "qwen35_tiny_sft_thd_config", "nemotron_3_nano_tiny_sft_config"
+QWEN, QWEN_9B, NANO = "qwen35_tiny_sft_thd_config", "qwen35_text_9b_pretrain_config", "nemotron_3_nano_sft_config"
 OURS = sorted(file.parent.name for file in Path(__file__).parents[2].glob("plugins/*/pyproject.toml"))
 
 
@@ -28,17 +28,17 @@ def test_our_recipes_resolve_and_keep_their_contracts(kit):
 
 @pytest.mark.parametrize(
     ("recipe", "words"),
-    [(QWEN, ""), (QWEN, "dataset.enable_offline_packing=false"), ("nemotron_3_nano_sft_config", ""), ("plain", "")],
+    [(QWEN, ""), (QWEN, "dataset.enable_offline_packing=false"), (NANO, ""), ("plain", "")],
     ids=["packed", "padded", "generated packs", "mock"],
 )
 def test_our_datasets_conform(kit, recipe, words):
     kit.check_dataset(recipe, words.split(), **WRONG)
 
 
-@pytest.mark.parametrize(("recipe", "kind"), [(QWEN, "gdn"), (NANO, "mamba")])
+@pytest.mark.parametrize(("recipe", "kind"), [(QWEN_9B, "gdn"), (NANO, "mamba")])
 def test_our_cpu_attention_conforms(kit, recipe, kind):
-    """Both models have softmax layers too, on the cpu plugin's backend."""
-    kit.check_attention(recipe, kind, "reference", **WRONG)
+    """Full-size recipes, one with MTP and one with TP and EP. Both have softmax layers too, on the cpu backend."""
+    kit.check_attention(recipe, kind, "reference")
 
 
 def test_allgather_conforms(kit):

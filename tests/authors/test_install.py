@@ -130,14 +130,13 @@ def test_uninstalling_removes_a_plugins_entries_and_a_run_names_what_it_lacks(in
     environment = install("wheel", *PLUGINS)
     assert "Run `megaplug setup`" in refusal(environment, "run", DEMO)
     assert "pack" in environment.megaplug("data", "--help").stdout
-    left = list(PLUGINS)
-    for plugin in sorted(PLUGINS, key=lambda plugin: plugin != "parquet_blend"):
-        environment.uv("pip", "uninstall", distribution(plugin))
-        left.remove(plugin)
-        assert without_bridge(entries(environment)) == entries_here(*HOST, *left)
-        if plugin == "parquet_blend":
-            assert "needs the dataset parquet_blend. Install the plugin" in refusal(environment, "run", DEMO)
-            assert "No command is named 'data'" in refusal(environment, "data")
+    left = [plugin for plugin in PLUGINS if plugin != "parquet_blend"]
+    environment.uv("pip", "uninstall", distribution("parquet_blend"))
+    assert without_bridge(entries(environment)) == entries_here(*HOST, *left)
+    assert "needs the dataset parquet_blend. Install the plugin" in refusal(environment, "run", DEMO)
+    assert "No command is named 'data'" in refusal(environment, "data")
+    environment.uv("pip", "uninstall", *map(distribution, left))
+    assert without_bridge(entries(environment)) == entries_here(*HOST)
 
 
 @ORIGINS

@@ -112,7 +112,7 @@ def prepare(fault, config):
 
 def build(config):
     config.tokenizer.tokenizer_type, config.tokenizer.vocab_size = "NullTokenizer", 64
-    config.model.seq_length = 32
+    config.model.seq_length, config.model.mtp_num_layers = 32, None
 
 
 def sets(section, name, value, config):
