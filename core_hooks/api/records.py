@@ -75,6 +75,9 @@ class Speedup(Backend):
     wrap_step: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     """Given Bridge's `forward_step(state, data_iterator, model, return_schedule_plan)`, return one that calls it."""
 
+    install_optimizer: Callable[[Any], None] = _nothing
+    """Put it into Core's optimizer, before the first step. Must leave the optimizer's saved state as it is."""
+
     bypasses: Sequence[str] = ()
     """Slots whose component it may leave unused. It does not run where one of those is chosen by name."""
 

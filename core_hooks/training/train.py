@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import torch
+from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.gpt_step import forward_step
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -55,9 +56,8 @@ def train(
         stack.callback(recorder.close)
         stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
         try:
-            upstream.train(
-                ready.config, meter, [recorder, keeper], lambda error: failed(_explain(error, ready, keeper))
-            )
+            callbacks = [recorder, keeper, _IntoOptimizer(ready)]
+            upstream.train(ready.config, meter, callbacks, lambda error: failed(_explain(error, ready, keeper)))
         except SystemExit as stop:  # Bridge's way to end early
             if stop.code:
                 raise
@@ -88,11 +88,24 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseExceptio
     return error
 
 
+def _speedups(ready: Ready) -> list[Speedup]:
+    return [choice.record for choice in ready.draft.backends.values() if isinstance(choice.record, Speedup)]
+
+
 def _sped_up(ready: Ready, step: Callable[..., Any]) -> Callable[..., Any]:
-    for choice in ready.draft.backends.values():
-        if isinstance(choice.record, Speedup) and choice.record.wrap_step:
-            step = wraps(step)(choice.record.wrap_step(step))  # Bridge reads attributes of its step
+    for speedup in _speedups(ready):
+        if speedup.wrap_step:
+            step = wraps(step)(speedup.wrap_step(step))  # Bridge reads attributes of its step
     return step
+
+
+class _IntoOptimizer(Callback):
+    def __init__(self, ready: Ready) -> None:
+        self._speedups = _speedups(ready)
+
+    def on_train_start(self, context: Any) -> None:
+        for speedup in self._speedups:
+            speedup.install_optimizer(context.optimizer)
 
 
 def _install(ready: Ready, chunks: list[Any]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from core_hooks import Speedup, hookimpl
 
 STEPS_A_RUNG = 3
+OPTIMIZER = []
 
 
 class Ladder:
@@ -33,6 +34,7 @@ class Ladder:
         if self.waiting:
             speedup = self.waiting.pop(0)
             speedup.install(unwrap_model(model))
+            speedup.install_optimizer(*OPTIMIZER)
             self.step = speedup.wrap_step(self.step) if speedup.wrap_step else self.step
             self.report["rungs"].append(speedup.name)
         Path(os.environ["LADDER_OUT"] + ".json").write_text(json.dumps(self.report))
@@ -40,4 +42,4 @@ class Ladder:
 
 @hookimpl
 def megaplug_speedups():
-    yield Speedup(name="ladder", wrap_step=Ladder)
+    yield Speedup(name="ladder", wrap_step=Ladder, install_optimizer=OPTIMIZER.append)

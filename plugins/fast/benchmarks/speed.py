@@ -4,6 +4,7 @@
 
 PACKS holds rows of 8,192 tokens. Every step takes 65,536 token slots. The stock run has every fusion that Bridge
 offers; after its timed steps it takes on the speedups one at a time, which gives each one's share.
+The 2B also runs on rows joined in pairs, as `fast16k`.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import pyarrow.parquet
 from ladder import STEPS_A_RUNG
 
 HERE = Path(__file__).parent
-SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 6
+SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 7
 QWEN = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
 CASES = {
     "2b": QWEN,
@@ -45,19 +46,36 @@ def join_into_long_samples(packs, path):
     return path
 
 
+def join_pairs(packs, path):
+    """The same samples, in rows of twice the length."""
+    rows = pyarrow.dataset.dataset(packs).head(256, columns=["input_ids", "loss_mask", "seq_start_id"]).to_pylist()
+    for first, second in zip(rows[::2], rows[1::2], strict=False):
+        second["seq_start_id"] = [start + len(first["input_ids"]) for start in second["seq_start_id"]]
+        first.update({name: first[name] + second[name] for name in first})
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows[::2]), path)
+    return path
+
+
+def sides(case):
+    return ("fast", "stock", "fast16k") if case == "2b" else ("fast", "stock")
+
+
 def start(case, side, steps, options):
     """A run that has imported Bridge and waits for its turn."""
-    rungs = 0 if case == "long" or side == "fast" else MOST_RUNGS
-    packs = join_into_long_samples(options.packs, options.out / "long.parquet") if case == "long" else options.packs
-    words = [
-        *CASES[case].split(),
+    rungs, packs, words = MOST_RUNGS * (side == "stock"), options.packs, CASES[case].split()
+    if case == "long":
+        rungs, packs = 0, join_into_long_samples(packs, options.out / f"long-{side}.parquet")
+    if side == "fast16k":
+        steps, packs = min(steps, 20), join_pairs(packs, options.out / "pairs.parquet")
+        words += ["model.seq_length=16384", "train.global_batch_size=4"]
+    words += [
         f"dataset.packed_train_data_path={json.dumps(str(packs))}",
         f"tokenizer.tokenizer_model={json.dumps(options.tokenizer)}",
         f"train.train_iters={steps + rungs * STEPS_A_RUNG}",
         f"scheduler.lr_decay_iters={steps}",
         f"scheduler.lr_warmup_iters={steps // 5}",
         "checkpoint.save=null",
-        *(["speedups=auto"] if side == "fast" else ["speedups=[ladder]", "--plugin", HERE / "ladder.py"]),
+        *(["speedups=auto"] if side != "stock" else ["speedups=[ladder]", "--plugin", HERE / "ladder.py"]),
         *("--out", options.out / f"{case}-{side}"),
     ]
     variables = {"RANK": "0", "WORLD_SIZE": "1", "LADDER_AFTER": str(steps), "LADDER_OUT": str(options.out / case)}
@@ -67,7 +85,7 @@ def start(case, side, steps, options):
 
 def summarise(case, steps, out):
     metrics, result = {}, {}
-    for side in ("stock", "fast"):
+    for side in sides(case):
         folder = out / f"{case}-{side}"
         manifest = json.loads((folder / "manifest.json").read_text())
         metrics[side] = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -77,7 +95,7 @@ def summarise(case, steps, out):
             "slowest": max(seconds) / step,
             "peak": manifest["peak_memory_gib"],
             "estimate": manifest["estimated_memory_gib"]["total"],
-            "losses": [metrics[side][index]["loss"] for index in (0, steps - 1)],
+            "losses": [metrics[side][:steps][index]["loss"] for index in (0, -1)],
             "kernels": manifest["kernels"],
         }
     pairs = zip(metrics["stock"][:steps], metrics["fast"], strict=True)
@@ -93,13 +111,13 @@ def summarise(case, steps, out):
 
 
 def show(case, result):
-    stock, fast = result["stock"], result["fast"]
-    print(f"\n{case} on {result['hardware']}: {stock['step'] / fast['step']:.2f} times stock", end="; ")
-    print(f"the losses differ by at most {result['loss_gap']:.2%}")
-    for side in ("stock", "fast"):
+    stock = result["stock"]
+    print(f"\n{case} on {result['hardware']}: the losses of stock and fast differ by at most {result['loss_gap']:.2%}")
+    for side in sides(case):
         each = result[side]
         print(
-            f"  {side:5} {SLOTS / each['step']:7,.0f} tokens/s, step {each['step']:.3f} s (slowest "
+            f"  {side:7} {SLOTS / each['step']:7,.0f} tokens/s, {stock['step'] / each['step']:.2f} times stock, "
+            f"step {each['step']:.3f} s (slowest "
             f"{each['slowest']:.2f}x), peak {each['peak']:.1f} GiB (estimate {each['estimate']:.1f}), "
             f"loss {each['losses'][0]:.3f} to {each['losses'][1]:.3f}"
         )
@@ -122,17 +140,18 @@ def main():
         parser.error(f"--steps must be above {WARM_UP}, and --out must not exist yet")
     options.out.mkdir(parents=True)
     steps = {case: min(options.steps, 6) if case == "long" else options.steps for case in options.cases}
-    runs = {case: [start(case, side, steps[case], options) for side in ("stock", "fast")] for case in steps}
+    runs = {case: [start(case, side, steps[case], options) for side in sides(case)] for case in steps}
     for pair in runs.values():
         for run in pair:
             run.stdout.readline()  # nothing is timed while another run is still importing
     results = {}
     for case, pair in runs.items():
         for run in pair:
-            run.communicate(b"go\n")
+            run.communicate(b"" if any(each.returncode for each in pair) else b"go\n")
         if not any(run.returncode for run in pair):
             results[case] = summarise(case, steps[case], options.out)
             show(case, results[case])
+            sys.stdout.flush()
             (options.out / "results.json").write_text(json.dumps(results, indent=1))
     return 0 if len(results) == len(runs) else 1
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from megaplug_fast.kernels import softmax
+from megaplug_fast.kernels import adam, softmax
 from megaplug_fast.kernels.activation import activate
 from megaplug_fast.kernels.attention_inputs import Groups, attention_inputs
 from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
@@ -69,14 +69,15 @@ def act(x, gated):
 
 def mlp(bench, hidden, inner, gated):
     def fast(x, gain, first, second):
-        inside, residual = branch(x, gain, 1e-6, gated, first if gated else None)
-        return [linear(activate(inside if gated else linear(inside, first), gated), second, residual)]
+        normed, residual = branch(x.clone(), gain, 1e-6, gated)
+        return [linear(activate(linear(normed, first), gated), second, residual)]
 
     def plain(x, gain, first, second):
         return [x + act(rms(x, gain + gated) @ first.T, gated) @ second.T]
 
     first = bench.weight(inner * (1 + gated), hidden, std=hidden**-0.5)
     weights = [bench.weight(hidden, std=0.5), first, bench.weight(hidden, inner, std=inner**-0.5)]
+    weights[0][3] = -gated  # a gain of zero
     return compare(fast, plain, [bench.tokens(hidden)], weights)
 
 
@@ -100,6 +101,7 @@ def gdn(bench, keys, values, size):
         )
         q, k = ((x * (x.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(values // keys, 1) for x in (q, k))
         decay = -a_log.exp() * functional.softplus(alpha + dt_bias)
+        decay = bench.each_sample(lambda x: functional.pad(x[1:], (0, 0, 1, 0), value=-60), decay)
         return [q, k, v, decay, beta.sigmoid(), rms(v, gain + 1) * functional.silu(gate.view_as(v))]
 
     weights = [bench.weight(width, 1, 4, std=0.5), bench.weight(values, std=1), bench.weight(values, std=5)]
@@ -166,6 +168,22 @@ def softmax_passes(bench, vocabulary):
     return [error(normalizers, wanted[0]), error(logits, wanted[1])]
 
 
+def adam_steps(bench, count):
+    mine, theirs = (weight := bench.weight(count).float()).clone(), torch.nn.Parameter(weight.clone())
+    group = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
+    plain, copy = torch.optim.AdamW([theirs], **group), bench.weight(count)
+    state = {"exp_avg": torch.zeros_like(mine), "exp_avg_sq": torch.zeros_like(mine)}
+    for step in (1, 2, 3):
+        mine.grad, scale = torch.randn_like(mine), torch.rand(1, device=bench.device) / 100
+        theirs.grad = mine.grad * scale
+        adam.update(mine, copy, state, group | {"step": step, "bias_correction": True}, scale)
+        plain.step()
+    assert torch.equal(copy, mine.to(bench.dtype))
+    errors = [error(mine, theirs.detach()), *(error(state[name], plain.state[theirs][name]) for name in state)]
+    assert max(errors) < 1e-5, errors
+    return errors
+
+
 if __name__ == "__main__":
     import fast_interpreter  # noqa: F401
 
@@ -179,6 +197,7 @@ if __name__ == "__main__":
         "attention": attention(ragged, 2, 3, 32),
         "swiglu experts": experts(Bench([150]), 80, 24, True, 4, 2),
         "squared relu experts": experts(ragged, 64, 64, False, 4, 2),
+        "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
     }
     print(json.dumps(results))

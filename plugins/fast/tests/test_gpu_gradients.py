@@ -17,6 +17,7 @@ def build(name, exact):
     """Stock with every fusion in BF16, or the reference kernels in FP32."""
     import torch
     from megatron.bridge import AutoBridge
+    from megatron.core.transformer.enums import AttnBackend
 
     from core_hooks import upstream
     from core_hooks.launch.ranks import free_port
@@ -29,7 +30,7 @@ def build(name, exact):
     model = bridge.get_model_config()
     model.mtp_num_layers, model.calculate_per_token_loss, model.seq_length = None, True, OFFSETS[-1]
     model.moe_token_dispatcher_type, model.moe_shared_expert_overlap = "alltoall", False
-    model.cross_entropy_fusion_impl, model.moe_aux_loss_coeff = "te", 0.0
+    model.cross_entropy_fusion_impl, model.moe_aux_loss_coeff, model.attention_backend = "te", 0.0, AttnBackend.auto
     fusions = ["cross_entropy_loss_fusion", "gradient_accumulation_fusion", "moe_permute_fusion", "moe_router_fusion"]
     fusions += ["gdn_pre_gated_delta_rule_fusion", "gdn_gated_output_norm_fusion", "bias_activation_fusion"] * qwen
     for fusion in fusions:

@@ -24,6 +24,7 @@ REAL_SIZES = {
     "35B attention": ("attention", 2, 8, 256),
     "35B experts": ("experts", 2048, 512, True, 32, 8),
     "nano experts": ("experts", 2688, 1856, False, 16, 6),
+    "adam": ("adam_steps", 12288 * 2048),
     "qwen softmax": ("softmax_passes", 248320),
 }
 BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five
@@ -99,3 +100,33 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
         (found := losses(mine, head)).backward(scales)
         assert kernels.error(found.detach()[rows], wanted.detach()[rows]) < 1e-3
         assert kernels.error(mine.grad, x.grad) < BF16 and kernels.error(head.main_grad, w.grad) < BF16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [16, 32])
+def test_flash_qla_keeps_joined_samples_apart(kernels, values):
+    from flash_qla import chunk_gated_delta_rule
+
+    from megaplug_qwen35.gdn.reference import gated_delta_rule
+
+    torch = kernels.torch
+    bench = kernels.Bench([1, 3, 63, 0, 64, 65, 1, 1, *[211] * 37, 187], "cuda", torch.bfloat16)
+    heads, row, runs = kernels.Heads(16, values, 128), bench.row, bench.row.joined(132 // values)
+    weights = [bench.weight(128 * (32 + values), 1, 4, std=0.5), bench.weight(values) - 4, bench.weight(values)]
+    projected = bench.tokens(128 * (32 + 2 * values) + 2 * values)  # the state decays slowly, and so would leak far
+
+    def inputs(x):
+        return [part[None] for part in kernels.delta_inputs(x, kernels.Projection(x), weights, row.positions, heads)]
+
+    def fast(q, k, v, g, beta):
+        g = torch.where(row.positions[:, None] > 0, g, g.detach())
+        return chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=runs.offsets, auto_cp=False)[:1]
+
+    errors = kernels.compare(fast, lambda *x: gated_delta_rule(*x, cu_seqlens=row.offsets)[:1], inputs(projected))
+    print(values, len(runs.offsets) - 1, "runs", errors)
+    assert len(runs.offsets) - 1 <= 132 // values and all(error < 2 * BF16 for error in errors), errors
+    # The decays stay: they are summed along a chunk, and other sums would round otherwise.
+    changed = projected.clone()
+    changed[:67, :-values] = bench.tokens(projected.size(1) - values)[:67]
+    before, after = (fast(*inputs(x))[0][0, 67:].float() for x in (projected, changed))
+    assert float((before - after).abs().max()) < 1e-20

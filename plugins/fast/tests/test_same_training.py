@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 
 
 def same_training(megaplug, speedups, *words):
-    stock, fast = (megaplug.train(*words, *SHORT, f"speedups={each}") for each in ("none", speedups))
+    stock, fast = (megaplug.train(words[0], *SHORT, *words[1:], f"speedups={each}") for each in ("none", speedups))
     for column in ("loss", "grad_norm", "supervised_tokens"):
         assert fast.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
     return fast
@@ -65,6 +65,7 @@ MODELS = {
 def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
     words, layers = MODELS[model]
     more = ("--plugin", HERE / "fast_interpreter.py", "train.global_batch_size=1", "ddp.overlap_grad_reduce=true")
+    more += ("model.seq_length=64", "dataset.overlong=truncate")
     kernels = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest["kernels"]
     assert {slot for slot, ran in kernels.items() if ran} >= {f"speedup.{name}" for name in {*layers, "fused_loss"}}
     assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])

@@ -40,6 +40,12 @@ def megaplug_speedups() -> Iterator[Speedup]:
         kernels=lazy("megaplug_fast.short_attention:kernels"),
         bypasses=("attention.softmax",),
     )
+    yield Speedup(
+        name="fused_adam",
+        summary="Averaging, clipping, AdamW and the copy to BF16 in one pass",
+        unavailable=support.fused_adam,
+        install_optimizer=lazy("megaplug_fast.optimizer:install"),
+    )
     for name, summary in _LAYERS.items():
         experts: dict[str, Any] = {"bypasses": ("dispatcher",), "configure": _without_overlap}
         yield Speedup(

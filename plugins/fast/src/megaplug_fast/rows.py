@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_PADDING_PIECE = 256
+SHORT = 1024
+"""Samples of up to this many tokens get kernels of their own."""
+
+_PADDING_PIECE, _CHUNK = 256, 64
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
@@ -40,6 +43,7 @@ class Row:
         self._lengths, self._device = np.diff(self._bounds), device
         self.tokens, self.longest = tokens, int(self._lengths.max())
         self._turns: tuple[Tensor, Tensor] | None = None
+        self._joined: dict[int, Row] = {}
 
     @cached_property
     def host_offsets(self) -> Tensor:
@@ -61,6 +65,19 @@ class Row:
         """Each token's sample."""
         numbers = np.arange(len(self._lengths), dtype=np.int32)
         return upload(torch.from_numpy(numbers.repeat(self._lengths)), self._device)
+
+    def joined(self, count: int) -> "Row":
+        """Short samples as at most `count` runs of neighbours, the longest with as few chunks as can be."""
+        if self.longest > SHORT or not 0 < count < len(self._lengths):
+            return self
+        if count not in self._joined:
+            limit, ends = self.tokens // count // _CHUNK * _CHUNK, [0]
+            while ends[-1] < self.tokens:
+                limit, ends = limit + _CHUNK, [0]
+                for _ in range(count):
+                    ends.append(int(self._bounds[np.searchsorted(self._bounds, ends[-1] + limit, "right") - 1]))
+            self._joined[count] = Row(torch.from_numpy(np.array(ends)), self.tokens, self._device)
+        return self._joined[count]
 
     def turns(self, angles: Tensor) -> Tensor:
         """Each token's cosines and sines, from Core's rotary angles, which list every pair twice."""

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
-from megaplug_fast.rows import row_of
-
-LONGEST = 1024
+from megaplug_fast.rows import SHORT, row_of
 
 
 def install(chunk: Any) -> None:
@@ -38,7 +36,7 @@ class _ByLength:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
         packing = options.get("packed_seq_params")
-        if packing is None or (row := row_of(packing, query)).longest > LONGEST:
+        if packing is None or (row := row_of(packing, query)).longest > SHORT:
             return self._stock(query, key, value, *rest, **options)
         self.ran = True
         return attend(query, key, value, row.offsets, row.longest, self._scale).flatten(1)

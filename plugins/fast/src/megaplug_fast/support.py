@@ -25,6 +25,10 @@ _NOT_FOR_EXPERTS = """
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size moe_megakernel_backend moe_paged_stash
     moe_virtual_expert_load_balance use_grouped_gemm_for_shared_expert moe_enable_routing_replay
 """
+_NOT_FOR_ADAM = """
+    use_precision_aware_optimizer optimizer_cpu_offload optimizer_cuda_graph chunked_optimizer_state_offload
+    dsa_indexer_clip_grad embedding_min_norm use_layer_wise_distributed_optimizer
+"""
 _NOT_FOR_ATTENTION = "add_qkv_bias rotary_interleaved no_rope_freq qk_l2_norm multi_latent_attention qk_clip"
 _NOT_FOR_SHORT_ATTENTION = """
     attention_dropout window_size attn_logit_softcapping qk_clip log_max_attention_logit multi_latent_attention
@@ -59,6 +63,18 @@ def short_attention(machine: Machine, config: Any) -> str | None:
         return "it needs a plain softmax and a head size up to 256 that divides by 8"
     layout = _needs_packing(config) or _needs_one(config, "context_parallel_size") or _needs_eager(config)
     return layout or _refuses(config, _NOT_FOR_SHORT_ATTENTION)
+
+
+def fused_adam(machine: Machine, config: Any) -> str | None:
+    optimizer, precision = config.optimizer, config.mixed_precision or config.model
+    if reason := _needs_gpu(machine) or _needs_plain_gradients(config) or _needs_triton(machine):
+        return reason
+    if optimizer.optimizer != "adam" or not (optimizer.use_distributed_optimizer and optimizer.decoupled_weight_decay):
+        return "it needs the distributed optimizer and AdamW"
+    if precision.fp16 or precision.fp8 or precision.fp4:
+        return "it needs BF16 or FP32"
+    reason = _refuses(config, _NOT_FOR_ADAM, "optimizer") or _refuses(config, "mtp_detach_heads")
+    return reason or _refuses(config, "log_l2_norm_grad_to_tensorboard", "logger")
 
 
 def fused_mlp(machine: Machine, config: Any) -> str | None:
@@ -103,14 +119,14 @@ def _layers(machine: Machine, config: Any, symbol: str) -> str | None:
     model, precision = config.model, config.mixed_precision or config.model
     if symbol not in (getattr(model, "hybrid_layer_pattern", None) or ""):
         return "this is not a hybrid model with such layers"
-    if not machine.hardware.is_gpu and os.environ.get("TRITON_INTERPRET") != "1":
-        return "it needs an NVIDIA GPU"
+    if reason := _needs_gpu(machine):
+        return reason
     if machine.hardware.is_gpu and (machine.hardware.capability or (0, 0)) < (9, 0):
         return "its tiles are sized for Hopper and later"
     if config.peft is not None:
         return "it does not support adapters"
-    if precision.fp8 or precision.fp4 or model.normalization != "RMSNorm":
-        return "it needs RMS norms, and neither FP8 nor FP4"
+    if precision.fp16 or precision.fp8 or precision.fp4 or model.normalization != "RMSNorm":
+        return "it needs RMS norms, and BF16 or FP32"
     if model.recompute_granularity == "selective":
         return "it supports full recompute or none; set model.recompute_granularity=full"
     layout = _needs_one(config, "tensor_model_parallel_size") or _needs_one(config, "context_parallel_size")
@@ -125,6 +141,10 @@ def _needs_known_activation(config: Any) -> str | None:
     ):
         return "it knows only SwiGLU and squared ReLU"
     return _refuses(config, _NOT_FOR_ACTIVATIONS)
+
+
+def _needs_gpu(machine: Machine) -> str | None:
+    return None if machine.hardware.is_gpu or os.environ.get("TRITON_INTERPRET") == "1" else "it needs an NVIDIA GPU"
 
 
 def _needs_triton(machine: Machine) -> str | None:
@@ -153,6 +173,6 @@ def _needs_plain_gradients(config: Any) -> str | None:
     return "it does not support FSDP or other sharded weights" if sharded else None
 
 
-def _refuses(config: Any, fields: str) -> str | None:
-    used = [f"model.{field}" for field in fields.split() if getattr(config.model, field, None)]
+def _refuses(config: Any, fields: str, section: str = "model") -> str | None:
+    used = [f"{section}.{field}" for field in fields.split() if getattr(getattr(config, section), field, None)]
     return f"it does not support {', '.join(used)}" if used else None

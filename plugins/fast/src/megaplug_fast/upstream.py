@@ -11,6 +11,7 @@ from megatron.bridge.training import gpt_step
 from megatron.core import num_microbatches_calculator, tensor_parallel, utils
 from megatron.core.models.gpt import gpt_model
 from megatron.core.models.hybrid import hybrid_model
+from megatron.core.optimizer import optimizer as core_optimizer
 from torch import Tensor
 
 from core_hooks import MegaplugError, Seam, require_seams
@@ -20,6 +21,8 @@ SEAMS = (
     Seam("megatron.core.models.gpt.gpt_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_block:HybridStack", "finding the layers"),
+    Seam("megatron.core.optimizer.optimizer:clip_grad_by_total_norm_fp32", "clipping inside the update"),
+    Seam("megatron.core.optimizer:DistributedOptimizer._copy_main_params_to_model_params", "copying inside it"),
     Seam("megatron.core.ssm.mamba_mixer:MambaMixer._ssm_training", "Mamba between its projections"),
     Seam("megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", "tied embeddings"),
     Seam("megatron.core.utils:ensure_params_ready", "reading weights whose modules do not run"),
@@ -130,3 +133,31 @@ def hybrid_layers(chunk: Any, part: str, class_name: str) -> list[Any]:
 
 def is_swiglu(config: Any) -> bool:
     return bool(config.gated_linear_unit) and config.activation_func is torch.nn.functional.silu
+
+
+def adam_parts(optimizer: Any) -> list[Any]:
+    """Core's distributed optimizers, each around a FusedAdam: one for dense weights, perhaps one for experts."""
+    parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
+    if not all(type(part.optimizer).__name__ == "FusedAdam" and part.optimizer.adam_w_mode for part in parts):
+        raise MegaplugError("fused_adam needs Transformer Engine's FusedAdam. Name the speedups without it.")
+    return parts
+
+
+def model_copies(part: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each FP32 main weight of this rank, and the piece of the model that it is rounded into."""
+    for mains, copies in zip(part.shard_fp32_from_float16_groups, part.shard_float16_groups, strict=True):
+        yield from zip(mains, copies, strict=True)
+
+
+@contextlib.contextmanager
+def without_clip_and_copy(parts: list[Any], clip: Callable[[float, Any], None]) -> Iterator[None]:
+    """Call `clip(limit, norm)` where Core would clip, and leave the model's weights alone after the update."""
+
+    def note(stock: Any, parameters: Any, max_norm: float, total_norm: Any, **unused: Any) -> None:
+        clip(max_norm, total_norm)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_wrapped(core_optimizer, "clip_grad_by_total_norm_fp32", note))
+        for part in parts:
+            stack.enter_context(_wrapped(part, "_copy_main_params_to_model_params", lambda stock: None))
+        yield

@@ -8,6 +8,8 @@ from megaplug_nemotron.recipes import records
 from megaplug_nemotron.shrink import shrink
 from megaplug_nemotron.sizes import SIZES
 
+_SPEEDUPS = ("fused_loss", "host_batch", "short_attention", "fused_adam")
+
 
 @hookimpl
 def megaplug_model_providers() -> Iterator[ModelProvider]:
@@ -17,7 +19,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             summary=size.summary,
             build=lazy("megaplug_nemotron.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "mamba": backends.BEST_FIRST},
-            speedups=("fused_loss", "host_batch", "short_attention", "fused_mamba", "fused_attention", "fused_experts"),
+            speedups=(*_SPEEDUPS, "fused_mamba", "fused_attention", "fused_experts"),
             shrink=shrink,
             hf_config=lazy("megaplug_nemotron.model:hf_config", name),
         )

@@ -7,7 +7,7 @@ from megaplug_qwen35.gdn import backends
 from megaplug_qwen35.recipes import catalog
 from megaplug_qwen35.sizes import SIZES
 
-_SPEEDUPS = ("fused_loss", "host_batch", "short_attention", "fused_gdn", "fused_attention")
+_SPEEDUPS = ("fused_loss", "host_batch", "short_attention", "fused_adam", "fused_gdn", "fused_attention")
 
 
 @hookimpl

@@ -37,7 +37,7 @@ class _Activation(torch.autograd.Function):
         return grad_x, grad_weights, None
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _forward(
     inputs: tl.tensor, row_weights: tl.tensor, outputs: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
@@ -56,7 +56,7 @@ def _forward(
         tl.store(outputs + rows * WIDTH + columns, y, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _backward(
     inputs: tl.tensor, row_weights: tl.tensor, grads: tl.tensor, grad_inputs: tl.tensor, grad_weights: tl.tensor,
     count: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,

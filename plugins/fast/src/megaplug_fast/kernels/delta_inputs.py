@@ -12,6 +12,9 @@ from megaplug_fast.kernels.gradients import Projection
 from megaplug_fast.kernels.partials import add_partials
 
 _ROWS = 64
+_FORGET = tl.constexpr(-60.0)
+"""The log decay at a sample's first token. It leaves 1e-26 of the state, which no FP32 sum can see, so the rule
+may run through several samples in one go. Where the state is zero anyway, it changes nothing."""
 
 
 class Heads(NamedTuple):
@@ -55,7 +58,7 @@ class _Inputs(torch.autograd.Function):
             for index, taps in enumerate(heads.taps(kernel))
         ]
         gates = [projected.new_empty(tokens, heads.values, dtype=torch.float32) for _ in range(2)]
-        _gates[(triton.cdiv(tokens, _ROWS),)](parts[4], a_log, dt_bias, *gates, tokens, **_sizes(parts[4]))
+        _gates[(triton.cdiv(tokens, _ROWS),)](parts[4], a_log, dt_bias, positions, *gates, tokens, **_sizes(parts[4]))
         return *mixed, *gates
 
     @staticmethod
@@ -68,7 +71,15 @@ class _Inputs(torch.autograd.Function):
             convolve_backward(parts[index], taps, positions, grads[index], targets[index], sums, unit=index < 2)
         programs = triton.cdiv(tokens, _ROWS)
         partials = projected.new_empty(2, programs, heads.values, dtype=torch.float32)
-        tensors = (parts[4], a_log, dt_bias, grads[3].contiguous(), grads[4].contiguous(), targets[4], partials)
+        tensors = (
+            parts[4],
+            a_log,
+            dt_bias,
+            positions,
+            *(grad.contiguous() for grad in grads[3:]),
+            targets[4],
+            partials,
+        )
         _gates_backward[(programs,)](*tensors, tokens, **_sizes(parts[4]))
         return gradient, *map(add_partials, ctx.weights, (grad_kernel, *partials)), None, None, None
 
@@ -91,25 +102,28 @@ def _read(
 
 @triton.jit
 def _gates(
-    gates: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, decays: tl.tensor, strengths: tl.tensor, tokens: tl.tensor,
+    gates: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, positions: tl.tensor, decays: tl.tensor,
+    strengths: tl.tensor, tokens: tl.tensor,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, heads = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     strength, decay, _ = _read(gates, a_log, dt_bias, rows, heads, tokens, STRIDE, HEADS)
+    decay = tl.where(tl.load(positions + rows, rows < tokens, other=0) > 0, decay, _FORGET)
     tl.store(decays + rows * HEADS + heads, decay, (rows < tokens) & (heads < HEADS))
     tl.store(strengths + rows * HEADS + heads, strength, (rows < tokens) & (heads < HEADS))
 
 
 @triton.jit
 def _gates_backward(
-    gates: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, grad_decays: tl.tensor, grad_strengths: tl.tensor,
-    grad_gates: tl.tensor, partials: tl.tensor, tokens: tl.tensor,
+    gates: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, positions: tl.tensor, grad_decays: tl.tensor,
+    grad_strengths: tl.tensor, grad_gates: tl.tensor, partials: tl.tensor, tokens: tl.tensor,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, heads = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (rows < tokens) & (heads < HEADS)
     strength, decay, slope = _read(gates, a_log, dt_bias, rows, heads, tokens, STRIDE, HEADS)
-    grad_decay = tl.load(grad_decays + rows * HEADS + heads, inside, other=0)
+    going = tl.load(positions + rows, rows < tokens, other=0) > 0
+    grad_decay = tl.load(grad_decays + rows * HEADS + heads, inside & going, other=0)
     grad_strength = tl.load(grad_strengths + rows * HEADS + heads, inside, other=0)
     tl.store(grad_gates + rows * STRIDE + heads, grad_strength * strength * (1 - strength), inside)
     tl.store(grad_gates + rows * STRIDE + HEADS + heads, grad_decay * slope, inside)

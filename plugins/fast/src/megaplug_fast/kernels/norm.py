@@ -1,6 +1,7 @@
-"""The start of a residual branch: an RMS norm, and usually a linear layer.
+"""The start of a residual branch: an RMS norm.
 
-The backward pass also adds the gradient that skipped the branch, and redoes the normed input, which is not kept.
+Only the normed input is kept, so the branch may add its result to the input in place. The backward pass divides the
+gain out again, and adds the gradient that skipped the branch.
 """
 
 from typing import Any
@@ -10,13 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.gradients import add_product, already_added
 from megaplug_fast.kernels.partials import PROGRAMS, add_partials
 
 
-def branch(x: Tensor, gain: Tensor, eps: float, zero_centered: bool, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the normed `x`, times `weight` if there is one, and a copy of `x` for the branch to add its result to."""
-    return _Branch.apply(x.contiguous(), gain, weight, eps, float(zero_centered))
+def branch(x: Tensor, gain: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
+    """Return the normed `x`, and the residual, which shares the memory of `x`. Not for FP16."""
+    return _Branch.apply(x.contiguous(), gain, eps, float(zero_centered))
 
 
 def _tile(width: int) -> dict[str, int]:
@@ -26,63 +26,69 @@ def _tile(width: int) -> dict[str, int]:
 
 class _Branch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, weight: Tensor | None, eps: float, shift: float) -> Any:
-        ctx.save_for_backward(x)
-        ctx.weights, ctx.numbers = (gain, weight), (len(x), eps, shift)
-        normed, residual, tile = torch.empty_like(x), torch.empty_like(x), _tile(x.size(1))
-        _forward[(triton.cdiv(len(x), tile["ROWS"]),)](x, gain, normed, residual, *ctx.numbers, **tile)
-        return normed if weight is None else normed @ weight.t(), residual
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, shift: float) -> tuple[Tensor, Tensor]:
+        normed, scales, tile = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32), _tile(x.size(1))
+        _forward[(triton.cdiv(len(x), tile["ROWS"]),)](x, gain, normed, scales, len(x), eps, shift, **tile)
+        ctx.save_for_backward(normed, scales)
+        ctx.gain, ctx.shift = gain, shift
+        return normed, x.data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, skipped: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (gain, weight) = ctx.saved_tensors, ctx.weights
-        tile = _tile(x.size(1))
-        programs = min(PROGRAMS, triton.cdiv(len(x), tile["ROWS"]))
-        grad_x, partials = torch.empty_like(x), x.new_empty(programs, x.size(1), dtype=torch.float32)
-        grad_normed = grad.contiguous() if weight is None else grad @ weight
-        normed = grad_normed if weight is not None and weight.requires_grad else None  # the kernel overwrites it
-        tensors = (x, gain, grad_normed, skipped.contiguous(), grad_x, normed, partials)
-        _backward[(programs,)](*tensors, *ctx.numbers, **tile)
-        if normed is not None:
-            add_product(weight, grad, normed)
-        return grad_x, add_partials(gain, partials), None if weight is None else already_added(weight), None, None
+        normed, scales = ctx.saved_tensors
+        (tokens, width), tile = normed.shape, _tile(normed.size(1))
+        programs = min(PROGRAMS, triton.cdiv(tokens, tile["ROWS"]))
+        grad_x, partials = torch.empty_like(normed), scales.new_empty(programs, width)
+        tensors = (normed, scales, ctx.gain, grad.contiguous(), skipped.contiguous(), grad_x, partials)
+        _backward[(programs,)](*tensors, tokens, ctx.shift, **tile)
+        return grad_x, add_partials(ctx.gain, partials), None, None
 
 
 @triton.jit
+def _gain(weight: tl.tensor, columns: tl.tensor, shift: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Never quite zero. BF16 has the range to keep a product with 1e-20 as exactly as any other."""
+    gain = tl.load(weight + columns, columns < WIDTH, other=0).to(tl.float32) + shift
+    return tl.where(tl.abs(gain) < 1e-20, 1e-20, gain)
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _forward(
-    inputs: tl.tensor, weight: tl.tensor, outputs: tl.tensor, copies: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    inputs: tl.tensor, weight: tl.tensor, outputs: tl.tensor, scales: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
     shift: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
     x = tl.load(inputs + at, inside, other=0).to(tl.float32)
-    gain = tl.load(weight + columns, columns < WIDTH, other=0).to(tl.float32) + shift
-    tl.store(copies + at, x, inside)
-    tl.store(outputs + at, x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gain, inside)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(outputs + at, x * scale * _gain(weight, columns, shift, WIDTH), inside)
+    tl.store(scales + rows, scale, rows < tokens)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _backward(
-    inputs: tl.tensor, weight: tl.tensor, grads: tl.tensor, skipped: tl.tensor, grad_inputs: tl.tensor,
-    normed: tl.tensor, partials: tl.tensor, tokens: tl.tensor, eps: tl.tensor, shift: tl.tensor,
+    normed: tl.tensor, scales: tl.tensor, weight: tl.tensor, grads: tl.tensor, skipped: tl.tensor,
+    grad_inputs: tl.tensor, partials: tl.tensor, tokens: tl.tensor, shift: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    columns = tl.arange(0, BLOCK)[None, :]
-    gain = tl.load(weight + columns, columns < WIDTH, other=0).to(tl.float32) + shift
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    columns, total = tl.arange(0, BLOCK)[None, :], tl.zeros((ROWS, BLOCK), tl.float32)
+    gain = _gain(weight, columns, shift, WIDTH)
+    undo = 1 / gain
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
-        x = tl.load(inputs + at, inside, other=0).to(tl.float32)
+        unit = tl.load(normed + at, inside, other=0).to(tl.float32) * undo
         grad = tl.load(grads + at, inside, other=0).to(tl.float32)
         other = tl.load(skipped + at, inside, other=0).to(tl.float32)
-        unit, grad_x = norm_backward(x, grad * gain, eps, WIDTH)
+        scale = tl.load(scales + rows, rows < tokens, other=0)
         total += grad * unit
-        tl.store(grad_inputs + at, grad_x + other, inside)
-        if normed is not None:
-            tl.store(normed + at, unit * gain, inside)
+        tl.store(grad_inputs + at, _without_radial(grad * gain, unit, WIDTH) * scale + other, inside)
     tl.store(partials + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0, keep_dims=True), columns < WIDTH)
+
+
+@triton.jit
+def _without_radial(grad: tl.tensor, unit: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / WIDTH)
 
 
 @triton.jit
@@ -90,4 +96,4 @@ def norm_backward(x: tl.tensor, grad: tl.tensor, eps: tl.tensor, WIDTH: tl.const
     """For rows divided by their root mean square: those rows, and the gradient of `x`."""
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
     unit = x * scale
-    return unit, (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / WIDTH)) * scale
+    return unit, _without_radial(grad, unit, WIDTH) * scale

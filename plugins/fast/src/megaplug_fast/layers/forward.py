@@ -1,9 +1,10 @@
-"""Each kind of layer from its input to its output, both [tokens, hidden size]."""
+"""Each kind of layer from its input to its output, both [tokens, hidden size]. The input may be overwritten."""
 
 import inspect
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
@@ -25,10 +26,19 @@ def _norm_settings(config: Any) -> tuple[float, bool]:
 
 def _project(x: Tensor, module: Any, config: Any) -> tuple[Tensor, Tensor]:
     """The output of a norm-and-linear module, and the residual."""
-    return branch(x, module.layer_norm_weight, *_norm_settings(config), module.weight)
+    normed, residual = branch(x, module.layer_norm_weight, *_norm_settings(config))
+    return linear(normed, module.weight), residual
 
 
 def mlp(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """As the model's last layer, it leaves out the tokens that `fused_loss` will not read."""
+    last, rows = getattr(inputs["packed_seq_params"], "supervised", (None, ()))
+    if last is layer and len(rows):
+        return torch.zeros_like(x).index_copy_(0, rows, _mlp(layer, x.index_select(0, rows)))
+    return _mlp(layer, x)
+
+
+def _mlp(layer: Any, x: Tensor) -> Tensor:
     projected, residual = _project(x, layer.mlp.linear_fc1, layer.config)
     return linear(activate(projected, upstream.is_swiglu(layer.config)), layer.mlp.linear_fc2.weight, residual)
 
@@ -39,14 +49,20 @@ def gdn(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
     projected, residual = _project(x, mixer.in_proj, layer.config)
     shared, weights = Projection(projected), (mixer.conv1d.weight, mixer.A_log, mixer.dt_bias)
     parts = delta_inputs(projected, shared, weights, row.positions, heads)
+    runs = row.joined(_multiprocessors(x.device) // heads.values)  # the rule takes a multiprocessor a head and run
     arguments = {name: part[None] for name, part in zip(("q", "k", "v", "g", "beta"), parts, strict=True)}
     if _takes_host_offsets(mixer.gated_delta_rule):
-        arguments["cu_seqlens_cpu"] = row.host_offsets
+        arguments["cu_seqlens_cpu"] = runs.host_offsets
     plain = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
-    mixed, _ = mixer.gated_delta_rule(**arguments, **plain, cu_seqlens=row.offsets)
+    mixed, _ = mixer.gated_delta_rule(**arguments, **plain, cu_seqlens=runs.offsets)
     norm = (mixer.out_norm.weight, *_norm_settings(layer.config))
     gated = gate_heads(mixed, projected, shared, lambda whole: heads.split(whole)[3][:, None], norm)
     return linear(gated, mixer.out_proj.weight, residual)
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
 
 
 @cache
@@ -81,7 +97,7 @@ def mamba(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
 
 def experts(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
     moe, config, gated = layer.mlp, layer.config, upstream.is_swiglu(layer.config)
-    normed, residual = branch(x, layer.pre_mlp_layernorm.weight, *_norm_settings(config), None)
+    normed, residual = branch(x, layer.pre_mlp_layernorm.weight, *_norm_settings(config))
     if moe.use_shared_expert:
         always, opened = moe.shared_experts, None
         if always.use_shared_expert_gate:

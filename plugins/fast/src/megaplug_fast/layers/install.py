@@ -47,5 +47,9 @@ class _Fused:
     def __call__(self, hidden_states: Tensor, **inputs: Any) -> Any:
         self.ran = True
         upstream.wait_for(self._weights)
-        output = self._kind.forward(self._layer, hidden_states.flatten(0, 1), inputs).view_as(hidden_states)
+        x = hidden_states.flatten(0, 1)
+        if not getattr(hidden_states, "needed_by_nobody_else", False):
+            x = x.clone()
+        output = self._kind.forward(self._layer, x, inputs).view_as(hidden_states)
+        output.needed_by_nobody_else = self._layer.config.recompute_granularity is None
         return output if self._kind.part == "mixer" else (output, None)  # as Core's two classes of layer return it

@@ -49,18 +49,21 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _add_processor(chunk: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    if options.get("labels") is None:  # the caller wants logits
+    if (labels := options.get("labels")) is None:  # the caller wants logits
         return None
-    return arguments, {**options, "output_processor": partial(_losses, chunk)}
+    mask = options.get("loss_mask")
+    mask = (torch.ones_like(labels) if mask is None else mask).t().flatten().float()
+    rows = _supervised_rows(chunk.fused_loss.batches, mask)
+    if (packing := options.get("packed_seq_params")) and len(chunk.decoder.layers) and not chunk.config.mtp_num_layers:
+        packing.supervised = chunk.decoder.layers[-1], rows
+    return arguments, {**options, "output_processor": partial(_losses, chunk, mask, rows)}
 
 
 def _losses(
-    chunk: Any, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, labels: Tensor,
-    loss_mask: Tensor | None, **unused: Any,
+    chunk: Any, mask: Tensor, rows: Tensor, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None,
+    labels: Tensor, **unused: Any,
 ) -> Tensor:  # fmt: skip
     hidden, head = _whole_sequence(hidden_states, output_layer, output_weight)
-    mask = (torch.ones_like(labels) if loss_mask is None else loss_mask).t().flatten().float()
-    rows = _supervised_rows(chunk.fused_loss.batches, mask)
     scales = None
     if torch.is_grad_enabled():
         scales = mask.index_select(0, rows) * upstream.loss_factor(chunk.config, mask, chunk.fused_loss.micro_batches)

@@ -18,10 +18,8 @@ _RULE_NAMES = {
     "reference": "PyTorch gated delta rule",
 }
 
-_LONG = 1024
-
 _nonempty: WeakIdKeyDictionary = WeakIdKeyDictionary()
-_has_long_sample: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_worth_splitting: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def configure(name: str, config: Any) -> None:
@@ -66,18 +64,19 @@ class _Rule:
     def __call__(self, cu_seqlens_cpu: torch.Tensor | None = None, **inputs: Any) -> Any:
         self.ran.add(_RULE_NAMES[self._name])
         if self._name == "flash_qla" and cu_seqlens_cpu is not None:
-            inputs["auto_cp"] = _tell_flash_qla(inputs["cu_seqlens"], cu_seqlens_cpu)
+            inputs["auto_cp"] = _tell_flash_qla(inputs["cu_seqlens"], cu_seqlens_cpu, inputs["v"].size(2))
         return self._kernel(**inputs)
 
 
-def _tell_flash_qla(offsets: torch.Tensor, on_host: torch.Tensor) -> bool:
-    """Spare it reading the offsets back, and return whether a sample is long enough to be worth splitting."""
-    if offsets not in _has_long_sample:
+def _tell_flash_qla(offsets: torch.Tensor, on_host: torch.Tensor, heads: int) -> bool:
+    """Spare it reading the offsets back, and return whether the longest sample would keep most of the GPU idle."""
+    if offsets not in _worth_splitting:
         from flash_qla.utils.index import prepare_varlen_metadata
 
         prepare_varlen_metadata(offsets, on_host)
-        _has_long_sample[offsets] = int(on_host.diff().max()) > _LONG
-    return _has_long_sample[offsets]
+        share = int(on_host[-1]) * heads / torch.cuda.get_device_properties(offsets.device).multi_processor_count
+        _worth_splitting[offsets] = int(on_host.diff().max()) > max(1024, 2 * share)
+    return _worth_splitting[offsets]
 
 
 def _kernel(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
