@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/megaplug run qwen35_tiny_sft_thd_config --out runs/demo
 
 test: .venv/.test-tools lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.test-tools
 	$(BIN)/ruff check .

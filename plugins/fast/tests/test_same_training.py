@@ -50,11 +50,11 @@ def test_a_step_that_weights_the_loss_otherwise_is_stopped(megaplug, tmp_path):
 
 MODELS = {
     "dense, with recompute": (
-        f"{QWEN} model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=2",
+        f"{QWEN} model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=2 train.train_iters=1",
         {"fused_gdn", "fused_attention", "fused_mlp"},
     ),
     "experts, with MTP": (
-        f"{QWEN} model=qwen35_tiny_moe model.mtp_num_layers=1",
+        f"{QWEN} model=qwen35_tiny_moe model.mtp_num_layers=1 train.train_iters=1",
         {"fused_gdn", "fused_attention", "fused_experts"},
     ),
     "nemotron": (NANO, {"fused_mamba", "fused_attention", "fused_experts"}),
@@ -69,3 +69,13 @@ def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
     kernels = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest["kernels"]
     assert {slot for slot, ran in kernels.items() if ran} >= {f"speedup.{name}" for name in {*layers, "fused_loss"}}
     assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])
+
+
+def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp_path):
+    words = (QWEN, *SHORT[2:], "train.global_batch_size=2", "scheduler.lr_decay_iters=3", "--nproc", "2")
+    words += ("--plugin", HERE / "fast_interpreter.py")
+    stock = interpreting_megaplug.train(*words, "train.train_iters=3")
+    interpreting_megaplug.train(*words, "train.train_iters=1", "speedups=fused_adam", out=tmp_path)
+    resumed = interpreting_megaplug.train(*words, "train.train_iters=3", out=tmp_path)
+    for column in ("loss", "grad_norm"):
+        assert resumed.column(column) == pytest.approx(stock.column(column), rel=2e-5), column

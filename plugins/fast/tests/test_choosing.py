@@ -1,0 +1,44 @@
+"""Which speedups a run gets, and what it is told about the others."""
+
+import pytest
+
+TWO_B, NANO = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "nemotron_3_nano_sft_config"
+ANYWHERE = {"fused_loss", "host_batch", "short_attention", "fused_adam"}
+
+
+def speedups(shown):
+    return {each["name"] for slot, each in shown["components"].items() if slot.startswith("speedup.")}
+
+
+def test_the_single_gpu_recipe_has_them_all_and_they_change_no_setting(megaplug):
+    fast, stock = megaplug.show(TWO_B), megaplug.show(TWO_B, "speedups=none")
+    assert speedups(fast) == {*ANYWHERE, "fused_gdn", "fused_attention", "fused_mlp"} and not speedups(stock)
+    assert fast["config"] == stock["config"]
+
+
+def test_a_validated_recipe_takes_one_override_and_hears_what_its_layout_rules_out(megaplug):
+    assert not speedups(megaplug.show(NANO))
+    shown = megaplug.show(NANO, "speedups=auto")
+    notices = " ".join(shown["notices"])
+    assert speedups(shown) == ANYWHERE
+    assert "fused_mamba, fused_attention: it does not support model.tensor_model_parallel_size=4" in notices
+    assert "fused_experts: it would bypass dispatcher=deepep" in notices
+
+
+def test_without_the_plugin_auto_says_so(megaplug):
+    shown = megaplug.show(TWO_B, "--disable", "fast")
+    assert not speedups(shown) and "no working plugin declares it" in " ".join(shown["notices"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("speedups=fused_los", "Did you mean fused_loss?"),
+        ("speedups=3", "it takes auto, none or names"),
+        ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
+        ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
+        ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
+    ],
+)
+def test_a_named_one_that_cannot_run_is_an_error(megaplug, words, message):
+    assert message in megaplug("show", TWO_B, *words.split()).error()
