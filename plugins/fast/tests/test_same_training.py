@@ -50,7 +50,8 @@ def test_a_step_that_weights_the_loss_otherwise_is_stopped(megaplug, tmp_path):
 
 MODELS = {
     "dense, with recompute": (
-        f"{QWEN} model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=2 train.train_iters=1",
+        f"{QWEN} model.recompute_granularity=full model.recompute_method=uniform "
+        "model.recompute_num_layers=2 train.train_iters=1",
         {"fused_gdn", "fused_attention", "fused_mlp"},
     ),
     "experts, with MTP": (

@@ -14,13 +14,13 @@ from megaplug_fast.kernels.partials import PROGRAMS, add_partials
 
 
 class Groups(NamedTuple):
-    count: int
+    keys: int
     queries: int
     size: int
 
     def split(self, projected: Tensor) -> tuple[Tensor, ...]:
         """Query, gate, key and value, each as [tokens, groups, heads, size]."""
-        return projected.unflatten(1, (self.count, -1, self.size)).split([self.queries, self.queries, 1, 1], dim=2)
+        return projected.unflatten(1, (self.keys, -1, self.size)).split([self.queries, self.queries, 1, 1], dim=2)
 
 
 def attention_inputs(

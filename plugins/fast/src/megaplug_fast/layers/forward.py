@@ -80,7 +80,7 @@ def attention(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
         norms = (mixer.q_layernorm.weight, mixer.k_layernorm.weight, *_norm_settings(config))
         parts = attention_inputs(projected, shared, norms, row_of(packing, x).turns(inputs["rotary_pos_emb"]), groups)
     else:
-        split = projected.unflatten(1, (groups.count, -1, groups.size)).split([groups.queries, 1, 1], dim=2)
+        split = projected.unflatten(1, (groups.keys, -1, groups.size)).split([groups.queries, 1, 1], dim=2)
         parts = tuple(part.flatten(1, 2).contiguous() for part in split)
     mixed = mixer.core_attention(*parts, None, attn_mask_type=mixer.attn_mask_type, packed_seq_params=packing)
     if config.attention_output_gate:
@@ -106,8 +106,8 @@ def experts(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
         residual = linear(inner, always.linear_fc2.weight, residual)
     padding = inputs.get("padding_mask")
     padding = None if padding is None else padding.transpose(0, 1).bool()
-    routing = moe.router(normed[:, None], padding, packed_seq_params=inputs["packed_seq_params"])
-    route = Route.plan(*routing, config.moe_router_topk)
+    chances, chosen = moe.router(normed[:, None], padding, packed_seq_params=inputs["packed_seq_params"])
+    route = Route.plan(chances, chosen, config.moe_router_topk)
     first, second = (
         [getattr(module, f"weight{index}") for index in range(config.num_moe_experts)]
         for module in (moe.experts.linear_fc1, moe.experts.linear_fc2)
