@@ -37,6 +37,7 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("speedups=3", "it takes auto, none or names"),
         ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
+        ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
         ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
     ],
 )

@@ -13,6 +13,8 @@ def same_training(megaplug, speedups, *words):
     stock, fast = (megaplug.train(words[0], *SHORT, *words[1:], f"speedups={each}") for each in ("none", speedups))
     for column in ("loss", "grad_norm", "supervised_tokens"):
         assert fast.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
+    for ours, theirs in zip(fast.metrics, stock.metrics, strict=True):
+        assert ours.get("validation", {}).get("sources") == pytest.approx(theirs.get("validation", {}).get("sources"))
     return fast
 
 
@@ -35,11 +37,25 @@ def test_the_fused_loss(megaplug, layout):
     assert run.manifest["kernels"]["speedup.fused_loss"] == ["PyTorch cross entropy on supervised tokens"]
 
 
-def test_the_fused_loss_with_a_frozen_head(megaplug):
+def test_the_fused_loss_in_validation(megaplug):
+    held_out = ("dataset.validation_proportion=0.2", "validation.eval_iters=2", "validation.eval_interval=2")
+    assert len(same_training(megaplug, "auto", QWEN, *held_out).metrics[-1]["validation"]["sources"]) == 2
+
+
+def test_the_fused_loss_in_bridges_own_gpt_with_several_rows_a_micro_batch(megaplug):
+    shape = ("model.num_layers=2", "model.hidden_size=64", "model.num_attention_heads=4", "model.seq_length=32")
+    batches = ("train.global_batch_size=4", "train.micro_batch_size=2", "validation.eval_iters=0", "--warmup_iters=0")
+    run = same_training(megaplug, "fused_loss", "vanilla_gpt_pretrain_config", *shape, *batches)
+    assert run.manifest["kernels"]["speedup.fused_loss"]
+
+
+def test_lora_and_its_frozen_head(interpreting_megaplug):
+    megaplug = interpreting_megaplug
     start = megaplug.train(QWEN, "train.train_iters=1", "model.seq_length=128").path / "checkpoints"
     words = ("tiny_lora", "--plugin", HERE / "fast_faults.py", f"checkpoint.pretrained_checkpoint={start}")
-    run = same_training(megaplug, "auto", *words)
-    assert run.manifest["kernels"]["speedup.fused_loss"] and "speedup.host_batch" in run.manifest["components"]
+    run = same_training(megaplug, "auto", *words, "--plugin", HERE / "fast_interpreter.py")
+    assert run.manifest["kernels"]["speedup.fused_loss"] and "speedup.fused_adam" in run.manifest["components"]
+    assert any("it does not support adapters" in notice for notice in run.manifest["notices"])
 
 
 def test_a_step_that_weights_the_loss_otherwise_is_stopped(megaplug, tmp_path):

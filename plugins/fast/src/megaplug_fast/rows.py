@@ -23,8 +23,8 @@ def watched(batches: Iterator[Any] | None, note: Callable[[Any], None]) -> Itera
     """The same batches, each shown to `note` as the loader made it."""
 
     def each(batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            note(batch := next(batches))
+        for batch in iter(batches.__next__, None):  # Core's iterators have no __iter__
+            note(batch)
             yield batch
 
     return None if batches is None else each(batches)

@@ -16,6 +16,7 @@ _NOT_FOR_LAYERS = """
     add_bias_linear hidden_dropout fp32_residual_connection enable_mhc_connections wide_residual
     moe_shortcut_connection cpu_offloading fine_grained_activation_offloading delay_wgrad_compute
     overlap_moe_expert_parallel_comm batch_invariant_mode quant_recipe dynamic_context_parallel
+    apply_residual_connection_post_layernorm
 """
 _NOT_FOR_ACTIVATIONS = """
     activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset activation_func_fp8_input_store
@@ -23,7 +24,7 @@ _NOT_FOR_ACTIVATIONS = """
 _NOT_FOR_EXPERTS = """
     moe_latent_size moe_expert_capacity_factor moe_apply_probs_on_input moe_single_grouped_weight moe_num_hash_layers
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size moe_megakernel_backend moe_paged_stash
-    moe_virtual_expert_load_balance use_grouped_gemm_for_shared_expert moe_enable_routing_replay
+    moe_virtual_expert_load_balance use_grouped_gemm_for_shared_expert moe_enable_routing_replay moe_layer_recompute
 """
 _NOT_FOR_ADAM = """
     use_precision_aware_optimizer optimizer_cpu_offload optimizer_cuda_graph chunked_optimizer_state_offload
@@ -50,7 +51,7 @@ def fused_loss(machine: Machine, config: Any) -> str | None:
 def host_batch(machine: Machine, config: Any) -> str | None:
     if config.model.sequence_packing_scheduler:
         return "Core's packing scheduler makes the rows on the device; pack offline"
-    return _needs_packing(config) or _needs_one(config, "context_parallel_size")
+    return _needs_packing(config) or _needs_whole_rows(config)
 
 
 def short_attention(machine: Machine, config: Any) -> str | None:
@@ -61,7 +62,7 @@ def short_attention(machine: Machine, config: Any) -> str | None:
         return "it needs BF16 or FP16; set mixed_precision=bf16_mixed"
     if model.softmax_type != "vanilla" or model.kv_channels > 256 or model.kv_channels % 8:
         return "it needs a plain softmax and a head size up to 256 that divides by 8"
-    layout = _needs_packing(config) or _needs_one(config, "context_parallel_size") or _needs_eager(config)
+    layout = _needs_packing(config) or _needs_whole_rows(config) or _needs_eager(config)
     return layout or _refuses(config, _NOT_FOR_SHORT_ATTENTION)
 
 
@@ -110,6 +111,8 @@ def fused_mamba(machine: Machine, config: Any) -> str | None:
 def fused_experts(machine: Machine, config: Any) -> str | None:
     if reason := _layers(machine, config, "E") or _needs_one(config, "expert_model_parallel_size"):
         return reason
+    if reason := _needs_one(config, "expert_tensor_parallel_size"):
+        return reason
     if not config.model.moe_grouped_gemm:
         return "it reads the weights of grouped experts; set model.moe_grouped_gemm=true"
     return _needs_known_activation(config) or _refuses(config, _NOT_FOR_EXPERTS)
@@ -129,7 +132,7 @@ def _layers(machine: Machine, config: Any, symbol: str) -> str | None:
         return "it needs RMS norms, and BF16 or FP32"
     if model.recompute_granularity == "selective":
         return "it supports full recompute or none; set model.recompute_granularity=full"
-    layout = _needs_one(config, "tensor_model_parallel_size") or _needs_one(config, "context_parallel_size")
+    layout = _needs_one(config, "tensor_model_parallel_size") or _needs_whole_rows(config)
     setting = _needs_packing(config) or _needs_eager(config) or _needs_plain_gradients(config)
     return layout or setting or _refuses(config, _NOT_FOR_LAYERS) or _needs_triton(machine)
 
@@ -155,8 +158,14 @@ def _needs_triton(machine: Machine) -> str | None:
 
 
 def _needs_one(config: Any, field: str) -> str | None:
-    size = getattr(config.model, field)
+    size = getattr(config.model, field) or 1
     return f"it does not support model.{field}={size}" if size > 1 else None
+
+
+def _needs_whole_rows(config: Any) -> str | None:
+    if (size := config.dist.eval_context_parallel_size or 1) > 1:
+        return f"it does not support dist.eval_context_parallel_size={size}"
+    return _needs_one(config, "context_parallel_size")
 
 
 def _needs_packing(config: Any) -> str | None:
