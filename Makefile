@@ -32,7 +32,7 @@ $(UV):
 
 # pyenv's versions are not on PATH unless they are selected.
 $(BIN)/python: | $(UV)
-	$(UV) venv -q --python "$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)" .venv
+	$(UV) venv -q --seed --python "$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)" .venv
 
 .venv/.installed: $(PROJECTS:=/pyproject.toml) $(wildcard core_hooks/stack/*.txt) | $(BIN)/python $(UV)
 	$(UV) pip install -q --python .venv --compile-bytecode -c core_hooks/stack/training.txt -e ".[setup,report,completion]" $(addprefix -e ,$(filter-out .,$(PROJECTS)))

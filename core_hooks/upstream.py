@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -125,8 +126,14 @@ def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def explain(error: BaseException) -> str:
-    """An upstream error's message, or the failed line where it is a bare assertion."""
-    return " ".join(str(error).split()) or str(traceback.extract_tb(error.__traceback__)[-1].line)
+    """An upstream error's message, or for a bare assertion, its line and the values of the fields in it."""
+    if message := " ".join(str(error).split()):
+        return message
+    line = str(traceback.extract_tb(error.__traceback__)[-1].line)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    owner, names = frame.f_locals.get("self"), dict.fromkeys(re.findall(r"self\.(\w+)", line))
+    values = ", ".join(f"{name}={getattr(owner, name, None)}" for name in names)
+    return f"{line} fails with {values}. Change one of those." if values else line
 
 
 @contextlib.contextmanager

@@ -85,3 +85,9 @@ def test_a_clash_of_components_names_both_owners():
     with pytest.raises(MegaplugError, match="Name one: a:same or b:same"):
         catalog.find(Dispatcher, "same", "dispatcher")
     assert catalog.find(Dispatcher, "b:same", "dispatcher").plugin.name == "b"
+
+
+def test_some_words_of_a_long_name_suggest_it_before_bridges_near_misses():
+    catalog = Catalog([plugin("bridge", "qwen3_32b_sft"), plugin("one", "qwen35_text_2b_sft_thd_1gpu_h100_config")])
+    with pytest.raises(MegaplugError, match="Did you mean qwen35_text_2b_sft_thd_1gpu_h100_config"):
+        catalog.find_recipe("qwen35_2b_sft")

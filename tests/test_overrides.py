@@ -137,3 +137,21 @@ def test_diff_keeps_the_classes_apart_and_gives_the_declared_reason(megaplug):
     convergence, execution = text.split("execution:")
     assert convergence.endswith("convergence:\n  no differences\n\n")
     assert re.search(r"model.tensor_model_parallel_size +4 -> 1\n.*dispatcher +deepep -> alltoall", execution, re.S)
+
+
+def test_a_rate_below_its_floor_names_the_floor(megaplug):
+    assert "optimizer.lr=0.0001 is below optimizer.min_lr=0.0005" in megaplug("show", TINY, "optimizer.lr=1e-4").error()
+
+
+def test_a_bare_assertion_upstream_shows_its_values():
+    from core_hooks.upstream import explain
+
+    class Schedule:
+        low, high = 3, 2
+
+        def check(self):
+            if not self.low <= self.high: raise AssertionError  # noqa: E701  # fmt: skip
+
+    with pytest.raises(AssertionError) as caught:
+        Schedule().check()
+    assert explain(caught.value).endswith("fails with low=3, high=2. Change one of those.")

@@ -16,6 +16,9 @@ def resolve(draft: Draft, redraft: Callable[[], Draft], world_size: int) -> None
     """Resolve `draft.config` in place. `redraft` builds it anew, to find out why an override was lost."""
     os.environ["WORLD_SIZE"] = str(world_size)
     _refuse_dead_overrides(draft)
+    rates = draft.config.optimizer
+    if rates.lr is not None and (rates.min_lr or 0) > rates.lr:
+        raise MegaplugError(f"optimizer.lr={rates.lr} is below optimizer.min_lr={rates.min_lr}. Lower that too.")
     try:
         upstream.resolve(draft.config)
     except (AssertionError, ValueError, NotImplementedError) as error:

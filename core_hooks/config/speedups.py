@@ -30,10 +30,11 @@ def choose_speedups(
     for name in provider.speedups if provider and wish == "auto" else wish:
         try:
             entry: Any = plan.catalog.find(Speedup, name, "speedup")
-        except MegaplugError:
-            if wish != "auto":
-                raise
-            left_out.setdefault("no working plugin declares it", []).append(name)
+        except MegaplugError as error:
+            if wish == "auto":
+                left_out.setdefault("no working plugin declares it", []).append(name)
+            else:
+                problems.append(str(error))
             continue
         reason = _overruled(entry.record, backends) or entry.record.unavailable(machine, config)
         if reason is None:
@@ -42,7 +43,7 @@ def choose_speedups(
             problems.append(f"The speedup {name}, {who}, cannot run: {reason}. Drop it, or use speedups=auto.")
         else:
             left_out.setdefault(reason.partition(";")[0], []).append(name)
-    return choices, [f"Without the speedup {', '.join(names)}: {cause}." for cause, names in left_out.items()]
+    return choices, [f"Running without {', '.join(names)}: {cause}." for cause, names in left_out.items()]
 
 
 def _wish(plan: Plan) -> tuple[Sequence[str], str]:

@@ -72,7 +72,9 @@ class Catalog:
             f"{entry.plugin.name}:{known}" if owner else known for entry in entries for known in _names(entry.record)
         ]
         ours = [known for entry in entries if entry.plugin.name != BRIDGE for known in _names(entry.record)]
-        hint = suggest(name, known) or suggest(bare, ours)
+        # A few of a long name's words, as in qwen35_2b_sft, are far from it as a string.
+        fuller = [each for each in ours if "_" in bare and set(bare.split("_")) < set(each.split("_"))]
+        hint = f" Did you mean {fuller[0]}?" if len(fuller) == 1 else suggest(name, known) or suggest(bare, ours)
         if not hint:
             hint = f" Known: {', '.join(sorted(set(ours)))}." if 0 < len(ours) <= 12 else " See `megaplug list`."
         lines = [f"No {what} is named {name!r}.{hint}"]

@@ -21,6 +21,8 @@ import pyarrow.dataset
 import pyarrow.parquet
 from ladder import STEPS_A_RUNG
 
+from core_hooks.stack.probe import this_machine
+
 HERE = Path(__file__).parent
 SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 7
 QWEN = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
@@ -136,8 +138,12 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
-    if options.steps <= WARM_UP or options.out.exists():
-        parser.error(f"--steps must be above {WARM_UP}, and --out must not exist yet")
+    if not (this_machine().hardware.is_gpu and this_machine().has("transformer-engine")):
+        parser.error("this needs an NVIDIA GPU with 80 GB, and `megaplug setup`")
+    if options.steps <= WARM_UP:
+        parser.error(f"--steps must be above {WARM_UP}")
+    if options.out.exists():
+        parser.error(f"{options.out} exists; give --out a new folder")
     options.out.mkdir(parents=True)
     steps = {case: min(options.steps, 6) if case == "long" else options.steps for case in options.cases}
     runs = {case: [start(case, side, steps[case], options) for side in sides(case)] for case in steps}

@@ -34,6 +34,7 @@ def test_without_the_plugin_auto_says_so(megaplug):
     ("words", "message"),
     [
         ("speedups=fused_los", "Did you mean fused_loss?"),
+        ("speedups=fused_los attention.gdn=flashqla", "Did you mean flash_qla?"),
         ("speedups=3", "it takes auto, none or names"),
         ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
