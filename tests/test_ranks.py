@@ -111,3 +111,10 @@ def test_a_stray_rank_variable_is_explained():
 )
 def test_the_first_host_of_a_slurm_list(nodes, host):
     assert first_host(nodes) == host
+
+
+def test_the_rendezvous_port_is_not_one_that_the_kernel_may_give_away_meanwhile():
+    from core_hooks.launch.ranks import free_port
+
+    ports = {free_port() for _ in range(20)}
+    assert len(ports) == 20 and all(10000 <= port < 32768 for port in ports)

@@ -1,10 +1,14 @@
 """Recognise ranks that torchrun or srun started."""
 
+import contextlib
+import itertools
 import os
 import re
 from collections.abc import Mapping
 
 from core_hooks.api.errors import MegaplugError
+
+_PORTS, _TRIES = range(10000, 32768), itertools.count()
 
 
 def outside_rank(environment: Mapping[str, str] = os.environ) -> dict[str, str] | None:
@@ -51,8 +55,15 @@ def first_host(nodes: str) -> str:
 
 
 def free_port() -> int:
+    """A port that stays free until rank 0 listens on it.
+
+    It lies below those that the kernel gives to any connection, and two launchers start looking at different ones.
+    """
     import socket
 
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+    for _ in _PORTS:
+        port = _PORTS[(os.getpid() + 7919 * next(_TRIES)) % len(_PORTS)]
+        with contextlib.suppress(OSError), socket.socket() as listener:
+            listener.bind(("127.0.0.1", port))
+            return port
+    raise MegaplugError(f"No port from {_PORTS[0]} to {_PORTS[-1]} is free on this machine. Free one.")

@@ -74,9 +74,7 @@ def pack(
     total = sum(sizes) if len(sizes) == len(inputs) else None
     with (
         replacing(out) as file,
-        tqdm(
-            desc="Packing", total=total, unit="B", unit_scale=True, leave=False, disable=None if progress else True
-        ) as bar,
+        tqdm(desc="Packing", total=total, unit="B", unit_scale=True, leave=False, disable=not progress) as bar,
     ):
         batches = in_batches(reader.records(inputs, bar.update))
         sampler = Sampler(encoder, header, columns, overlong)
