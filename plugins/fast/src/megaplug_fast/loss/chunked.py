@@ -21,6 +21,10 @@ class Head:
     group: Any
     """The tensor-parallel ranks, each with an equal share of the vocabulary. None for one rank."""
 
+    @property
+    def _first_id(self) -> int:
+        return len(self.weight) * self.group.rank() if self.group else 0
+
     def score(self, hidden: Tensor, labels: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's loss and, given what each loss is multiplied by, this rank's part of the gradient of `hidden`.
 
@@ -28,7 +32,7 @@ class Head:
         """
         losses, grad_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
         for part, logits in self._chunks(hidden):
-            targets = labels[part] - len(self.weight) * (self.group.rank() if self.group else 0)
+            targets = labels[part] - self._first_id
             normalizers, losses[part] = self._losses(logits, targets)
             if scales is not None:
                 _softmax(logits).overwrite_with_gradient(logits, normalizers, targets, scales[part])
@@ -40,11 +44,10 @@ class Head:
     def predict(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and the token that the model finds likeliest."""
         losses, best = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(labels)
-        start = len(self.weight) * (self.group.rank() if self.group else 0)
         for part, logits in self._chunks(hidden):
-            _, losses[part] = self._losses(logits, labels[part] - start)
+            _, losses[part] = self._losses(logits, labels[part] - self._first_id)
             peak, index = logits.max(1)
-            best[part] = self._of_all(index + start).gather(0, self._of_all(peak).argmax(0, keepdim=True))[0]
+            best[part] = self._of_all(index + self._first_id).gather(0, self._of_all(peak).argmax(0, keepdim=True))[0]
         return losses, best
 
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
