@@ -85,7 +85,7 @@ def test_a_forked_ranks_cause_is_on_the_last_line(megaplug, tmp_path, backend, c
 
 
 def test_a_gpu_platforms_ranks_train_and_a_failed_one_gives_its_cause(megaplug, forked, tmp_path):
-    platform = ("--plugin", SUPPORT / "torchrun_platform.py", "platform=torchrun", "attention.softmax=raising")
+    platform = ("--plugin", SUPPORT / "as_gpu_platform.py", "platform=as_gpu", "attention.softmax=raising")
     result = megaplug("run", *RUN, *platform, "--nproc", "2", "--out", tmp_path)
     where, cause = result.error().splitlines()[-2:]
     assert where.startswith("Rank 1 failed in melt (crashing.py:") and cause == "RuntimeError: the kernel melted"

@@ -81,6 +81,9 @@ class Speedup(Backend):
     bypasses: Sequence[str] = ()
     """Slots whose component it may leave unused. It does not run where one of those is chosen by name."""
 
+    needs: Sequence[str] = ()
+    """Speedups that it builds on. It does not run without them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelProvider(Record):

@@ -23,7 +23,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
         name="huggingface",
         summary="Any Hugging Face model that Bridge supports; set hf_model=FOLDER_OR_NAME",
         build=lazy("core_hooks.builtin.huggingface:model_config"),
-        speedups=("fused_loss", "host_batch", "fused_adam"),
+        speedups=("fused_loss", "fused_products", "host_batch", "fused_adam"),
     )
 
 

@@ -15,6 +15,7 @@ from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape
 FP32 = 4
 _GDN_CHUNK = 64
 _MAMBA_CHUNK = 128
+_FUSED = {ATTENTION: "fused_attention", GDN: "fused_gdn", MAMBA: "fused_mamba", MLP: "fused_mlp", MOE: "fused_experts"}
 
 # A size, and the entries of model.recompute_modules that each drop it until the backward pass.
 type Saved = Iterator[tuple[float, str]]
@@ -56,6 +57,18 @@ class Activations:
         """Rows that reach this rank's experts for each token, if the routing is even."""
         return self.shape.model.moe_router_topk * self.parallel.etp / self.parallel.sp
 
+    @property
+    def _gdn_states(self) -> float:
+        """Elements of the state at the start of each chunk."""
+        return self.shape.gdn_value_width * self.shape.model.linear_key_head_dim / _GDN_CHUNK
+
+    @property
+    def _keeps_gdn_states(self) -> bool:
+        return self._is_fused(GDN) and self.components.get("attention.gdn") == "flash_qla"
+
+    def _is_fused(self, symbol: str) -> bool:
+        return f"speedup.{_FUSED[symbol]}" in self.components
+
     def of(self, block: Block) -> Footprint:
         model = self.shape.model
         kinds = {ATTENTION: self._attention, GDN: self._gdn, MAMBA: self._mamba, MLP: self._mlp, MOE: self._moe}
@@ -63,7 +76,8 @@ class Activations:
         recomputed = set(model.recompute_modules or ()) if model.recompute_granularity == "selective" else set()
         dropped = sum(size for size, modules in saved if recomputed & set(modules.split()))
         dropout_mask = self.hidden / self.element if model.hidden_dropout else 0
-        kept = self.hidden + dropout_mask + sum(size for size, _ in saved) - dropped  # the norm keeps its input
+        norm_input = 0 if self._is_fused(block.symbol) else self.hidden
+        kept = norm_input + dropout_mask + sum(size for size, _ in saved) - dropped
         return Footprint(kept, dropped + self._scratch(block))
 
     def _input(self, linear: Linear, *, held_anyway: bool = False) -> float:
@@ -86,7 +100,7 @@ class Activations:
         key = max(shape.kv_groups / tp, 1) * shape.head_dim * self.element
         yield self._input(qkv) + self._input(projection, held_anyway=not gated), ""
         yield 2 * query + 2 * key, ""  # the kernel's Q, K, V and output
-        if model.qk_layernorm:
+        if model.qk_layernorm and not self._is_fused(ATTENTION):
             yield query + key, ""
         if gated:
             yield 2 * query + 2 * key, ""  # the gate is a view, which keeps the whole projection alive
@@ -102,9 +116,12 @@ class Activations:
         before_norm = shape.gdn_conv_width - value  # Q and K as the convolution leaves them
         rule = 2 * heads * model.linear_key_head_dim + value + heads * _GDN_CHUNK  # Q, K, V and the solved triangle
         copies = 0 if model.gdn_pre_gated_delta_rule_fusion else shape.gdn_conv_width + value
+        normed = 0 if model.gdn_gated_output_norm_fusion else value * self._split
+        if self._is_fused(GDN):
+            before_norm = copies = normed = 0
+            yield self._gdn_states * self._split * self._keeps_gdn_states, ""
         yield self._input(in_proj) + (in_proj.outputs + before_norm + copies + rule + value) * self._split, "gdn"
         yield 2 * heads * FP32 / self.parallel.tp, "gdn"  # decay and write strength
-        normed = 0 if model.gdn_gated_output_norm_fusion else value * self._split
         yield normed + self._input(out_proj), "gdn gdn_norm_out"
 
     def _mamba(self, in_proj: Linear, out_proj: Linear) -> Saved:
@@ -112,7 +129,10 @@ class Activations:
         yield self._input(in_proj) + (in_proj.outputs + 2 * out_proj.inputs) * self._split + self._input(out_proj), ""
 
     def _mlp(self, fc1: Linear, fc2: Linear) -> Saved:
-        yield self._input(fc1) + self._activation(fc1, fc2) * self._split + self._input(fc2), "mlp"
+        kept = self._activation(fc1, fc2)
+        if self._is_fused(MLP):  # with fused products, only the gate
+            kept = fc2.inputs if "speedup.fused_products" in self.components else fc1.outputs
+        yield self._input(fc1) + kept * self._split + self._input(fc2), "mlp"
 
     def _moe(self, fc1: Linear, fc2: Linear, *shared: Linear) -> Saved:
         model = self.shape.model
@@ -144,7 +164,7 @@ class Activations:
             return stream + self._routed_rows * in_transit * self.element + 2 * gathered * self.hidden
         elements: float = first.outputs + second.inputs
         if block.symbol == GDN:  # states at each chunk; FLA also stores their gradients, and three tensors like V
-            states = shape.gdn_value_width * model.linear_key_head_dim / _GDN_CHUNK
+            states = 0 if self._keeps_gdn_states else self._gdn_states
             lean = self.components.get("attention.gdn") == "flash_qla"
             elements += states if lean else 2 * states + 3 * shape.gdn_value_width
         elif block.symbol == MAMBA:  # the convolution again, and FP32 states at each chunk with their gradients

@@ -27,18 +27,21 @@ def choose_speedups(
         raise MegaplugError("speedups=auto would have no effect: this model lists none. Name them, as speedups=[a,b].")
     choices: dict[str, Choice[Backend]] = {}
     left_out: dict[str, list[str]] = {}
+    found: dict[str, Any] = {}
     for name in provider.speedups if provider and wish == "auto" else wish:
         try:
             entry: Any = plan.catalog.find(Speedup, name, "speedup")
+            found[entry.record.name] = entry
         except MegaplugError as error:
             if wish == "auto":
                 left_out.setdefault("no working plugin declares it", []).append(name)
             else:
                 problems.append(str(error))
-            continue
-        reason = _overruled(entry.record, backends) or entry.record.unavailable(machine, config)
+    reasons = _reasons({name: entry.record for name, entry in found.items()}, machine, config, backends)
+    for name, entry in found.items():
+        reason = reasons[name]
         if reason is None:
-            choices[f"speedup.{entry.record.name}"] = Choice(entry, "auto" if wish == "auto" else who)
+            choices[f"speedup.{name}"] = Choice(entry, "auto" if wish == "auto" else who)
         elif strict and wish != "auto":
             problems.append(f"The speedup {name}, {who}, cannot run: {reason}. Drop it, or use speedups=auto.")
         else:
@@ -57,6 +60,18 @@ def _wish(plan: Plan) -> tuple[Sequence[str], str]:
     if not isinstance(wish, str | list | tuple) or not all(isinstance(name, str) for name in wish):
         raise MegaplugError(f"speedups={wish} is wrong: it takes auto, none or names, as in speedups=[a,b].")
     return wish, "named by the user" if given else "named by the recipe"
+
+
+def _reasons(
+    wanted: Mapping[str, Speedup], machine: Machine, config: Any, backends: Mapping[str, Choice[Backend]]
+) -> dict[str, str | None]:
+    """Why each cannot run."""
+    reasons = {name: _overruled(each, backends) or each.unavailable(machine, config) for name, each in wanted.items()}
+    for _ in wanted:  # as often as a chain of needs can be long
+        for name, speedup in wanted.items():
+            if missing := [other for other in speedup.needs if reasons.get(other, "not wanted")]:
+                reasons[name] = reasons[name] or f"it needs the speedup {missing[0]}"
+    return reasons
 
 
 def _overruled(speedup: Speedup, backends: Mapping[str, Choice[Backend]]) -> str | None:

@@ -14,7 +14,7 @@ class Small:
     """`megaplug run small` in one folder. Each rank of one batch row has one "step" moment a step."""
 
     words = ("small", "--plugin", SUPPORT / "faults.py")
-    started = ("--plugin", SUPPORT / "torchrun_platform.py", "platform=torchrun")
+    started = ("--plugin", SUPPORT / "as_gpu_platform.py", "platform=as_gpu")
     """Has the launcher start the ranks as it does on GPUs."""
 
     def __init__(self, megaplug, folder):

@@ -24,7 +24,7 @@ from ladder import STEPS_A_RUNG
 from core_hooks.stack.probe import this_machine
 
 HERE = Path(__file__).parent
-SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 7
+SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 8
 QWEN = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
 CASES = {
     "2b": QWEN,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from megaplug_fast.kernels import adam, softmax
+from megaplug_fast.kernels import adam, odds, softmax
 from megaplug_fast.kernels.activation import activate
 from megaplug_fast.kernels.attention_inputs import Groups, attention_inputs
 from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
@@ -67,9 +67,13 @@ def act(x, gated):
     return functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1] if gated else x.relu().square()
 
 
-def mlp(bench, hidden, inner, gated):
+def mlp(bench, hidden, inner, gated, in_products=False):
     def fast(x, gain, first, second):
         normed, residual = branch(x.clone(), gain, 1e-6, gated)
+        if in_products:
+            from megaplug_fast.kernels.swiglu import swiglu_block
+
+            return [swiglu_block(normed, first, second, residual)]
         return [linear(activate(linear(normed, first), gated), second, residual)]
 
     def plain(x, gain, first, second):
@@ -78,6 +82,7 @@ def mlp(bench, hidden, inner, gated):
     first = bench.weight(inner * (1 + gated), hidden, std=hidden**-0.5)
     weights = [bench.weight(hidden, std=0.5), first, bench.weight(hidden, inner, std=inner**-0.5)]
     weights[0][3] = -gated  # a gain of zero
+    first[5] = 0  # and a gate of zero, whose gradient is not
     return compare(fast, plain, [bench.tokens(hidden)], weights)
 
 
@@ -88,7 +93,7 @@ def gdn(bench, keys, values, size):
     def fast(projected, kernel, a_log, dt_bias, gain):
         shared = Projection(projected)
         parts = delta_inputs(projected, shared, (kernel, a_log, dt_bias), bench.row.positions, heads)
-        gated = gate_heads(parts[2], projected, shared, lambda x: heads.split(x)[3][:, None], (gain, 1e-6, True))
+        gated = gate_heads(parts[2], projected, shared, lambda x: heads.split(x)[1][:, None], (gain, 1e-6, True))
         return [*parts, gated]
 
     def plain(projected, kernel, a_log, dt_bias, gain):
@@ -168,6 +173,23 @@ def softmax_passes(bench, vocabulary):
     return [error(normalizers, wanted[0]), error(logits, wanted[1])]
 
 
+def odds_against_the_target(bench, vocabulary, size, width):
+    """What follows QuACK's product. The last two tokens are so wrong that their odds are huge, and infinite."""
+    hidden, weight = bench.weight(5, size, std=1), bench.weight(vocabulary, size, std=size**-0.5)
+    hidden[3:] *= 70 / (hidden[3].float() @ weight.float().T).max()
+    hidden[4] *= 3
+    logits = hidden.float() @ weight.float().T
+    targets = torch.tensor([0, vocabulary - 1, logits[2].argmax(), logits[3].median(0)[1], logits[4].argmin()])
+    hit = torch.arange(vocabulary, device=bench.device) == (targets := targets.to(bench.device))[:, None]
+    exact = (logits - logits[hit][:, None] + 0.1).exp()
+    sums = functional.pad(exact, (0, -vocabulary % width), value=7).unflatten(1, (-1, width)).sum(2)
+    stored = exact.to(bench.dtype, copy=True)
+    losses, totals = odds.finish(stored, sums, width, exact[hit], hidden, weight, targets)
+    wanted = functional.cross_entropy(logits, targets, reduction="none")
+    assert 60 < wanted[3] < wanted[4] and exact[4].isinf().any()
+    return [error(losses / wanted, wanted / wanted), error(stored / totals[:, None], logits.softmax(1) - hit.float())]
+
+
 def adam_steps(bench, count):
     mine, theirs = (weight := bench.weight(count).float()).clone(), torch.nn.Parameter(weight.clone())
     group = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
@@ -197,6 +219,7 @@ if __name__ == "__main__":
         "attention": attention(ragged, 2, 3, 32),
         "swiglu experts": experts(Bench([150]), 80, 24, True, 4, 2),
         "squared relu experts": experts(ragged, 64, 64, False, 4, 2),
+        "odds": odds_against_the_target(full, 301, 272, 48),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
     }

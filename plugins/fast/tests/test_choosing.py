@@ -12,7 +12,8 @@ def speedups(shown):
 
 def test_the_single_gpu_recipe_has_them_all_and_they_change_no_setting(megaplug):
     fast, stock = megaplug.show(TWO_B), megaplug.show(TWO_B, "speedups=none")
-    assert speedups(fast) == {*ANYWHERE, "fused_gdn", "fused_attention", "fused_mlp"} and not speedups(stock)
+    assert speedups(fast) == {*ANYWHERE, "fused_gdn", "fused_attention", "fused_mlp", "fused_products"}
+    assert not speedups(stock)
     assert fast["config"] == stock["config"]
 
 
@@ -21,8 +22,18 @@ def test_a_validated_recipe_takes_one_override_and_hears_what_its_layout_rules_o
     shown = megaplug.show(NANO, "speedups=auto")
     notices = " ".join(shown["notices"])
     assert speedups(shown) == ANYWHERE
-    assert "fused_mamba, fused_attention: it does not support model.tensor_model_parallel_size=4" in notices
+    assert (
+        "fused_products, fused_mamba, fused_attention: it does not support model.tensor_model_parallel_size=4"
+        in notices
+    )
     assert "fused_experts: it would bypass dispatcher=deepep" in notices
+
+
+def test_one_is_left_out_with_another_that_it_needs(megaplug):
+    shown = megaplug.show(TWO_B, "model.final_logit_softcapping=30.0")
+    assert not {"fused_loss", "fused_products"} & speedups(shown) and "fused_mlp" in speedups(shown)
+    assert "without fused_products: it needs the speedup fused_loss." in " ".join(shown["notices"])
+    assert len(speedups(megaplug.show(TWO_B, "speedups=[fused_products,fused_loss]"))) == 2
 
 
 def test_without_the_plugin_auto_says_so(megaplug):
@@ -39,6 +50,8 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
         ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
+        ("speedups=[fused_products,fused_mlp]", "cannot run: it needs the speedup fused_loss"),
+        ("speedups=[fused_loss,fused_products] --on gb200:4", "its tiles are sized for Hopper alone"),
         ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
     ],
 )

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ PACKS = {
 }
 REAL_SIZES = {
     "2B mlp": ("mlp", 2048, 6144, True),
+    "2B mlp in products": ("mlp", 2048, 6144, True, True),
+    "0.8B mlp in products": ("mlp", 1024, 3584, True, True),
     "nano shared expert": ("mlp", 2688, 3712, False),
     "2B gdn": ("gdn", 16, 16, 128),
     "35B gdn": ("gdn", 16, 32, 128),
@@ -26,6 +29,7 @@ REAL_SIZES = {
     "nano experts": ("experts", 2688, 1856, False, 16, 6),
     "adam": ("adam_steps", 12288 * 2048),
     "qwen softmax": ("softmax_passes", 248320),
+    "qwen odds": ("odds_against_the_target", 248320, 2048, 208),
 }
 BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five
 
@@ -79,6 +83,7 @@ def test_short_attention(kernels, heads, size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.6, 1])
 def test_the_loss_at_the_full_vocabulary(kernels, share):
+    from megaplug_fast.kernels.exponentials import errors_in
     from megaplug_fast.loss.chunked import Head, all_losses, supervised_losses
 
     torch = kernels.torch
@@ -88,13 +93,13 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
     scales *= torch.rand_like(scales) < share
     rows = scales.nonzero()[:, 0]
 
-    def foreseen(x, w):
-        return supervised_losses(x, labels, Head(w, None), rows, scales[rows])
+    def foreseen(x, w, errors=None):
+        return supervised_losses(x, labels, Head(w, None, errors), rows, scales[rows])
 
     x, w = hidden.float().requires_grad_(), weight.float().requires_grad_()
     wanted = torch.nn.functional.cross_entropy(x @ w.T, labels, reduction="none")
     wanted.backward(scales)
-    for losses in (foreseen, lambda x, w: all_losses(x, labels, Head(w, None))[0]):
+    for losses in (foreseen, partial(foreseen, errors=errors_in), lambda x, w: all_losses(x, labels, Head(w, None))[0]):
         mine, head = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
         head.main_grad = torch.zeros_like(w)
         (found := losses(mine, head)).backward(scales)
@@ -103,10 +108,37 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("loss", [1e-3, 1, 30, 70, 300])
+def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
+    """Each token is sure of one word. Only at the smallest loss is that its target."""
+    from megaplug_fast.kernels.exponentials import errors_in
+
+    torch = kernels.torch
+    weight = kernels.Bench([], "cuda", torch.bfloat16).weight(248320, 2048, std=2048**-0.5)
+    targets = torch.tensor([0, 207, 208, 248319, 131072], device="cuda")
+    hidden = weight[targets] * 19.3 if loss < 1 else weight[targets - 300] * loss
+    logits, space = hidden.float() @ weight.float().T, hidden.new_empty(5, 248320)
+    losses, totals = errors_in(space, hidden, weight, targets)
+    wanted = torch.nn.functional.cross_entropy(logits.double(), targets, reduction="none")
+    assert losses.tolist() == pytest.approx(wanted.tolist(), rel=2e-3) and float(wanted.mean()) > loss / 2
+    errors = logits.double().softmax(1) - torch.nn.functional.one_hot(targets, 248320)
+    assert kernels.error(space / totals[:, None], errors) < BF16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 77])
+def test_swiglu_in_products_on_a_few_supervised_tokens(kernels, tokens):
+    errors = kernels.mlp(kernels.Bench([tokens], "cuda", kernels.torch.bfloat16), 2048, 6144, True, True)
+    assert all(error < BF16 for error in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keep_states", [False, True])
 @pytest.mark.parametrize("values", [16, 32])
-def test_flash_qla_keeps_joined_samples_apart(kernels, values):
+def test_flash_qla_keeps_joined_samples_apart(kernels, values, keep_states):
     from flash_qla import chunk_gated_delta_rule
 
+    from megaplug_qwen35.gdn import kept_states
     from megaplug_qwen35.gdn.reference import gated_delta_rule
 
     torch = kernels.torch
@@ -120,6 +152,8 @@ def test_flash_qla_keeps_joined_samples_apart(kernels, values):
 
     def fast(q, k, v, g, beta):
         g = torch.where(row.positions[:, None] > 0, g, g.detach())
+        if keep_states:
+            return [kept_states.gated_delta_rule(q, k, v, g, beta, runs.offsets)]
         return chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=runs.offsets, auto_cp=False)[:1]
 
     errors = kernels.compare(fast, lambda *x: gated_delta_rule(*x, cu_seqlens=row.offsets)[:1], inputs(projected))

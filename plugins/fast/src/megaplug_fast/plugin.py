@@ -56,6 +56,14 @@ def megaplug_speedups() -> Iterator[Speedup]:
             kernels=lazy("megaplug_fast.layers.install:kernels", name),
             **experts if name == "fused_experts" else {},
         )
+    yield Speedup(
+        name="fused_products",
+        summary="The loss's exponentials and dense SwiGLU inside QuACK's matrix products",
+        unavailable=support.fused_products,
+        install=lazy("megaplug_fast.products:install"),
+        kernels=lazy("megaplug_fast.products:kernels"),
+        needs=("fused_loss",),
+    )
 
 
 def _without_overlap(config: Any) -> None:

@@ -118,6 +118,19 @@ def fused_experts(machine: Machine, config: Any) -> str | None:
     return _needs_known_activation(config) or _refuses(config, _NOT_FOR_EXPERTS)
 
 
+def fused_products(machine: Machine, config: Any) -> str | None:
+    model, precision = config.model, config.mixed_precision or config.model
+    if machine.hardware.capability != (9, 0):
+        return "its tiles are sized for Hopper alone" if machine.hardware.is_gpu else "it needs an NVIDIA GPU"
+    if not precision.bf16:
+        return "it needs BF16; set mixed_precision=bf16_mixed"
+    if model.hidden_size % 8 or (model.ffn_hidden_size or 0) % 8:
+        return "it needs hidden sizes that divide by 8"
+    if not (machine.has("quack-kernels", ">=0.6.5,<0.7") and machine.has("nvidia-cutlass-dsl", ">=4.7")):
+        return "quack-kernels 0.6.5 is not installed; pip install 'quack-kernels[cu13]==0.6.5'"
+    return _needs_one(config, "tensor_model_parallel_size")
+
+
 def _layers(machine: Machine, config: Any, symbol: str) -> str | None:
     model, precision = config.model, config.mixed_precision or config.model
     if symbol not in (getattr(model, "hybrid_layer_pattern", None) or ""):

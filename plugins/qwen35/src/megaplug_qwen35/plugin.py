@@ -7,7 +7,8 @@ from megaplug_qwen35.gdn import backends
 from megaplug_qwen35.recipes import catalog
 from megaplug_qwen35.sizes import SIZES
 
-_SPEEDUPS = ("fused_loss", "host_batch", "short_attention", "fused_adam", "fused_gdn", "fused_attention")
+_SPEEDUPS = ("fused_loss", "fused_products", "host_batch", "short_attention", "fused_adam")
+_LAYERS = ("fused_gdn", "fused_attention")
 
 
 @hookimpl
@@ -18,7 +19,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             summary=size.summary,
             build=lazy("megaplug_qwen35.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "gdn": backends.BEST_FIRST},
-            speedups=(*_SPEEDUPS, "fused_experts" if "num_experts" in size.fields else "fused_mlp"),
+            speedups=(*_SPEEDUPS, *_LAYERS, "fused_experts" if "num_experts" in size.fields else "fused_mlp"),
             shrink=lazy("megaplug_qwen35.model:shrink"),
             hf_config=lazy("megaplug_qwen35.model:text_config", name),
         )

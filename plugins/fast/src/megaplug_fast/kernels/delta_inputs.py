@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.convolution import convolve, convolve_backward, new_partials
+from megaplug_fast.kernels.convolution import convolve, convolve_backward
 from megaplug_fast.kernels.gradients import Projection
 from megaplug_fast.kernels.partials import add_partials
 
@@ -23,13 +23,10 @@ class Heads(NamedTuple):
     size: int
 
     def split(self, projected: Tensor) -> list[Tensor]:
-        """Query, key, value and gate as [tokens, heads, size], then beta and alpha side by side."""
-        widths = [count * self.size for count in (self.keys, self.keys, self.values, self.values)]
+        """What is convolved and the gate, each as [tokens, heads, size], then beta and alpha side by side."""
+        widths = [count * self.size for count in (2 * self.keys + self.values, self.values)]
         *wide, gates = projected.split([*widths, 2 * self.values], dim=1)
         return [*(part.unflatten(1, (-1, self.size)) for part in wide), gates]
-
-    def taps(self, weight: Tensor) -> tuple[Tensor, ...]:
-        return weight.split([count * self.size for count in (self.keys, self.keys, self.values)], dim=-3)
 
 
 def delta_inputs(
@@ -52,35 +49,22 @@ class _Inputs(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:  # fmt: skip
         ctx.save_for_backward(projected, positions)
         ctx.weights, ctx.shared, ctx.heads = (kernel, a_log, dt_bias), shared, heads
-        parts, tokens = heads.split(projected), len(projected)
-        mixed = [
-            convolve(parts[index], taps, positions, unit=index < 2, repeat=heads.values // parts[index].size(1))
-            for index, taps in enumerate(heads.taps(kernel))
-        ]
+        (x, _, raw), tokens = heads.split(projected), len(projected)
+        mixed = convolve(x, kernel, positions, heads.keys)
         gates = [projected.new_empty(tokens, heads.values, dtype=torch.float32) for _ in range(2)]
-        _gates[(triton.cdiv(tokens, _ROWS),)](parts[4], a_log, dt_bias, positions, *gates, tokens, **_sizes(parts[4]))
+        _gates[(triton.cdiv(tokens, _ROWS),)](raw, a_log, dt_bias, positions, *gates, tokens, **_sizes(raw))
         return *mixed, *gates
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         projected, positions = ctx.saved_tensors
         (kernel, a_log, dt_bias), heads, gradient = ctx.weights, ctx.heads, ctx.shared.take_gradient()
-        parts, targets, tokens = heads.split(projected), heads.split(gradient), len(projected)
-        grad_kernel = new_partials(tokens, kernel)
-        for index, (taps, sums) in enumerate(zip(heads.taps(kernel), heads.taps(grad_kernel), strict=True)):
-            convolve_backward(parts[index], taps, positions, grads[index], targets[index], sums, unit=index < 2)
-        programs = triton.cdiv(tokens, _ROWS)
+        (x, _, raw), (grad_x, _, grad_raw) = heads.split(projected), heads.split(gradient)
+        grad_kernel = convolve_backward(x, kernel, positions, heads.keys, grads[:3], grad_x)
+        programs = triton.cdiv(len(x), _ROWS)
         partials = projected.new_empty(2, programs, heads.values, dtype=torch.float32)
-        tensors = (
-            parts[4],
-            a_log,
-            dt_bias,
-            positions,
-            *(grad.contiguous() for grad in grads[3:]),
-            targets[4],
-            partials,
-        )
-        _gates_backward[(programs,)](*tensors, tokens, **_sizes(parts[4]))
+        tensors = (raw, a_log, dt_bias, positions, *(grad.contiguous() for grad in grads[3:]), grad_raw, partials)
+        _gates_backward[(programs,)](*tensors, len(x), **_sizes(raw))
         return gradient, *map(add_partials, ctx.weights, (grad_kernel, *partials)), None, None, None
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 def add_product(weight: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
     """The sum never passes through the inputs' narrower type."""
+    if not weight.requires_grad:
+        return
     total = weight.main_grad
     wider = {} if inputs.dtype == total.dtype else {"out_dtype": total.dtype}
     torch.addmm(total, grad_output.t(), inputs, out=total, **wider)

@@ -25,6 +25,5 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad @ ctx.weight
-        if ctx.weight.requires_grad:
-            add_product(ctx.weight, grad, *ctx.saved_tensors)
+        add_product(ctx.weight, grad, *ctx.saved_tensors)
         return grad_x, already_added(ctx.weight), grad if ctx.needs_input_grad[2] else None

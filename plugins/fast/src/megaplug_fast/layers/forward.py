@@ -19,6 +19,8 @@ from megaplug_fast.kernels.output_gate import gate_heads
 from megaplug_fast.kernels.routing import Route, collect, spread
 from megaplug_fast.rows import row_of
 
+_RULE_INPUTS = ("q", "k", "v", "g", "beta")
+
 
 def _norm_settings(config: Any) -> tuple[float, bool]:
     return config.layernorm_epsilon, config.layernorm_zero_centered_gamma
@@ -39,8 +41,12 @@ def mlp(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
 
 
 def _mlp(layer: Any, x: Tensor) -> Tensor:
-    projected, residual = _project(x, layer.mlp.linear_fc1, layer.config)
-    return linear(activate(projected, upstream.is_swiglu(layer.config)), layer.mlp.linear_fc2.weight, residual)
+    first, second = layer.mlp.linear_fc1, layer.mlp.linear_fc2
+    if products := getattr(layer, "fused_products", None):
+        normed, residual = branch(x, first.layer_norm_weight, *_norm_settings(layer.config))
+        return products.swiglu(normed, first.weight, second.weight, residual)
+    projected, residual = _project(x, first, layer.config)
+    return linear(activate(projected, upstream.is_swiglu(layer.config)), second.weight, residual)
 
 
 def gdn(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
@@ -50,13 +56,13 @@ def gdn(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:
     shared, weights = Projection(projected), (mixer.conv1d.weight, mixer.A_log, mixer.dt_bias)
     parts = delta_inputs(projected, shared, weights, row.positions, heads)
     runs = row.joined(_multiprocessors(x.device) // heads.values)  # the rule takes a multiprocessor a head and run
-    arguments = {name: part[None] for name, part in zip(("q", "k", "v", "g", "beta"), parts, strict=True)}
-    if _takes_host_offsets(mixer.gated_delta_rule):
-        arguments["cu_seqlens_cpu"] = runs.host_offsets
+    arguments: dict[str, Any] = {name: part[None] for name, part in zip(_RULE_INPUTS, parts, strict=True)}
+    offers = {"cu_seqlens_cpu": runs.host_offsets, "keep_states": True}  # the first is FLA's name
+    arguments |= {name: offer for name, offer in offers.items() if name in _parameters(mixer.gated_delta_rule)}
     plain = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
     mixed, _ = mixer.gated_delta_rule(**arguments, **plain, cu_seqlens=runs.offsets)
     norm = (mixer.out_norm.weight, *_norm_settings(layer.config))
-    gated = gate_heads(mixed, projected, shared, lambda whole: heads.split(whole)[3][:, None], norm)
+    gated = gate_heads(mixed, projected, shared, lambda whole: heads.split(whole)[1][:, None], norm)
     return linear(gated, mixer.out_proj.weight, residual)
 
 
@@ -66,9 +72,8 @@ def _multiprocessors(device: torch.device) -> int:
 
 
 @cache
-def _takes_host_offsets(rule: Any) -> bool:
-    """Under FLA's name for them."""
-    return "cu_seqlens_cpu" in inspect.signature(rule).parameters
+def _parameters(rule: Any) -> set[str]:
+    return set(inspect.signature(rule).parameters)
 
 
 def attention(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """Cross entropy of hidden states times a vocabulary-sharded weight, a chunk of tokens at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,9 @@ class Head:
     group: Any
     """The tensor-parallel ranks, each with an equal share of the vocabulary. None for one rank."""
 
+    errors: Callable[..., tuple[Tensor, Tensor]] | None = None
+    """`kernels.exponentials.errors_in`, to take gradients with no pass over the logits. Only for one rank."""
+
     @property
     def _first_id(self) -> int:
         return len(self.weight) * self.group.rank() if self.group else 0
@@ -31,26 +34,43 @@ class Head:
         The weight's gradient is then added to its `main_grad`.
         """
         losses, grad_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-        for part, logits in self._chunks(hidden):
-            targets = labels[part] - self._first_id
-            normalizers, losses[part] = self._losses(logits, targets)
-            if scales is not None:
-                _softmax(logits).overwrite_with_gradient(logits, normalizers, targets, scales[part])
-                torch.mm(logits, self.weight, out=grad_hidden[part])
-                if self.weight.requires_grad:
-                    add_product(self.weight, logits, hidden[part])
+        for part, space in self._chunks(hidden):
+            chunk = (space, hidden[part], labels[part])
+            if scales is None:
+                _, losses[part] = self._losses(*chunk)
+            else:
+                losses[part] = (self._by_odds if self.errors else self._by_logits)(
+                    *chunk, scales[part], grad_hidden[part]
+                )
         return losses, grad_hidden
 
     def predict(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and the token that the model finds likeliest."""
         losses, best = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(labels)
         for part, logits in self._chunks(hidden):
-            _, losses[part] = self._losses(logits, labels[part] - self._first_id)
+            _, losses[part] = self._losses(logits, hidden[part], labels[part])
             peak, index = logits.max(1)
             best[part] = self._of_all(index + self._first_id).gather(0, self._of_all(peak).argmax(0, keepdim=True))[0]
         return losses, best
 
+    def _by_logits(self, space: Tensor, hidden: Tensor, labels: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
+        normalizers, losses = self._losses(space, hidden, labels)
+        _softmax(space).overwrite_with_gradient(space, normalizers, labels - self._first_id, scales)
+        torch.mm(space, self.weight, out=grad)
+        add_product(self.weight, space, hidden)
+        return losses
+
+    def _by_odds(self, space: Tensor, hidden: Tensor, labels: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
+        """Each row of `space` is right but for a factor, which goes onto the narrow side of the two products."""
+        assert self.errors
+        losses, totals = self.errors(space, hidden, self.weight, labels)
+        factors = (scales / totals)[:, None]
+        torch.mul(torch.mm(space, self.weight, out_dtype=torch.float32), factors, out=grad)
+        add_product(self.weight, space, torch.mul(hidden, factors, out=torch.empty_like(hidden)))
+        return losses
+
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Some of the tokens, and space for their logits."""
         if not len(hidden):
             return
         most = max(1, CHUNK_BYTES // (len(self.weight) * hidden.element_size()))
@@ -58,10 +78,11 @@ class Head:
         # On a GPU, always the same request, which the allocator serves from its cache.
         space = hidden.new_empty(most if hidden.is_cuda else size, len(self.weight))
         for start in range(0, len(hidden), size):
-            rows = hidden[start : start + size]
-            yield slice(start, start + size), torch.mm(rows, self.weight.t(), out=space[: len(rows)])
+            yield slice(start, start + size), space[: min(size, len(hidden) - start)]
 
-    def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _losses(self, space: Tensor, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill `space` with the logits, and return their log-sum-exp and the losses."""
+        logits, targets = torch.mm(hidden, self.weight.t(), out=space), labels - self._first_id
         normalizers, clamped = _softmax(logits).log_sum_exp(logits), targets.clamp(0, logits.size(1) - 1)
         right = torch.where(clamped == targets, logits.gather(1, clamped[:, None])[:, 0].float(), 0)
         if self.group:

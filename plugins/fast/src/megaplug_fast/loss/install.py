@@ -1,7 +1,7 @@
 """The speedup `fused_loss`: hand the model a processor that goes from hidden states straight to losses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -67,6 +67,8 @@ def _losses(
     scales = None
     if torch.is_grad_enabled():
         scales = mask.index_select(0, rows) * upstream.loss_factor(chunk.config, mask, chunk.fused_loss.micro_batches)
+    if hasattr(chunk, "fused_products") and len(head.weight) % 8 == 0:  # QuACK needs rows of whole 16 bytes
+        head = replace(head, errors=chunk.fused_products.errors)
     chunk.fused_loss.ran_on = hidden.device.type
     losses = supervised_losses(hidden, labels.t().flatten(), head, rows, scales)
     return losses.view(-1, len(labels)).t().contiguous()

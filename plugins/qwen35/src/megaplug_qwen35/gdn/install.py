@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,11 +62,24 @@ class _Rule:
         self._name, self._kernel = name, kernel
         self.ran: set[str] = set()
 
-    def __call__(self, cu_seqlens_cpu: torch.Tensor | None = None, **inputs: Any) -> Any:
+    def __call__(self, cu_seqlens_cpu: torch.Tensor | None = None, keep_states: bool = False, **inputs: Any) -> Any:
+        """`keep_states` offers memory for speed. It is for the plain rule, with no state going in or out."""
         self.ran.add(_RULE_NAMES[self._name])
         if self._name == "flash_qla" and cu_seqlens_cpu is not None:
             inputs["auto_cp"] = _tell_flash_qla(inputs["cu_seqlens"], cu_seqlens_cpu, inputs["v"].size(2))
+            if keep_states and not inputs["auto_cp"] and torch.is_grad_enabled() and _can_keep_states():
+                from megaplug_qwen35.gdn.kept_states import gated_delta_rule
+
+                self.ran.add("FlashQLA with kept states")
+                return gated_delta_rule(*(inputs[name] for name in ("q", "k", "v", "g", "beta", "cu_seqlens"))), None
         return self._kernel(**inputs)
+
+
+@cache
+def _can_keep_states() -> bool:
+    import flash_qla
+
+    return flash_qla.__version__ == "0.1.3" and torch.cuda.get_device_capability() == (9, 0)
 
 
 def _tell_flash_qla(offsets: torch.Tensor, on_host: torch.Tensor, heads: int) -> bool:

@@ -7,7 +7,7 @@ from core_hooks import Platform, hookimpl
 @hookimpl
 def megaplug_platforms():
     yield Platform(
-        name="torchrun",
+        name="as_gpu",
         device="cuda",
         activate=megaplug_cpu.activate,
         adapt=megaplug_cpu.adapt,
