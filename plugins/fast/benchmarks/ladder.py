@@ -6,7 +6,9 @@ from pathlib import Path
 
 from core_hooks import Speedup, hookimpl
 
-STEPS_A_RUNG = 3
+STEPS_A_RUNG = 4
+FIRST = ("host_batch", "fused_experts", "fused_gdn", "fused_mamba", "fused_attention", "fused_mlp")
+"""These stop the GPU waiting for the host. Until then, making its kernels faster would not show."""
 OPTIMIZER = []
 
 
@@ -31,6 +33,7 @@ class Ladder:
         if self.waiting is None:
             self.report["stock_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
             self.waiting = [each for each in megaplug_speedups() if not each.unavailable(this_machine(), config)]
+            self.waiting.sort(key=lambda each: (*FIRST, each.name).index(each.name))
         if self.waiting:
             speedup = self.waiting.pop(0)
             speedup.install(unwrap_model(model))

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 
 LENGTHS = [1, 3, 63, 64, 65, 129, *[211] * 7, 246]
 OFFSETS = [0, *accumulate(LENGTHS)]
+ROWS = 8  # much of the error is tokens that go to other experts than in FP32, and one row has too few of them
 
 
 def build(name, exact):
@@ -60,19 +61,20 @@ def gradients(chunk):
     from megatron.core.packed_seq_params import PackedSeqParams
 
     torch.manual_seed(1)
-    tokens, labels = torch.randint(40_000, (2, 1, OFFSETS[-1]), device="cuda")
     positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].cuda()
     mask, offsets = (positions >= 80).float(), torch.tensor(OFFSETS, dtype=torch.int32, device="cuda")
     longest = {"max_seqlen_q": max(LENGTHS), "max_seqlen_kv": max(LENGTHS)}
-    packing = PackedSeqParams("thd", offsets, offsets, total_tokens=OFFSETS[-1], **longest)
     for weight in chunk.parameters():  # what Core's data-parallel wrapper would do
         weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight, dtype=torch.float32), False
-    losses = chunk(tokens, positions, None, labels=labels, loss_mask=mask, packed_seq_params=packing)
-    (losses * mask).sum().backward()
-    for weight in chunk.parameters():
-        if weight.grad is not None and (not weight.grad_added_to_main_grad or getattr(weight, "zero_out_wgrad", False)):
-            weight.main_grad += weight.grad
-        weight.grad = None
+    for tokens, labels in torch.randint(40_000, (ROWS, 2, 1, OFFSETS[-1]), device="cuda"):
+        packing = PackedSeqParams("thd", offsets, offsets, total_tokens=OFFSETS[-1], **longest)
+        losses = chunk(tokens, positions, None, labels=labels, loss_mask=mask, packed_seq_params=packing)
+        (losses * mask).sum().backward()
+        for weight in chunk.parameters():
+            is_left = not weight.grad_added_to_main_grad or getattr(weight, "zero_out_wgrad", False)
+            if weight.grad is not None and is_left:
+                weight.main_grad += weight.grad
+            weight.grad = None
     return {name: weight.main_grad for name, weight in chunk.named_parameters()}
 
 

@@ -126,7 +126,8 @@ def fused_products(machine: Machine, config: Any) -> str | None:
         return "it needs BF16; set mixed_precision=bf16_mixed"
     if model.hidden_size % 8 or (model.ffn_hidden_size or 0) % 8:
         return "it needs hidden sizes that divide by 8"
-    if not (machine.has("quack-kernels", ">=0.6.5,<0.7") and machine.has("nvidia-cutlass-dsl", ">=4.7")):
+    # Its interface for epilogues is young. A machine that is only described has version 9999.
+    if not machine.has("quack-kernels", ">=0.6.5") or machine.has("quack-kernels", ">=0.7,<9999"):
         return "quack-kernels 0.6.5 is not installed; pip install 'quack-kernels[cu13]==0.6.5'"
     return _needs_one(config, "tensor_model_parallel_size")
 

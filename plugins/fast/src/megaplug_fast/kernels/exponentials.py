@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megaplug_fast.kernels.odds import finish
 
-_TILES = {"tile_M": 128, "tile_N": 208, "cluster_M": 2, "cluster_N": 1, "pingpong": True}
+_TILES = {"tile_M": 128, "tile_N": 208, "cluster_M": 2, "cluster_N": 1, "pingpong": True, "max_swizzle_size": 12}
+"""Twelve clusters span a chunk of Qwen's logits, so the weight is read once."""
 _TARGET = ColVecLoad("target")
 
 

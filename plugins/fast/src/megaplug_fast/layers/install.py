@@ -36,8 +36,8 @@ def install(name: str, chunk: Any) -> None:
 
 def kernels(name: str, chunk: Any) -> list[str]:
     kind = _KINDS[name]
-    ran = any(layer.forward.ran for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name))
-    return [f"Triton {kind.kernels}"] * ran
+    ran = [layer for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name) if layer.forward.ran]
+    return sorted({"Triton norm" if hasattr(layer, "fused_products") else f"Triton {kind.kernels}" for layer in ran})
 
 
 class _Fused:
