@@ -85,6 +85,7 @@ def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
     more += ("model.seq_length=64", "dataset.overlong=truncate")
     kernels = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest["kernels"]
     assert {slot for slot, ran in kernels.items() if ran} >= {f"speedup.{name}" for name in {*layers, "fused_loss"}}
+    assert (kernels["speedup.fused_attention"] == ["Triton norm"]) == (model == "nemotron")  # no rotation or gate
     assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])
 
 

@@ -37,7 +37,13 @@ def install(name: str, chunk: Any) -> None:
 def kernels(name: str, chunk: Any) -> list[str]:
     kind = _KINDS[name]
     ran = [layer for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name) if layer.forward.ran]
-    return sorted({"Triton norm" if hasattr(layer, "fused_products") else f"Triton {kind.kernels}" for layer in ran})
+    return sorted({"Triton norm" if _only_norms(name, layer) else f"Triton {kind.kernels}" for layer in ran})
+
+
+def _only_norms(name: str, layer: Any) -> bool:
+    if name == "fused_attention":
+        return not layer.config.attention_output_gate
+    return hasattr(layer, "fused_products")
 
 
 class _Fused:
