@@ -30,10 +30,16 @@ def test_a_validated_recipe_takes_one_override_and_hears_what_its_layout_rules_o
 
 
 def test_one_is_left_out_with_another_that_it_needs(megaplug):
-    shown = megaplug.show(TWO_B, "model.final_logit_softcapping=30.0")
+    shown = megaplug.show(TWO_B, "model.use_mup=true")
     assert not {"fused_loss", "fused_products"} & speedups(shown) and "fused_mlp" in speedups(shown)
     assert "without fused_products: it needs the speedup fused_loss." in " ".join(shown["notices"])
     assert len(speedups(megaplug.show(TWO_B, "speedups=[fused_products,fused_loss]"))) == 2
+
+
+def test_the_fused_products_are_for_hopper(megaplug):
+    checked = megaplug("check", TWO_B, "--on", "gb200:1", "--json").json()
+    assert "speedup.fused_products" not in checked["components"] and "speedup.fused_mlp" in checked["components"]
+    assert "Running without fused_products: its tiles are sized for Hopper alone." in checked["notices"]
 
 
 def test_without_the_plugin_auto_says_so(megaplug):
@@ -51,7 +57,6 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
         ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
         ("speedups=[fused_products,fused_mlp]", "cannot run: it needs the speedup fused_loss"),
-        ("speedups=[fused_loss,fused_products] --on gb200:4", "its tiles are sized for Hopper alone"),
         ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
     ],
 )

@@ -37,13 +37,6 @@ class _Activation(torch.autograd.Function):
         return grad_x, grad_weights, None
 
 
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    """Four instructions, where Triton's own takes a dozen. Right to a few bits of FP32."""
-    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
-    return root * root
-
-
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     inputs: tl.tensor, row_weights: tl.tensor, outputs: tl.tensor, count: tl.tensor,

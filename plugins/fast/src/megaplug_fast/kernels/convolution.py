@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug_fast.kernels.activation import sigmoid
-
 _FORWARD = {"GROUP": 2, "SPAN": 16, "AHEAD": 8, "num_warps": 1}
 _BACKWARD = {"GROUP": 2, "SPAN": 96, "AHEAD": 6, "num_warps": 1}
 """The heads and the tokens that one program takes, and how many tokens ahead it loads."""
@@ -79,6 +77,13 @@ def _walk(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """Without the division in Triton's own. It loses only FP32's last few bits."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def _forward(
     row: tl.tensor, start: tl.tensor, outputs: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
     UNIT: tl.constexpr, REPEAT: tl.constexpr, SPAN: tl.constexpr, AHEAD: tl.constexpr,
@@ -92,7 +97,7 @@ def _forward(
         going = tl.load(positions + token, inside, other=0) > 0
         x1, x2, x3 = tl.where(going, x1, 0), tl.where(going, x2, 0), tl.where(going, x3, 0)
         mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        y = mixed * sigmoid(mixed)
+        y = mixed * _sigmoid(mixed)
         if UNIT:
             y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + 1e-6)
         for copy in tl.static_range(REPEAT):
@@ -122,7 +127,7 @@ def _backward(
         position = tl.load(positions + token, inside, other=0)
         x1, x2, x3 = tl.where(position > 0, x1, 0), tl.where(position > 0, x2, 0), tl.where(position > 0, x3, 0)
         mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        opened = sigmoid(mixed)
+        opened = _sigmoid(mixed)
         if UNIT:
             y = mixed * opened
             scale = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + 1e-6)

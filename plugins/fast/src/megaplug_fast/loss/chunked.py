@@ -34,14 +34,13 @@ class Head:
         The weight's gradient is then added to its `main_grad`.
         """
         losses, grad_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        with_gradient = self._by_odds if self.errors else self._by_logits
         for part, space in self._chunks(hidden):
             chunk = (space, hidden[part], labels[part])
             if scales is None:
                 _, losses[part] = self._losses(*chunk)
             else:
-                losses[part] = (self._by_odds if self.errors else self._by_logits)(
-                    *chunk, scales[part], grad_hidden[part]
-                )
+                losses[part] = with_gradient(*chunk, scales[part], grad_hidden[part])
         return losses, grad_hidden
 
     def predict(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
