@@ -1,5 +1,6 @@
 """The checks. Each returns if the plugin passes, and raises `ConformanceError` with the cause if not."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import AttentionBackend
+from core_hooks.api.records import AttentionBackend, Speedup
 from core_hooks.plan import Plan
 from core_hooks.testing import compare
 from core_hooks.testing.session import PLATFORM, ConformanceError, Session
@@ -82,8 +83,12 @@ class Conformance:
             _require(f"dispatcher={name} differs from alltoall", differences)
 
     def check_speedup(self, recipe: str, name: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
-        """Three steps with the speedup give the losses and gradient norms of three without."""
-        fast, plain = (_toy_plan(recipe, overrides, plugins, speedups=each) for each in (name, "none"))
+        """Three steps with the speedup, and those it needs, give the losses and gradient norms of three without."""
+        plain, names = _toy_plan(recipe, overrides, plugins, speedups="none"), [name]
+        for each in names:
+            with contextlib.suppress(MegaplugError):  # the run names what is missing
+                names += [one for one in plain.catalog.find(Speedup, each, "speedup").record.needs if one not in names]
+        fast = _toy_plan(recipe, overrides, plugins, speedups=json.dumps(names))
         ours = self._session.ask("runs:toy_metrics", fast, steps=3, speedup=name)
         theirs = self._session.reference("runs:toy_metrics", plain, steps=3, speedup=None)
         _require(f"The speedup {name} changes training", compare.steps(ours, theirs))

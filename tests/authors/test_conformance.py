@@ -49,6 +49,10 @@ def test_the_fused_loss_conforms(kit):
     kit.check_speedup(QWEN, "fused_loss", **WRONG)
 
 
+def test_a_speedup_is_checked_with_those_that_it_needs(kit):
+    kit.check_speedup(QWEN, "on_top", **WRONG)
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

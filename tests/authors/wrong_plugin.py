@@ -137,6 +137,8 @@ def megaplug_dispatchers():
 @hookimpl
 def megaplug_speedups():
     yield Speedup(name="drops_a_target", wrap_step=drops_a_target)
+    yield Speedup(name="on_the_loss", needs=("fused_loss",))
+    yield Speedup(name="on_top", needs=("on_the_loss",))
 
 
 @hookimpl
