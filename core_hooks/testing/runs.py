@@ -1,6 +1,5 @@
 """In the server: resolve a recipe, as it is or as a toy, and train it on CPU ranks."""
 
-import json
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -22,6 +21,7 @@ from core_hooks.launch.ranks import local_ranks
 from core_hooks.plan import Plan
 from core_hooks.rehearsal.rehearse import folding_step
 from core_hooks.rehearsal.toy import VOCABULARY, Toy
+from core_hooks.runs.metrics import read_metrics
 from core_hooks.stack.probe import this_machine
 from core_hooks.testing.server import report, run_forked
 from core_hooks.training.preflight import Ready
@@ -89,7 +89,7 @@ def train_ranks(ready: Ready, folder: Path, step: Callable[..., Any] | None) -> 
 
 def _metrics(ready: Ready, folder: Path, step: Callable[..., Any] | None) -> list[dict[str, Any]]:
     train_ranks(ready, folder, step)
-    return [json.loads(line) for line in ready.folder.metrics_file.read_text().splitlines()]
+    return read_metrics(ready.folder.metrics_file)
 
 
 def _machine() -> Machine:
