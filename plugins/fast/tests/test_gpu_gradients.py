@@ -1,17 +1,23 @@
 """The first gradients of the benchmark's three models: with the speedups they are as close to FP32 as stock's."""
 
+import gc
 import importlib
 import os
+import re
+from collections import Counter
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import pytest
 
 pytestmark = pytest.mark.gpu
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # before cuBLAS loads, or Transformer Engine's FP32 products are TF32
 
 LENGTHS = [1, 3, 63, 64, 65, 129, *[211] * 7, 246]
 OFFSETS = [0, *accumulate(LENGTHS)]
-ROWS = 8  # much of the error is tokens that go to other experts than in FP32, and one row has too few of them
+ROWS = 8
+"""Each is compared by itself. One row's error, or that of their sum, is largely chance where a few numbers make it:
+the slowest heads' decays, or the tokens that go to other experts than in FP32."""
 
 
 def build(name, exact):
@@ -56,52 +62,69 @@ def plain_attention(query, key, value, *rest, **options):
     return torch.cat([one(*span) for span in pairwise(OFFSETS)], dim=1).transpose(0, 1).flatten(1)
 
 
-def gradients(chunk):
+def gradients(chunk, tokens, labels):
     import torch
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    torch.manual_seed(1)
-    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].cuda()
-    mask, offsets = (positions >= 80).float(), torch.tensor(OFFSETS, dtype=torch.int32, device="cuda")
+    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(tokens.device)
+    mask, offsets = (positions >= 80).float(), torch.tensor(OFFSETS, dtype=torch.int32, device=tokens.device)
     longest = {"max_seqlen_q": max(LENGTHS), "max_seqlen_kv": max(LENGTHS)}
     for weight in chunk.parameters():  # what Core's data-parallel wrapper would do
         weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight, dtype=torch.float32), False
-    for tokens, labels in torch.randint(40_000, (ROWS, 2, 1, OFFSETS[-1]), device="cuda"):
-        packing = PackedSeqParams("thd", offsets, offsets, total_tokens=OFFSETS[-1], **longest)
-        losses = chunk(tokens, positions, None, labels=labels, loss_mask=mask, packed_seq_params=packing)
-        (losses * mask).sum().backward()
-        for weight in chunk.parameters():
-            is_left = not weight.grad_added_to_main_grad or getattr(weight, "zero_out_wgrad", False)
-            if weight.grad is not None and is_left:
-                weight.main_grad += weight.grad
-            weight.grad = None
-    return {name: weight.main_grad for name, weight in chunk.named_parameters()}
+    packing = PackedSeqParams("thd", offsets, offsets, total_tokens=OFFSETS[-1], **longest)
+    losses = chunk(tokens, positions, None, labels=labels, loss_mask=mask, packed_seq_params=packing)
+    (losses * mask).sum().backward()
+    found = {}
+    for name, weight in chunk.named_parameters():
+        found[name] = weight.main_grad
+        if weight.grad is not None and (not weight.grad_added_to_main_grad or getattr(weight, "zero_out_wgrad", False)):
+            found[name] += weight.grad
+        weight.grad = weight.main_grad = None
+    return found
 
 
-def errors(found, exact):
-    """Relative, for each kind of parameter over all the layers, and for the whole gradient."""
-    sums = {}
-    for name, wanted in exact.items():
-        pair = float((found[name] - wanted).square().sum()), float(wanted.square().sum())
-        for kind in ("".join(letter for letter in name if not letter.isdigit()), "all"):
-            sums[kind] = [a + b for a, b in zip(sums.get(kind, (0, 0)), pair, strict=True)]
-    return {kind: (wrong / size) ** 0.5 for kind, (wrong, size) in sums.items()}
+def squares(found, minus=None):
+    """Summed for each kind of parameter over all the layers, and for the whole gradient."""
+    sums = Counter()
+    for name, gradient in found.items():
+        square = float((gradient - minus[name] if minus else gradient).square().sum())
+        sums.update(dict.fromkeys((re.sub(r"\.\d+\.|\d+$", ".", name), "all"), square))
+    return sums
+
+
+def errors(wide, *chunks):
+    """Each chunk's, relative and by kind."""
+    import torch
+
+    torch.manual_seed(1)
+    sizes, wrong = Counter(), [Counter() for _ in chunks]
+    for row in torch.randint(40_000, (ROWS, 2, 1, OFFSETS[-1]), device="cuda"):
+        exact = gradients(wide, *row)
+        sizes.update(squares(exact))
+        for chunk, sums in zip(chunks, wrong, strict=True):
+            sums.update(squares(gradients(chunk, *row), minus=exact))
+    return [{kind: (sums[kind] / size) ** 0.5 for kind, size in sizes.items()} for sums in wrong]
+
+
+def with_one_set_of_weights(name):
+    """The FP32 model, stock, and stock with the speedups."""
+    from megaplug_fast import plugin, upstream
+
+    wide, stock, fast = (build(name, exact) for exact in (True, False, False))
+    for weight, *others in zip(stock.parameters(), wide.parameters(), fast.parameters(), strict=True):
+        for other in others:
+            other.data.copy_(weight)
+    for attention in upstream.self_attentions(wide):
+        attention.core_attention.forward = plain_attention
+    for speedup in plugin.megaplug_speedups():
+        speedup.install(fast)
+    return wide, stock, fast
 
 
 @pytest.mark.parametrize("name", ["qwen35_2b", "qwen35_35b_a3b_slice", "nemotron_3_nano_slice"])
 def test_as_close_to_fp32_as_stock(name):
-    from megaplug_fast import plugin, upstream
-
-    chunk, wide = build(name, exact=False), build(name, exact=True)
-    for narrow, weight in zip(chunk.parameters(), wide.parameters(), strict=True):
-        weight.data.copy_(narrow)
-    for attention in upstream.self_attentions(wide):
-        attention.core_attention.forward = plain_attention
-    exact = gradients(wide)
-    stock = errors(gradients(chunk), exact)
-    for speedup in plugin.megaplug_speedups():
-        speedup.install(chunk)
-    fast = errors(gradients(chunk), exact)
+    gc.collect()  # the last case's models are in cycles
+    stock, fast = errors(*with_one_set_of_weights(name))
     print(name, *(f"{kind}: stock {stock[kind]:.4f}, fast {fast[kind]:.4f}" for kind in stock), sep="\n  ")
     assert fast["all"] < 1.05 * stock["all"]
     assert all(fast[kind] < 1.3 * stock[kind] for kind in stock)  # the smallest kinds are a few hundred numbers
