@@ -89,6 +89,26 @@ def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
     assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])
 
 
+ON_FOUR_RANKS = {
+    "dense, tied": (f"{QWEN} train.global_batch_size=2", "fused_mlp"),
+    "experts, with MTP": (
+        f"{QWEN} train.global_batch_size=2 model=qwen35_tiny_moe model.mtp_num_layers=1",
+        "fused_gdn",
+    ),
+    "nemotron, two micro-batches in flight": (f"{NANO} train.global_batch_size=4", "fused_experts"),
+}
+
+
+@pytest.mark.parametrize("model", ON_FOUR_RANKS)
+def test_the_fused_layers_with_pipeline_and_data_parallelism(interpreting_megaplug, model):
+    words, layer = ON_FOUR_RANKS[model]
+    more = ("--plugin", HERE / "fast_interpreter.py", "-pp", "2", "--nproc", "4")
+    more += ("ddp.overlap_grad_reduce=true", "ddp.overlap_param_gather=true")
+    more += ("model.seq_length=64", "dataset.overlong=truncate")
+    manifest = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest
+    assert manifest["kernels"][f"speedup.{layer}"] and "speedup.fused_adam" in manifest["components"]
+
+
 def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp_path):
     words = (QWEN, *SHORT[2:], "train.global_batch_size=2", "scheduler.lr_decay_iters=3", "--nproc", "2")
     words += ("--plugin", HERE / "fast_interpreter.py")
