@@ -90,6 +90,7 @@ def test_a_gpu_platforms_ranks_train_and_a_failed_one_gives_its_cause(megaplug, 
     where, cause = result.error().splitlines()[-2:]
     assert where.startswith("Rank 1 failed in melt (crashing.py:") and cause == "RuntimeError: the kernel melted"
     assert losses(tmp_path) == pytest.approx(forked[:1]) and "step 1/2" in result.stderr
+    assert result.stderr.count("The first step takes minutes") == 1
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,10 @@ def _summary(ready: Ready) -> list[str]:
     else:
         weights = config.checkpoint.pretrained_checkpoint or "RANDOM; hf_model=FOLDER_OR_NAME starts from trained ones"
     memory = f", about {ready.memory['total']:.1f} GiB each" if ready.memory else ""
-    return [*lines, f"  weights: {weights}", f"  ranks: {ready.world_size}{memory}; log: {ready.folder.log_file()}"]
+    lines += [f"  weights: {weights}", f"  ranks: {ready.world_size}{memory}; log: {ready.folder.log_file()}"]
+    if draft.platform.record.device == "cuda":
+        lines.append("The first step takes minutes if its kernels are not compiled and cached yet.")
+    return lines
 
 
 def platform_lines(draft: "Draft") -> list[str]:
