@@ -10,6 +10,8 @@ from core_hooks.config.components import Choice
 from core_hooks.config.problems import Problems
 from core_hooks.plan import Plan
 
+_WORDS = ("all", "auto", "none")
+
 
 def choose_speedups(
     plan: Plan,
@@ -24,7 +26,10 @@ def choose_speedups(
     """The choices by slot, and a notice for each cause that left some out. Unless `strict`, named ones give way."""
     wish, who = _wish(plan)
     if wish == "auto" and not (provider and provider.speedups):
-        raise MegaplugError("speedups=auto would have no effect: this model lists none. Name them, as speedups=[a,b].")
+        raise MegaplugError(
+            "speedups=auto would have no effect: this model lists none. "
+            "Choose from `megaplug list speedups`, and name them as 'speedups=[a,b]'."
+        )
     choices: dict[str, Choice[Backend]] = {}
     left_out: dict[str, list[str]] = {}
     found: dict[str, Any] = {}
@@ -36,14 +41,15 @@ def choose_speedups(
             if wish == "auto":
                 left_out.setdefault("no working plugin declares it", []).append(name)
             else:
-                problems.append(str(error))
+                problems.append(f"{error} Or give speedups=auto or speedups=none." if name in _WORDS else str(error))
     reasons = _reasons({name: entry.record for name, entry in found.items()}, machine, config, backends)
     for name, entry in found.items():
         reason = reasons[name]
         if reason is None:
             choices[f"speedup.{name}"] = Choice(entry, "auto" if wish == "auto" else who)
         elif strict and wish != "auto":
-            problems.append(f"The speedup {name}, {who}, cannot run: {reason}. Drop it, or use speedups=auto.")
+            drop = "Or drop" if ";" in reason else "Drop"
+            problems.append(f"The speedup {name}, {who}, cannot run: {reason}. {drop} it, or use speedups=auto.")
         else:
             left_out.setdefault(reason.partition(";")[0], []).append(name)
     return choices, [f"Running without {', '.join(names)}: {cause}." for cause, names in left_out.items()]
@@ -58,19 +64,20 @@ def _wish(plan: Plan) -> tuple[Sequence[str], str]:
     elif isinstance(wish, str) and wish != "auto":
         wish = [wish]
     if not isinstance(wish, str | list | tuple) or not all(isinstance(name, str) for name in wish):
-        raise MegaplugError(f"speedups={wish} is wrong: it takes auto, none or names, as in speedups=[a,b].")
+        raise MegaplugError(f"speedups={wish} is wrong: it takes auto, none or names, as in 'speedups=[a,b]'.")
     return wish, "named by the user" if given else "named by the recipe"
 
 
 def _reasons(
     wanted: Mapping[str, Speedup], machine: Machine, config: Any, backends: Mapping[str, Choice[Backend]]
 ) -> dict[str, str | None]:
-    """Why each cannot run."""
-    reasons = {name: _overruled(each, backends) or each.unavailable(machine, config) for name, each in wanted.items()}
+    """Why each cannot run. A named backend comes last, so that nobody gives one up for a speedup that cannot run."""
+    reasons = {name: each.unavailable(machine, config) or _overruled(each, backends) for name, each in wanted.items()}
     for _ in wanted:  # as often as a chain of needs can be long
         for name, speedup in wanted.items():
             if missing := [other for other in speedup.needs if reasons.get(other, "not wanted")]:
-                reasons[name] = reasons[name] or f"it needs the speedup {missing[0]}"
+                remedy = "" if missing[0] in wanted else "; add that to the list"
+                reasons[name] = reasons[name] or f"it needs the speedup {missing[0]}{remedy}"
     return reasons
 
 

@@ -35,6 +35,7 @@ _NOT_FOR_SHORT_ATTENTION = """
     attention_dropout window_size attn_logit_softcapping qk_clip log_max_attention_logit multi_latent_attention
     apply_query_key_layer_scaling deterministic_mode batch_invariant_mode
 """
+_LAYER_NAMES = {"-": "dense MLP", "G": "GDN", "*": "attention", "M": "Mamba", "E": "MoE"}
 
 
 def fused_loss(machine: Machine, config: Any) -> str | None:
@@ -135,7 +136,7 @@ def fused_products(machine: Machine, config: Any) -> str | None:
 def _layers(machine: Machine, config: Any, symbol: str) -> str | None:
     model, precision = config.model, config.mixed_precision or config.model
     if symbol not in (getattr(model, "hybrid_layer_pattern", None) or ""):
-        return "this is not a hybrid model with such layers"
+        return f"it needs a hybrid model with {_LAYER_NAMES[symbol]} layers"
     if reason := _needs_gpu(machine):
         return reason
     if machine.hardware.is_gpu and (machine.hardware.capability or (0, 0)) < (9, 0):
