@@ -57,7 +57,22 @@ def test_a_dataset_that_refuses_its_fields_is_not_opened(megaplug):
 
 def test_a_model_that_cannot_fit(megaplug):
     report = check(megaplug, "qwen35_text_9b_pretrain_config", "--on", "h100:1")
-    assert_one_each(report["problems"], ["and has 79. Turn on recompute"])
+    assert_one_each(report["problems"], ["and has 79.2. Shorten the rows"])
+
+
+@pytest.mark.parametrize(
+    ("words", "fits"),
+    [
+        ("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config model.seq_length=65536", True),
+        ("qwen35_text_9b_pretrain_config", False),  # has CUDA graphs
+    ],
+)
+def test_the_recompute_that_is_advised_works_as_given_and_is_not_advised_twice(megaplug, words, fits):
+    before = check(megaplug, *words.split(), "--on", "h100:1")
+    advice = before["problems"][0].partition("turn on recompute: ")[2].partition(". ")[0].split()
+    after = check(megaplug, *words.split(), *advice, "--on", "h100:1")
+    assert after["memory"]["total"] < before["memory"]["total"]
+    assert_one_each(after["problems"], [] if fits else ["over more GPUs. --ignore-memory"])
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def verdict(report: Row) -> str:
     if memory := report["memory"]:
         names = ("weights", "gradients", "optimizer", "activations", "logits", "other")
         parts = ", ".join(f"{name} {memory[name]:.1f}" for name in names)
-        lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.0f} GiB ({parts})")
+        lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.1f} GiB ({parts})")
     lines += [f"warning: {warning}" for warning in report["warnings"]]
     return "\n".join([*lines, _problems(report, "No problems found.")])
 

@@ -22,6 +22,7 @@ _MEMORY_MARGIN = 1.15
 """The estimate's stated accuracy. Only beyond it is a run refused."""
 
 _ANY_LENGTH = 10**6
+_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 
 
 @dataclass
@@ -84,9 +85,12 @@ class Examination:
             self.warnings.append("The memory of this kind of model cannot be estimated.")
         elif self.memory["total"] > capacity:
             message = (
-                f"Each GPU needs about {self.memory['total']:.0f} GiB, and has {capacity:.0f}. Turn on recompute, "
-                "shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
+                f"Each GPU needs about {self.memory['total']:.1f} GiB, and has {capacity:.1f}. "
+                "Shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
             )
+            if self.config.model.recompute_granularity != "full":
+                graphs = self.config.model.cuda_graph_impl not in ("none", "full_iteration")  # Core refuses the pair
+                message += f" Or turn on recompute: {_RECOMPUTE}{' model.cuda_graph_impl=none' * graphs}."
             certain = self.memory["total"] > capacity * _MEMORY_MARGIN and not self.plan.ignore_memory
             (self.problems if certain else self.warnings).append(message + " --ignore-memory tries anyway." * certain)
 
