@@ -16,7 +16,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
     """`format` and `kernels` are filled in after the first step, from what it really ran."""
     machine, plan, draft = this_machine(), ready.plan, ready.draft
     on_gpus = draft.platform.record.device == "cuda"
-    resumed = [{"step": ready.start, "changes": ready.changes}] if ready.earlier else []
+    resumed = [_resume(ready)] if ready.earlier else []
     return {
         "megaplug": __version__,
         **plan.identity(),
@@ -51,3 +51,15 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         },
         "config": plain(draft.config),
     }
+
+
+def _resume(ready: Ready) -> dict[str, Any]:
+    """`components` is overwritten at each start, so what the earlier steps ran with is kept here."""
+    before, after = (
+        {slot: each["name"] for slot, each in components.items()}
+        for components in (ready.earlier["components"], ready.draft.components)
+    )
+    swapped = {
+        slot: [before.get(slot), after.get(slot)] for slot in before | after if before.get(slot) != after.get(slot)
+    }
+    return {"step": ready.start, "changes": ready.changes, **({"components": swapped} if swapped else {})}

@@ -117,3 +117,4 @@ def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp
     resumed = interpreting_megaplug.train(*words, "train.train_iters=3", out=tmp_path)
     for column in ("loss", "grad_norm"):
         assert resumed.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
+    assert resumed.manifest["resumes"][0]["components"]["speedup.fused_adam"] == ["fused_adam", None]
