@@ -94,6 +94,7 @@ def summarise(case, steps, out):
         seconds = [row["seconds"] for row in metrics[side][WARM_UP:steps]]
         result[side] = {
             "step": (step := statistics.median(seconds)),
+            "early": statistics.median(seconds[:4]),
             "slowest": max(seconds) / step,
             "peak": manifest["peak_memory_gib"],
             "estimate": manifest["estimated_memory_gib"]["total"],
@@ -124,6 +125,8 @@ def show(case, result):
             f"loss {each['losses'][0]:.3f} to {each['losses'][1]:.3f}"
         )
         print("        ran:", "; ".join(kernel for ran in each["kernels"].values() for kernel in ran))
+    early, fast = stock["early"], result["fast"]["step"]  # stock's experts slow down as a run goes on
+    print(f"  stock's first timed steps take {early:.3f} s; fast is {early / fast:.2f} times that speed")
     before = stock["step"]
     for name, step in result["shares"].items():
         print(f"  + {name:16} {step:.3f} s ({(step - before) * 1000:+.0f} ms)")
@@ -132,11 +135,11 @@ def show(case, result):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("packs")
-    parser.add_argument("tokenizer")
+    parser.add_argument("packs", help="Parquet rows of 8,192 tokens, as from `megaplug data pack`")
+    parser.add_argument("tokenizer", help="the folder or Hugging Face name of the packs' tokenizer")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="by default all")
+    parser.add_argument("--steps", type=int, default=50, help="of each run, by default 50; at most 6 for `long`")
     options = parser.parse_args()
     if not (this_machine().hardware.is_gpu and this_machine().has("transformer-engine")):
         parser.error("this needs an NVIDIA GPU with 80 GB, and `megaplug setup`")
