@@ -1,6 +1,6 @@
 """Choose the platform, the attention backends and the dispatcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,11 @@ class Choice[R: Record]:
             "version": plugin.version,
             "reason": self.reason,
         }
+
+
+def names_by_slot(components: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """From described choices, as a draft or a manifest holds them."""
+    return {slot: each["name"] for slot, each in components.items()}
 
 
 def choose_platform(plan: Plan, machine: Machine) -> Choice[Platform]:

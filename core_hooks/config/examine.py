@@ -10,7 +10,7 @@ from core_hooks.api.records import Platform, PreparedData
 from core_hooks.builtin.datasets import prepare_unmanaged
 from core_hooks.check.layout import layout_problems
 from core_hooks.check.memory import estimate_memory
-from core_hooks.config.components import Choice
+from core_hooks.config.components import Choice, names_by_slot
 from core_hooks.config.draft import Draft, Rehearsal, build_draft
 from core_hooks.config.problems import Problems
 from core_hooks.config.ranks import world_size
@@ -79,8 +79,7 @@ class Examination:
         capacity = self.machine.hardware.memory_gib
         if not (self.resolved and capacity):
             return
-        names = {slot: each["name"] for slot, each in self.draft.components.items()}
-        self.memory = estimate_memory(self.config, self.ranks, names)
+        self.memory = estimate_memory(self.config, self.ranks, names_by_slot(self.draft.components))
         if self.memory is None:
             self.warnings.append("The memory of this kind of model cannot be estimated.")
         elif self.memory["total"] > capacity:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.config.components import names_by_slot
 from core_hooks.report.series import Run, short_names
 from core_hooks.runs.checkpoints import write_whole
 
@@ -80,7 +81,7 @@ def _page(runs: Sequence[Run], svg: str) -> str:
 
 
 def _settings(manifest: dict[str, Any]) -> dict[str, str]:
-    settings = {"recipe": manifest["recipe"]} | {slot: each["name"] for slot, each in manifest["components"].items()}
+    settings = {"recipe": manifest["recipe"]} | names_by_slot(manifest["components"])
     settings["kernels"] = ", ".join(name for names in manifest["kernels"].values() for name in names)
     settings["overrides"] = " ".join(word for word in manifest["overrides"] if "api_key" not in word.partition("=")[0])
     settings["resumed at steps"] = ", ".join(str(each["step"]) for each in manifest.get("resumes", ()))

@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from core_hooks.config.components import names_by_slot
 from core_hooks.config.tree import plain
 from core_hooks.runs.resume import beginning
 from core_hooks.stack.probe import this_machine
@@ -55,10 +56,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
 
 def _resume(ready: Ready) -> dict[str, Any]:
     """`components` is overwritten at each start, so what the earlier steps ran with is kept here."""
-    before, after = (
-        {slot: each["name"] for slot, each in components.items()}
-        for components in (ready.earlier["components"], ready.draft.components)
-    )
+    before, after = names_by_slot(ready.earlier["components"]), names_by_slot(ready.draft.components)
     swapped = {
         slot: [before.get(slot), after.get(slot)] for slot in before | after if before.get(slot) != after.get(slot)
     }

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Dispatcher, Speedup
+from core_hooks.config.components import names_by_slot
 from core_hooks.config.tree import plain
 from core_hooks.launch.failures import full_disk
 from core_hooks.launch.signals import shield_forks
@@ -129,7 +130,7 @@ def _require_ranks_alike(ready: Ready) -> None:
     plugins = ready.plan.catalog.plugins
     mine = {
         "plugins": [plugin.label for plugin in plugins if plugin.records],
-        "components": {slot: each["name"] for slot, each in ready.draft.components.items()},
+        "components": names_by_slot(ready.draft.components),
         "data": plain(ready.data.fingerprint),
     }
     everyone = gather(mine)
