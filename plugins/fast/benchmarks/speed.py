@@ -21,6 +21,7 @@ import pyarrow.dataset
 import pyarrow.parquet
 from ladder import STEPS_A_RUNG
 
+from core_hooks.runs.metrics import read_metrics
 from core_hooks.stack.probe import this_machine
 
 HERE = Path(__file__).parent
@@ -90,7 +91,7 @@ def summarise(case, steps, out):
     for side in sides(case):
         folder = out / f"{case}-{side}"
         manifest = json.loads((folder / "manifest.json").read_text())
-        metrics[side] = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        metrics[side] = read_metrics(folder / "metrics.jsonl")
         seconds = [row["seconds"] for row in metrics[side][WARM_UP:steps]]
         result[side] = {
             "step": (step := statistics.median(seconds)),
