@@ -22,7 +22,8 @@ def test_a_validated_recipe_takes_one_override_and_hears_what_its_layout_rules_o
     shown = megaplug.show(NANO, "speedups=auto")
     notices = " ".join(shown["notices"])
     assert speedups(shown) == ANYWHERE
-    assert "fused_attention, fused_experts: it does not support model.tensor_model_parallel_size=4" in notices
+    left_out = "fused_products, fused_mamba, fused_attention, fused_experts"
+    assert f"{left_out}: it does not support model.tensor_model_parallel_size=4" in notices
 
 
 def test_a_named_dispatcher_is_blamed_only_when_nothing_else_stands_in_the_way(megaplug):
@@ -63,7 +64,10 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
         ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
-        ("speedups=[fused_products,fused_mlp]", "it needs the speedup fused_loss; add that to the list. Or"),
+        (
+            "speedups=[fused_products,fused_mlp]",
+            "cannot run: it needs the speedup fused_loss; add that to the list. Or",
+        ),
         ("speedups=[fused_experts]", "it needs a hybrid model with MoE layers. Drop it"),
         ("speedups=all", "Or give speedups=auto or speedups=none."),
         ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
