@@ -73,10 +73,10 @@ class Warm:
     def show(self, *words):
         return self("show", *words, "--json").json()
 
-    def train(self, recipe, *words, out=None):
+    def train(self, recipe, *words, out=None, env=None):
         """Run `megaplug run`, which must succeed."""
         out = out or self._folder / f"run{next(self._numbers)}"
-        result = self("run", recipe, *words, "--out", out)
+        result = self("run", recipe, *words, "--out", out, env=env)
         log = Path(out, "bridge.log")
         assert result.status == 0, result.stderr + (log.read_text()[-5000:] if log.exists() else "")
         return Run(Path(out), result.stderr)

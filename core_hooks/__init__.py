@@ -2,6 +2,7 @@
 
 from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.footprint import Footprint
 from core_hooks.api.hooks import hookimpl
 from core_hooks.api.lazy import lazy
 from core_hooks.api.machine import Hardware, Machine
@@ -25,6 +26,7 @@ __all__ = [
     "Command",
     "DatasetSource",
     "Dispatcher",
+    "Footprint",
     "Hardware",
     "Machine",
     "MegaplugError",

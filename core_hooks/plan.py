@@ -31,6 +31,7 @@ class Plan:
     nproc: int | None = None
     ignore_memory: bool = False
     allow_changes: bool = False
+    share_gpus: bool = False
 
     @classmethod
     def create(

@@ -195,6 +195,24 @@ def attention_kernels(chunk: Any) -> list[str]:
     return [name for flag, name in names.items() if picked[flag]]
 
 
+def groups_of_a_step(chunk: Any, optimizer: Any) -> list[Any]:
+    """This rank's process groups over which a training step reduces, in the same order on every rank."""
+    names = ["dp_cp", "dp", "mp", "pp", "embd"]
+    if chunk.config.num_moe_experts:
+        names += ["tp_dp_cp", "tp_cp", "expt_dp"]
+    groups = [getattr(chunk.pg_collection, name) for name in names]
+    groups += [part.get_grad_stats_parallel_group() for part in getattr(optimizer, "chained_optimizers", [optimizer])]
+    return [None, *(group for group in groups if hasattr(group, "rank"))]  # a rank outside a group has a number there
+
+
+def set_allocator(settings: str) -> None:
+    import torch
+
+    (getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(
+        settings
+    )
+
+
 def supply_missing_apex() -> None:
     """Core's output layer adds its weight gradient into the main one through APEX alone, while Bridge
     turns that fusion on whenever Transformer Engine is there. Do the same product without APEX."""

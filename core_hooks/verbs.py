@@ -94,6 +94,7 @@ def run(
     out: str | Path,
     ignore_memory: bool = False,
     allow_changes: bool = False,
+    share_gpus: bool = False,
     **options: Unpack[Options],
 ) -> None:
     """Train into the folder `out`, or resume the run that is there.
@@ -102,7 +103,7 @@ def run(
     """
     with naming_lost_plugins(out, options.get("disable", ()), options.get("plugins", ())):
         plan = Plan.create(recipe, overrides, out=out, ignore_memory=ignore_memory, **options)
-        launch(replace(plan, allow_changes=allow_changes))
+        launch(replace(plan, allow_changes=allow_changes, share_gpus=share_gpus))
 
 
 def sbatch(

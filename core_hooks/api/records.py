@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from core_hooks.api.footprint import Footprint
 from core_hooks.api.machine import Machine
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class Backend(Record):
 
     kernels: Callable[[Module], Iterable[str]] | None = None
     """After the first step: the kernels that this model chunk really ran, for the manifest."""
+
+    memory: Callable[[Machine, Config, Footprint], Footprint] | None = None
+    """Given a part of the memory estimate as it stands, return it as it is with this component."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from core_hooks import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Platform, hookimpl, lazy
 from core_hooks.builtin import dispatchers, softmax
-from core_hooks.builtin.cuda import why_not_cuda
+from core_hooks.builtin.cuda import size_plan_cache, why_not_cuda
+from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS
 
 
 @hookimpl
@@ -23,7 +24,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
         name="huggingface",
         summary="Any Hugging Face model that Bridge supports; set hf_model=FOLDER_OR_NAME",
         build=lazy("core_hooks.builtin.huggingface:model_config"),
-        speedups=("fused_loss", "fused_products", "host_batch", "fused_adam"),
+        speedups=BRIDGE_SPEEDUPS,
     )
 
 
@@ -55,4 +56,5 @@ def megaplug_platforms() -> Iterator[Platform]:
         device="cuda",
         unavailable=why_not_cuda,
         activate=lazy("core_hooks.upstream:supply_missing_apex"),
+        adapt=size_plan_cache,
     )

@@ -1,11 +1,12 @@
 """Estimate the peak of `torch.cuda.max_memory_allocated()` on a run's fullest GPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from core_hooks.check.activations import Activations
+from core_hooks.api.footprint import Footprint
+from core_hooks.check.activations import Activations, Revise
 from core_hooks.check.linears import Block, decoder_layers, is_lora, linears
 from core_hooks.check.parallel import Parallel
 from core_hooks.check.parameters import WHOLE, Parameters
@@ -18,7 +19,7 @@ from core_hooks.config.tree import read
 
 GIB = 2**30
 _GEMM_WORKSPACE = 32 * 2**20
-_FUSED_LOSS_CHUNK = 1.25 * GIB
+_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 
 # Each of these changes what is stored, or where, in a way that is not counted.
 _UNCOUNTED = """
@@ -29,8 +30,8 @@ _UNCOUNTED = """
 """
 
 
-def estimate_memory(config: Any, world_size: int, components: Mapping[str, str]) -> dict[str, Any] | None:
-    """For a config that Bridge has resolved, and component names by slot. None for what cannot be counted.
+def estimate_memory(config: Any, world_size: int, revise: Revise = lambda stock: stock) -> dict[str, Any] | None:
+    """For a config that Bridge has resolved. None for what cannot be counted.
 
     `weights`, `gradients`, `optimizer`, `activations`, `logits`, `other` and their `total` are GiB. `parameters` and
     `trainable_parameters` count the whole model. Where `vocabulary` is None, all leave out embeddings and logits.
@@ -45,7 +46,7 @@ def estimate_memory(config: Any, world_size: int, components: Mapping[str, str])
 
     chunks = [decoder_layers(shape.layers[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
     parameters = Parameters(shape, config.peft, parallel, vocabulary or 0)
-    ranks = [_rank(config, parameters, components, rank, chunks[rank :: parallel.pp]) for rank in range(parallel.pp)]
+    ranks = [_rank(config, parameters, revise, rank, chunks[rank :: parallel.pp]) for rank in range(parallel.pp)]
     fullest = max(ranks, key=lambda parts: sum(parts.values()))
     whole = replace(parameters, parallel=WHOLE).of_stage(_blocks(chunks), first=True, last=True)
     return {
@@ -57,8 +58,18 @@ def estimate_memory(config: Any, world_size: int, components: Mapping[str, str])
     }
 
 
+def ways_to_save_memory(config: Any) -> str:
+    model = config.model
+    batch = "model.max_seqlen_per_dp_cp_rank" if model.max_seqlen_per_dp_cp_rank else "train.micro_batch_size"
+    message = f"Shorten the rows, lower {batch}, or spread the model over more GPUs."
+    if model.recompute_granularity != "full" or model.recompute_method == "block":
+        graphs = model.cuda_graph_impl not in ("none", "full_iteration")  # Core refuses the pair
+        message += f" Or turn on recompute: {_RECOMPUTE}{' model.cuda_graph_impl=none' * graphs}."
+    return message
+
+
 def _rank(
-    config: Any, parameters: Parameters, components: Mapping[str, str], rank: int, chunks: Sequence[Sequence[Layer]]
+    config: Any, parameters: Parameters, revise: Revise, rank: int, chunks: Sequence[Sequence[Layer]]
 ) -> dict[str, float]:
     """Bytes on one pipeline rank. The peak is at the loss, in a block's backward pass or in the optimizer's step."""
     model, shape, parallel = config.model, parameters.shape, parameters.parallel
@@ -66,17 +77,17 @@ def _rank(
     state = state_bytes(config, parallel, parameters.of_stage(_blocks(chunks), first=first, last=last))
 
     row, train = _row_tokens(config, parallel), config.train
-    tokens = row * train.micro_batch_size / parallel.cp
+    tokens = revise(Footprint("micro_batch", row * train.micro_batch_size / parallel.cp)).tokens
     micro_batches = (train.global_batch_size or 0) // (train.micro_batch_size * parallel.dp) or parallel.pp
     in_flight = chunks_in_flight(parallel, rank, micro_batches, model.microbatch_group_size_per_vp_stage)
-    activations = Activations(shape, config.peft, parallel, components, row)
+    activations = Activations(shape, config.peft, parallel, revise, tokens, row)
     footprints = [chunk_footprint(activations, chunk) for chunk in chunks]
     kept = in_flight * sum(each.kept for each in footprints) / len(chunks)
-    logits, fused_loss = 0.0, "speedup.fused_loss" in components
+    loss = revise(Footprint("loss", tokens, _loss_terms(activations, parameters))).kept
+    logits, others = loss.get("logits", 0) * last, sum(size for name, size in loss.items() if name != "logits")
     if last:
         footprints.append(head_footprint(activations))
         kept += footprints[-1].kept
-        logits = _FUSED_LOSS_CHUNK / tokens if fused_loss else logit_bytes(activations, parameters.vocabulary)
     working = max(each.working for each in footprints)
 
     at_loss = tokens * (kept + logits)
@@ -87,13 +98,18 @@ def _rank(
         "optimizer": state.optimizer,
         "activations": tokens * kept,
         "logits": tokens * logits,
-        "other": peak
-        - at_loss
-        + _workspaces(parameters, _blocks(chunks), has_vocabulary=(first or last) and not fused_loss),
+        "other": peak - at_loss + _workspaces(parameters, _blocks(chunks)) + tokens * others * (first or last),
     }
 
 
-def _workspaces(parameters: Parameters, blocks: Sequence[Block], *, has_vocabulary: bool) -> float:
+def _loss_terms(activations: Activations, parameters: Parameters) -> dict[str, float]:
+    """Beside the logits, the output layer or the embedding has a stand-in for its weight's gradient."""
+    weight = activations.shape.model.hidden_size * parameters.vocabulary * activations.element / activations.parallel.tp
+    stand_in = weight / activations.tokens if parameters.peft is None else 0
+    return {"logits": logit_bytes(activations, parameters.vocabulary), "weight_gradient": stand_in}
+
+
+def _workspaces(parameters: Parameters, blocks: Sequence[Block]) -> float:
     """cuBLAS's workspaces, and a stand-in gradient for each shape of weight, which Transformer Engine caches."""
     shape, parallel, model = parameters.shape, parameters.parallel, parameters.shape.model
     # PyTorch has one for each pass. Transformer Engine has one, and four more for grouped products.
@@ -105,8 +121,6 @@ def _workspaces(parameters: Parameters, blocks: Sequence[Block], *, has_vocabula
         for block in blocks
         for each in linears(shape, block)
     }
-    if has_vocabulary:
-        shapes.add((model.hidden_size, parameters.vocabulary, parallel.tp))
     return total + model.params_dtype.itemsize * sum(inputs * outputs / ranks for inputs, outputs, ranks in shapes)
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from core_hooks.check.activations import FP32, Activations, Footprint
+from core_hooks.check.activations import FP32, Activations, Totals
 from core_hooks.check.linears import Block, mtp_layers
 
 type Layer = Sequence[Block]
 
 
-def chunk_footprint(activations: Activations, layers: Sequence[Layer]) -> Footprint:
+def chunk_footprint(activations: Activations, layers: Sequence[Layer]) -> Totals:
     """Full recomputation keeps only each segment's input, and brings one segment back at a time."""
     model = activations.shape.model
     count = model.recompute_num_layers if model.recompute_granularity == "full" else 0
@@ -21,16 +21,16 @@ def chunk_footprint(activations: Activations, layers: Sequence[Layer]) -> Footpr
     # By the time a segment comes back, the layers after it have let go of theirs.
     redone = [_stored(activations, segment) for segment in segments]
     working = max([rest.working, *(each.kept + each.working - rest.kept for each in redone)])
-    return Footprint(rest.kept + len(segments) * activations.hidden, working)
+    return Totals(rest.kept + len(segments) * activations.hidden, working)
 
 
-def head_footprint(activations: Activations) -> Footprint:
+def head_footprint(activations: Activations) -> Totals:
     """What follows the decoder on the last stage, apart from the logits: the final norm and the MTP layers."""
     shape, hidden = activations.shape, activations.hidden
     depths = [chunk_footprint(activations, mtp_layers(shape, depth)) for depth in range(shape.mtp_depth)]
     # Each depth norms two inputs, and projects them as one of twice the width.
     kept = 2 * hidden * (1 + len(depths)) + sum(4 * hidden + depth.kept for depth in depths)
-    return Footprint(kept, max((depth.working for depth in depths), default=0))
+    return Totals(kept, max((depth.working for depth in depths), default=0))
 
 
 def logit_bytes(activations: Activations, vocabulary: int) -> float:
@@ -45,6 +45,6 @@ def logit_bytes(activations: Activations, vocabulary: int) -> float:
     return per_logit * vocabulary / activations.parallel.tp
 
 
-def _stored(activations: Activations, layers: Sequence[Layer]) -> Footprint:
+def _stored(activations: Activations, layers: Sequence[Layer]) -> Totals:
     blocks = [activations.of(block) for layer in layers for block in layer]
-    return Footprint(sum(block.kept for block in blocks), max((block.working for block in blocks), default=0))
+    return Totals(sum(block.kept for block in blocks), max((block.working for block in blocks), default=0))

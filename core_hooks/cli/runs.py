@@ -30,6 +30,7 @@ def _configure_training(parser: ArgumentParser) -> None:
 
 def configure_run(parser: ArgumentParser) -> None:
     _configure_training(parser)
+    parser.add_argument("--share-gpus", action="store_true", help="let ranks share a GPU, to test a layout; slow")
     parser.add_argument("--dry-run", action="store_true", help="as `megaplug show`: print the config, train nothing")
 
 
@@ -58,7 +59,7 @@ def run(arguments: Namespace) -> int:
     if arguments.dry_run:
         return report_result(arguments, verbs.show(recipe, overrides, **options(arguments)), text.as_yaml)
     flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
-    verbs.run(recipe, overrides, out=out, **flags, **options(arguments))
+    verbs.run(recipe, overrides, out=out, share_gpus=arguments.share_gpus, **flags, **options(arguments))
     if arguments.json:
         print(json.dumps({"out": out}))
     return 0

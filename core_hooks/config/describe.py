@@ -81,7 +81,7 @@ def examine_here(plan: Plan, ranks: int | None, *, download: bool, joined: bool 
 
     examination = Examination(plan, machine, platform, described=False, download=download, warnings=versions)
     examination.resolve(ranks)
-    if machine.hardware.is_gpu and examination.ranks > machine.hardware.count and not joined:
+    if machine.hardware.is_gpu and examination.ranks > machine.hardware.count and not (joined or plan.share_gpus):
         examination.problems.append(
             f"This run needs {examination.ranks} GPUs, and this machine has {machine.hardware.count}. "
             "Use a smaller layout, or start it on several nodes with torchrun or srun."

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core_hooks import upstream
+from core_hooks.api.footprint import Footprint
 from core_hooks.api.machine import Hardware, Machine
 from core_hooks.api.records import Platform, PreparedData
 from core_hooks.builtin.datasets import prepare_unmanaged
 from core_hooks.check.layout import layout_problems
-from core_hooks.check.memory import estimate_memory
-from core_hooks.config.components import Choice, names_by_slot
+from core_hooks.check.memory import estimate_memory, ways_to_save_memory
+from core_hooks.config.components import Choice
 from core_hooks.config.draft import Draft, Rehearsal, build_draft
 from core_hooks.config.problems import Problems
 from core_hooks.config.ranks import world_size
@@ -22,7 +23,6 @@ _MEMORY_MARGIN = 1.15
 """The estimate's stated accuracy. Only beyond it is a run refused."""
 
 _ANY_LENGTH = 10**6
-_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 
 
 @dataclass
@@ -79,19 +79,20 @@ class Examination:
         capacity = self.machine.hardware.memory_gib
         if not (self.resolved and capacity):
             return
-        self.memory = estimate_memory(self.config, self.ranks, names_by_slot(self.draft.components))
+        self.memory = estimate_memory(self.config, self.ranks, self._with_components)
         if self.memory is None:
             self.warnings.append("The memory of this kind of model cannot be estimated.")
         elif self.memory["total"] > capacity:
-            message = (
-                f"Each GPU needs about {self.memory['total']:.1f} GiB, and has {capacity:.1f}. "
-                "Shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
-            )
-            if self.config.model.recompute_granularity != "full":
-                graphs = self.config.model.cuda_graph_impl not in ("none", "full_iteration")  # Core refuses the pair
-                message += f" Or turn on recompute: {_RECOMPUTE}{' model.cuda_graph_impl=none' * graphs}."
+            message = f"Each GPU needs about {self.memory['total']:.1f} GiB, and has {capacity:.1f}. "
+            message += ways_to_save_memory(self.config)
             certain = self.memory["total"] > capacity * _MEMORY_MARGIN and not self.plan.ignore_memory
             (self.problems if certain else self.warnings).append(message + " --ignore-memory tries anyway." * certain)
+
+    def _with_components(self, footprint: Footprint) -> Footprint:
+        for choice in self.draft.backends.values():
+            if choice.record.memory:
+                footprint = choice.record.memory(self.machine, self.config, footprint)
+        return footprint
 
     def _new_draft(self) -> Draft:
         return build_draft(self.plan, self.machine, self.platform, download=self.download, rehearsal=self.rehearsal)

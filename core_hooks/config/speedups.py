@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from core_hooks.api.errors import MegaplugError
+from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import Backend, ModelProvider, Speedup
+from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS
 from core_hooks.config.components import Choice
 from core_hooks.config.problems import Problems
 from core_hooks.plan import Plan
@@ -24,16 +25,22 @@ def choose_speedups(
     strict: bool,
 ) -> tuple[dict[str, Choice[Backend]], list[str]]:
     """The choices by slot, and a notice for each cause that left some out. Unless `strict`, named ones give way."""
-    wish, who = _wish(plan)
-    if wish == "auto" and not (provider and provider.speedups):
+    wish, unwanted, who = _wish(plan)
+    offered = provider.speedups if provider else BRIDGE_SPEEDUPS
+    if wish == "auto" and not offered:
         raise MegaplugError(
             "speedups=auto would have no effect: this model lists none. "
             "Choose from `megaplug list speedups`, and name them as 'speedups=[a,b]'."
         )
+    if strays := [name for name in unwanted if name not in offered]:
+        raise MegaplugError(
+            f"speedups=-{strays[0]} would have no effect: auto does not offer that here.{suggest(strays[0], offered)} "
+            f"It offers {', '.join(offered)}."
+        )
     choices: dict[str, Choice[Backend]] = {}
     left_out: dict[str, list[str]] = {}
     found: dict[str, Any] = {}
-    for name in provider.speedups if provider and wish == "auto" else wish:
+    for name in offered if wish == "auto" else wish:
         try:
             entry: Any = plan.catalog.find(Speedup, name, "speedup")
             found[entry.record.name] = entry
@@ -42,37 +49,53 @@ def choose_speedups(
                 left_out.setdefault("no working plugin declares it", []).append(name)
             else:
                 problems.append(f"{error} Or give speedups=auto or speedups=none." if name in _WORDS else str(error))
-    reasons = _reasons({name: entry.record for name, entry in found.items()}, machine, config, backends)
+    records = {name: entry.record for name, entry in found.items()}
+    reasons = _reasons(records, machine, config, backends, dict.fromkeys(unwanted, f"it is left out by the {who}"))
     for name, entry in found.items():
         reason = reasons[name]
         if reason is None:
-            choices[f"speedup.{name}"] = Choice(entry, "auto" if wish == "auto" else who)
+            choices[f"speedup.{name}"] = Choice(entry, "auto" if wish == "auto" else f"named by the {who}")
         elif strict and wish != "auto":
             drop = "Or drop" if ";" in reason else "Drop"
-            problems.append(f"The speedup {name}, {who}, cannot run: {reason}. {drop} it, or use speedups=auto.")
+            problems.append(
+                f"The speedup {name}, named by the {who}, cannot run: {reason}. {drop} it, or use speedups=auto."
+            )
         else:
             left_out.setdefault(reason.partition(";")[0], []).append(name)
     return choices, [f"Running without {', '.join(names)}: {cause}." for cause, names in left_out.items()]
 
 
-def _wish(plan: Plan) -> tuple[Sequence[str], str]:
-    """The word "auto" or a list of names, and whose wish it is."""
+def _wish(plan: Plan) -> tuple[Sequence[str], list[str], str]:
+    """The word "auto" or a list of names, those that auto must leave out, and whose wish it is."""
     given = [override for override in plan.overrides if override.key == "speedups"]
     wish = given[0].parsed() if given else plan.recipe.record.components.get("speedups", ())
-    if wish in (None, "none"):
-        wish = ()
-    elif isinstance(wish, str) and wish != "auto":
-        wish = [wish]
-    if not isinstance(wish, str | list | tuple) or not all(isinstance(name, str) for name in wish):
-        raise MegaplugError(f"speedups={wish} is wrong: it takes auto, none or names, as in 'speedups=[a,b]'.")
-    return wish, "named by the user" if given else "named by the recipe"
+    words, who = (
+        [] if wish in (None, "none") else [wish] if isinstance(wish, str) else wish,
+        "user" if given else "recipe",
+    )
+    forms = "it takes auto, none or names, as in 'speedups=[a,b]', or those to leave out of auto, as in speedups=-a"
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+        raise MegaplugError(f"speedups={wish} is wrong: {forms}.")
+    unwanted = [word[1:] for word in words if word.startswith("-")]
+    if not (unwanted or "auto" in words):
+        return words, [], who
+    if any(word != "auto" and not word.startswith("-") for word in words):
+        raise MegaplugError(f"speedups=[{','.join(words)}] mixes two forms: {forms}.")
+    return "auto", unwanted, who
 
 
 def _reasons(
-    wanted: Mapping[str, Speedup], machine: Machine, config: Any, backends: Mapping[str, Choice[Backend]]
+    wanted: Mapping[str, Speedup],
+    machine: Machine,
+    config: Any,
+    backends: Mapping[str, Choice[Backend]],
+    known: Mapping[str, str],
 ) -> dict[str, str | None]:
     """Why each cannot run. A named backend comes last, so that nobody gives one up for a speedup that cannot run."""
-    reasons = {name: each.unavailable(machine, config) or _overruled(each, backends) for name, each in wanted.items()}
+    reasons = {
+        name: known.get(name) or each.unavailable(machine, config) or _overruled(each, backends)
+        for name, each in wanted.items()
+    }
     for _ in wanted:  # as often as a chain of needs can be long
         for name, speedup in wanted.items():
             if missing := [other for other in speedup.needs if reasons.get(other, "not wanted")]:

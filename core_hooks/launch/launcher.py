@@ -13,7 +13,7 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.config.components import choose_platform
 from core_hooks.launch import process
 from core_hooks.launch.failures import Failures, describe_exit, full_disk
-from core_hooks.launch.ranks import local_ranks, outside_rank
+from core_hooks.launch.ranks import local_ranks, on_cards, outside_rank
 from core_hooks.launch.signals import Relay, end_by
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
@@ -77,6 +77,8 @@ def launch(plan: Plan) -> None:
         raise MegaplugError(
             f"--nproc {plan.nproc} would not hold: the launcher started {variables['WORLD_SIZE']} ranks. Drop it."
         )
+    if variables and plan.share_gpus:
+        raise MegaplugError("--share-gpus would not hold: another launcher started these ranks. Drop one of the two.")
     folder.create()
     if variables:
         from core_hooks.launch.joining import join
@@ -88,6 +90,6 @@ def launch(plan: Plan) -> None:
         if platform.device == "cpu":
             job.do("fork")
         elif count := job.do("preflight"):  # in a process of its own, which gives its GPU memory back
-            job.do("rank", local_ranks(count))
+            job.do("rank", on_cards(local_ranks(count), this_machine().hardware.count))
         if (stopped := job.scratch / "stopped").exists():
             end_by(job.relay.received[0] if job.relay.received else int(stopped.read_text()))

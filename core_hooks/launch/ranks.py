@@ -49,6 +49,22 @@ def local_ranks(count: int) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
+def on_cards(ranks: list[dict[str, str]], cards: int) -> list[dict[str, str]]:
+    """Deal the ranks out to fewer cards, if need be. NCCL allows that only between hosts, so each poses as one."""
+    if len(ranks) <= cards:
+        return ranks
+    loopback = {
+        "NCCL_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_MAX_NCHANNELS": "1",
+    }
+    return [
+        variables | loopback | {"LOCAL_RANK": str(rank % cards), "NCCL_HOSTID": f"megaplug-rank-{rank}"}
+        for rank, variables in enumerate(ranks)
+    ]
+
+
 def first_host(nodes: str) -> str:
     """The first host of a Slurm list: "gpu[03-05,09]-ib,login" gives "gpu03-ib"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -16,12 +16,14 @@ from torch.distributed.checkpoint.api import CheckpointException
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Dispatcher, Speedup
+from core_hooks.check.memory import ways_to_save_memory
 from core_hooks.config.components import names_by_slot
 from core_hooks.config.tree import plain
 from core_hooks.launch.failures import full_disk
 from core_hooks.launch.signals import shield_forks
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import locked
+from core_hooks.training.gpu_memory import Communicators, configure_allocator
 from core_hooks.training.keeper import Keeper
 from core_hooks.training.loggers import continue_wandb
 from core_hooks.training.meter import Meter
@@ -29,6 +31,9 @@ from core_hooks.training.preflight import Ready
 from core_hooks.training.recorder import Recorder, gather
 
 _NOT_FINITE = re.compile(r"found (?:NaN|Inf) in local (forward loss|grad)")
+_NO_GPU_MEMORY = re.compile(
+    r"Failed to CUDA calloc|CUDA (error: )?out of memory|Cuda failure.*out of memory|_ALLOC_FAILED"
+)
 
 
 def train(
@@ -45,6 +50,8 @@ def train(
     upstream.before_wrapping(ready.config, partial(_install, ready))
     continue_wandb(ready.config.logger, ready.earlier)
     shield_forks()
+    if ready.draft.platform.record.device == "cuda":
+        configure_allocator()
     with contextlib.ExitStack() as stack:
         if keeper.checkpoints:
             if not keeper.checkpoints.path.absolute().is_relative_to(ready.folder.path):
@@ -57,7 +64,7 @@ def train(
         stack.callback(recorder.close)
         stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
         try:
-            callbacks = [recorder, keeper, _IntoOptimizer(ready)]
+            callbacks = [recorder, keeper, _IntoOptimizer(ready), Communicators()]
             upstream.train(ready.config, meter, callbacks, lambda error: failed(_explain(error, ready, keeper)))
         except SystemExit as stop:  # Bridge's way to end early
             if stop.code:
@@ -77,6 +84,12 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseExceptio
     if found := _NOT_FINITE.search(str(error)):
         what = "gradient" if found[1] == "grad" else "loss"
         return keeper.diverged(f"The {what} after step {keeper.step} is not finite")
+    if found := _NO_GPU_MEMORY.search(str(error)):
+        estimate = f", where the estimate was {ready.memory['total']:.1f} GiB" if ready.memory else ""
+        return MegaplugError(
+            f"Rank {os.environ['RANK']} ran out of GPU memory after step {keeper.step}{estimate} ({found[0]}). "
+            f"{ways_to_save_memory(ready.config)}"
+        )
     if message := full_disk(ready.config.checkpoint.save, ready.folder.path, error=error):
         return MegaplugError(message)
     if found := re.search(r"mismatch after resume \(.* vs (.*) from checkpoint\): not supported", str(error)):

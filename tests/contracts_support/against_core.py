@@ -81,5 +81,5 @@ def counts(cases):
     results = []
     for model, world, settings in cases:
         config = resolved(on_cpu(model, settings), world)
-        results.append({"estimate": estimate_memory(config, world, {}), "stages": build(config, world)})
+        results.append({"estimate": estimate_memory(config, world), "stages": build(config, world)})
     return results

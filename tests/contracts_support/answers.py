@@ -1,10 +1,15 @@
 """Runs where Bridge is imported: problems and estimates, with no model built."""
 
+from functools import partial
+
 import torch
 import transformers
 from sample_configs import hf_config, make, resolved
 
+from core_hooks import Hardware, Machine
+from core_hooks.builtin import softmax
 from core_hooks.check import estimate_memory, layout_problems
+from megaplug_qwen35.gdn.backends import backends
 
 
 def problems(cases):
@@ -15,8 +20,16 @@ def estimates(cases):
     results = []
     for model, world, settings in cases:
         components = settings.pop("components", {})
-        results.append(estimate_memory(resolved(make(model, settings), world), world, components))
+        config = resolved(make(model, settings), world)
+        results.append(estimate_memory(config, world, revision(config, components)))
     return results
+
+
+def revision(config, components):
+    if "attention.softmax" in components:
+        next(each for each in softmax.backends() if each.name == components["attention.softmax"]).configure(config)
+    gdn = next((each for each in backends() if each.name == components.get("attention.gdn")), None)
+    return partial(gdn.memory, Machine.described(Hardware.parse("h100")), config) if gdn else lambda stock: stock
 
 
 def transformers_counts(names):

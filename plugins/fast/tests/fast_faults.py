@@ -6,9 +6,9 @@ from core_hooks import Dispatcher, Speedup, hookimpl
 
 
 def small_chunks(chunk):
-    from megaplug_fast.loss import chunked
+    from megaplug_fast.ops import cross_entropy
 
-    chunked.CHUNK_BYTES = 20_000
+    cross_entropy.CHUNK_BYTES = 20_000
 
 
 def unsupervise_one_rank(chunk):

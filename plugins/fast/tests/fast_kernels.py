@@ -2,22 +2,30 @@
 
 import json
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from megaplug_fast.kernels import adam, odds, softmax
-from megaplug_fast.kernels.activation import activate
-from megaplug_fast.kernels.attention_inputs import Groups, attention_inputs
-from megaplug_fast.kernels.delta_inputs import Heads, delta_inputs
-from megaplug_fast.kernels.gradients import Projection
-from megaplug_fast.kernels.grouped import grouped_linear
-from megaplug_fast.kernels.linear import linear
-from megaplug_fast.kernels.norm import branch
-from megaplug_fast.kernels.output_gate import gate_heads
-from megaplug_fast.kernels.routing import Route, collect, spread
-from megaplug_fast.rows import Row
+from megaplug_fast.context import Layout, MicroBatch
+from megaplug_fast.kernels.triton import adam, odds, softmax
+from megaplug_fast.kernels.triton.schedule import Schedule
+from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
+from megaplug_fast.ops.attention_inputs import Groups, attention_inputs
+from megaplug_fast.ops.delta_inputs import Heads, delta_inputs
+from megaplug_fast.ops.feed_forward import FeedForward
+from megaplug_fast.ops.gradients import SharedGradient
+from megaplug_fast.ops.linear import linear
+from megaplug_fast.ops.norm import Norm, branch
+from megaplug_fast.ops.output_gate import gate_heads
+from megaplug_fast.ops.permutation import Copies, collect, spread
+from megaplug_fast.ops.projection import Adapter, Output, Projection
+from megaplug_fast.ops.routing import route
+from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts
+
+ALONE = SimpleNamespace(size=lambda: 1)
+SCALE = 1.5
 
 
 class Bench(NamedTuple):
@@ -26,8 +34,18 @@ class Bench(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     @property
+    def batch(self):
+        layout = Layout(torch.tensor([0, *accumulate(self.lengths)]), sum(self.lengths))
+        return MicroBatch(layout, ALONE, torch.device(self.device))
+
+    @property
     def row(self):
-        return Row(torch.tensor([0, *accumulate(self.lengths)]), sum(self.lengths), torch.device(self.device))
+        return self.batch.row
+
+    def adapters(self, rank, *shapes):
+        """Two matrices for each weight of those shapes, or none at rank 0."""
+        sizes = [size for outputs, inputs in shapes if rank for size in ((rank, inputs), (outputs, rank))]
+        return [self.weight(*size, std=0.7 * size[1] ** -0.5) for size in sizes]
 
     def tokens(self, width):
         return self.weight(sum(self.lengths), width, std=1)
@@ -67,23 +85,43 @@ def act(x, gated):
     return functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1] if gated else x.relu().square()
 
 
-def mlp(bench, hidden, inner, gated, in_products=False):
-    def fast(x, gain, first, second):
-        normed, residual = branch(x.clone(), gain, 1e-6, gated)
+def adapted(weights, factors):
+    return Projection(weights, Adapter(*factors, SCALE) if factors else None)
+
+
+def merged(weight, factors):
+    return weight + SCALE * factors[1] @ factors[0] if factors else weight
+
+
+def projection(bench, inputs, outputs, rank):
+    def fast(x, residual, weight, *factors):
+        return [linear(x, adapted(Dense(weight), factors), residual)]
+
+    def plain(x, residual, weight, *factors):
+        return [residual + x @ merged(weight, factors).T]
+
+    weights = [bench.weight(outputs, inputs, std=inputs**-0.5), *bench.adapters(rank, (outputs, inputs))]
+    return compare(fast, plain, [bench.tokens(inputs), bench.tokens(outputs)], weights)
+
+
+def mlp(bench, hidden, inner, gated, rank=0, in_products=False):
+    def fast(x, gain, first, second, *factors):
+        normed, residual = branch(x.clone(), Norm(gain, 1e-6, float(gated)))
+        block = FeedForward(adapted(Dense(first), factors[:2]), adapted(Dense(second), factors[2:]), gated)
         if in_products:
-            from megaplug_fast.kernels.swiglu import swiglu_block
+            from megaplug_fast.ops.swiglu import swiglu_in_products
 
-            return [swiglu_block(normed, first, second, residual)]
-        return [linear(activate(linear(normed, first), gated), second, residual)]
+            return [swiglu_in_products(block, normed, residual, Output.IN_PLACE)]
+        return [block(normed, None, residual, Output.IN_PLACE)]
 
-    def plain(x, gain, first, second):
-        return [x + act(rms(x, gain + gated) @ first.T, gated) @ second.T]
+    def plain(x, gain, first, second, *factors):
+        return [x + act(rms(x, gain + gated) @ merged(first, factors[:2]).T, gated) @ merged(second, factors[2:]).T]
 
     first = bench.weight(inner * (1 + gated), hidden, std=hidden**-0.5)
     weights = [bench.weight(hidden, std=0.5), first, bench.weight(hidden, inner, std=inner**-0.5)]
     weights[0][3] = -gated  # a gain of zero
     first[5] = 0  # and a gate of zero, whose gradient is not
-    return compare(fast, plain, [bench.tokens(hidden)], weights)
+    return compare(fast, plain, [bench.tokens(hidden)], weights + bench.adapters(rank, first.shape, (hidden, inner)))
 
 
 def gdn(bench, keys, values, size):
@@ -91,9 +129,9 @@ def gdn(bench, keys, values, size):
     heads, width = Heads(keys, values, size), (2 * keys + values) * size
 
     def fast(projected, kernel, a_log, dt_bias, gain):
-        shared = Projection(projected)
+        shared = SharedGradient(projected)
         parts = delta_inputs(projected, shared, (kernel, a_log, dt_bias), bench.row.positions, heads)
-        gated = gate_heads(parts[2], projected, shared, lambda x: heads.split(x)[1][:, None], (gain, 1e-6, True))
+        gated = gate_heads(parts[2], projected, shared, heads.gate, Norm(gain, 1e-6, 1.0))
         return [*parts, gated]
 
     def plain(projected, kernel, a_log, dt_bias, gain):
@@ -120,8 +158,10 @@ def attention(bench, count, queries, size):
     angles = (torch.arange(max(bench.lengths), device=bench.device)[:, None] * rates).repeat(1, 2)
 
     def fast(projected, query_gain, key_gain):
-        shared, turns = Projection(projected), bench.row.turns(angles[:, None, None])
-        parts = attention_inputs(projected, shared, (query_gain, key_gain, 1e-6, True), turns, groups)
+        shared, turns = SharedGradient(projected), bench.batch.turns(angles[:, None, None], packed=True)
+        parts = attention_inputs(
+            projected, shared, (Norm(query_gain, 1e-6, 1.0), Norm(key_gain, 1e-6, 1.0)), turns, groups
+        )
         return [*parts, gate_heads(parts[0], projected, shared, lambda x: groups.split(x)[1])]
 
     def plain(projected, query_gain, key_gain):
@@ -139,28 +179,76 @@ def attention(bench, count, queries, size):
     return compare(fast, plain, [projected], [bench.weight(size, std=0.5), bench.weight(size, std=0.5)])
 
 
-def experts(bench, hidden, inner, gated, count, top_k):
-    """The first expert gets every token but one, the second gets none, and the first token goes nowhere."""
+def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
+    """The first expert gets every token, and the second none. With `senders`, the rows lie as all-to-all leaves them."""
     scores = torch.rand(sum(bench.lengths), count, device=bench.device)
     scores[:, 0], scores[:, 1] = 2, -1
-    chosen = torch.zeros_like(scores, dtype=torch.bool).scatter(1, scores.topk(top_k).indices, True)
-    chosen[0] = False
+    chosen = scores.topk(top_k).indices
+    sender = torch.arange(len(scores), device=bench.device)[:, None] * senders // len(scores)
+    keys = (sender * count + chosen).flatten()
+    order, counts = keys.sort(stable=True).indices, keys.bincount(minlength=count * max(senders, 1)).view(-1, count)
 
     def fast(x, chances, *weights):
-        route = Route.plan(chances, chosen, top_k)
-        inside = activate(grouped_linear(spread(x, route), weights[:count], route), gated, route.weights)
-        return [collect(grouped_linear(inside, weights[count:], route), route, x)]
+        first, second = ExpertMatrices(weights[:count]), ExpertMatrices(weights[count : 2 * count])
+        schedule, fan = Schedule.of(counts, len(keys), None if senders else order), 1 if senders else top_k
+        layers = Experts(first, schedule, (fan, 1)), Experts(second, schedule, (1, fan))
+        block = FeedForward(*map(adapted, layers, (weights[2 * count :][:2], weights[2 * count :][2:])), gated)
+        if not senders:
+            return [block(x, chances.flatten(), x)]
+        copies = Copies.of(order, top_k)
+        return [collect(block(spread(x, copies), chances.flatten()[order]), copies, x)]
 
     def plain(x, chances, *weights):
-        total = x
-        for expert, (first, second) in enumerate(zip(weights[:count], weights[count:], strict=True)):
-            mine = chosen[:, expert].nonzero()[:, 0]
-            total = total.index_add(0, mine, act(x[mine] @ first.T, gated) @ second.T * chances[mine, expert, None])
+        total, factors = x, weights[2 * count :]
+        for expert in range(count):
+            first, second = merged(weights[expert], factors[:2]), merged(weights[count + expert], factors[2:])
+            mine, slots = (chosen == expert).nonzero().unbind(1)
+            total = total.index_add(0, mine, act(x[mine] @ first.T, gated) @ second.T * chances[mine, slots, None])
         return [total]
 
-    weights = [bench.weight(inner * (1 + gated), hidden, std=hidden**-0.5) for _ in range(count)]
-    weights += [bench.weight(hidden, inner, std=inner**-0.5) for _ in range(count)]
-    return compare(fast, plain, [bench.tokens(hidden), torch.rand_like(scores)], weights)
+    shapes = [(inner * (1 + gated), hidden), (hidden, inner)]
+    weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes for _ in range(count)]
+    chances = torch.rand(chosen.shape, device=bench.device)
+    return compare(fast, plain, [bench.tokens(hidden), chances], weights + bench.adapters(rank, *shapes))
+
+
+def router(bench, hidden, count, top_k, sigmoid, normalized=True):
+    """With three sequences, padding, and for the sigmoid a bias. Equal logits in BF16 would make the choice arbitrary,
+    so the inputs are in steps that FP32 sums hold exactly, and the last feature breaks ties."""
+    x, weight = (
+        (bench.tokens(hidden) * 2).round() / 2,
+        (bench.weight(count, hidden, std=hidden**-0.5) * 128).round() / 128,
+    )
+    x[:, -1], weight[:, -1] = 2**-8, torch.arange(count, device=bench.device) / 256
+    bias = bench.weight(count, std=0.1).float() if sigmoid else None
+    sequences = torch.arange(len(x), device=bench.device) * 3 // len(x)
+    padding, pull = torch.rand(len(x), device=bench.device) < 0.2, bench.weight(3, count, std=1).float()
+    counted = functional.one_hot(sequences, 3).T.float() * ~padding
+    loads, seen = torch.zeros(count, dtype=torch.long, device=bench.device), []
+
+    def fast(x, weight):
+        def balance(*tallies):
+            seen.extend(tallies)
+            return lambda: pull
+
+        tallies = Tallies(padding, loads, sequences.int(), 3)
+        choice = route(x, Dense(weight), bias, Scoring(top_k, sigmoid, normalized, 2.5), tallies, balance)
+        seen.extend([choice.counts, loads, choice.experts])
+        return [choice.weights]
+
+    def plain(x, weight):
+        logits = x @ weight.T
+        scores = logits.sigmoid() if sigmoid else logits.softmax(1)
+        chosen = (scores + bias if sigmoid else logits).topk(top_k).indices
+        weights, sums = scores.gather(1, chosen), counted @ (scores / scores.sum(1, keepdim=True))
+        hits, unbiased = (
+            functional.one_hot(each, count).sum(1).float() for each in (chosen, logits.topk(top_k).indices)
+        )
+        seen.extend([counted @ unbiased, sums.detach(), hits.sum(0), counted.sum(0) @ hits, chosen.float()])
+        (sums * pull).sum().backward(retain_graph=True)
+        return [2.5 * (weights / weights.sum(1, keepdim=True) if normalized else weights)]
+
+    return compare(fast, plain, [x], [weight]) + list(map(error, seen[:5], seen[5:]))
 
 
 def softmax_passes(bench, vocabulary):
@@ -217,8 +305,16 @@ if __name__ == "__main__":
         "gdn": gdn(ragged, 2, 4, 16),
         "gdn, one sample": gdn(full, 2, 2, 16),
         "attention": attention(ragged, 2, 3, 32),
+        "adapted projection": projection(ragged, 40, 24, 4),
+        "adapted swiglu": mlp(ragged, 48, 1100, True, rank=20),
+        "adapted squared relu": mlp(full, 64, 24, False, rank=4),
         "swiglu experts": experts(Bench([150]), 80, 24, True, 4, 2),
-        "squared relu experts": experts(ragged, 64, 64, False, 4, 2),
+        "adapted experts": experts(Bench([150]), 80, 24, True, 4, 2, rank=4),
+        "experts, sorted": experts(ragged, 64, 64, False, 4, 2, senders=1),
+        "adapted experts, from three ranks": experts(Bench([150]), 64, 64, False, 4, 2, rank=4, senders=3),
+        "softmax router": router(ragged, 32, 12, 3, False),
+        "softmax router, not normalized": router(full, 32, 8, 2, False, normalized=False),
+        "sigmoid router": router(ragged, 32, 12, 3, True),
         "odds": odds_against_the_target(full, 301, 272, 48),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),

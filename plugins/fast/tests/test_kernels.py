@@ -18,8 +18,8 @@ PACKS = {
 }
 REAL_SIZES = {
     "2B mlp": ("mlp", 2048, 6144, True),
-    "2B mlp in products": ("mlp", 2048, 6144, True, True),
-    "0.8B mlp in products": ("mlp", 1024, 3584, True, True),
+    "2B mlp in products": ("mlp", 2048, 6144, True, 0, True),
+    "0.8B mlp in products": ("mlp", 1024, 3584, True, 0, True),
     "nano shared expert": ("mlp", 2688, 3712, False),
     "2B gdn": ("gdn", 16, 16, 128),
     "35B gdn": ("gdn", 16, 32, 128),
@@ -27,6 +27,13 @@ REAL_SIZES = {
     "35B attention": ("attention", 2, 8, 256),
     "35B experts": ("experts", 2048, 512, True, 32, 8),
     "nano experts": ("experts", 2688, 1856, False, 16, 6),
+    "9B adapted projection": ("projection", 4096, 12352, 32),
+    "9B adapted mlp": ("mlp", 4096, 12288, True, 32),
+    "35B adapted experts": ("experts", 2048, 512, True, 32, 8, 32),
+    "35B adapted experts, from eight ranks": ("experts", 2048, 512, True, 32, 8, 32, 8),
+    "nano adapted experts, from eight ranks": ("experts", 2688, 1856, False, 16, 6, 32, 8),
+    "35B router": ("router", 2048, 256, 8, False),
+    "nano router": ("router", 2688, 128, 6, True),
     "adam": ("adam_steps", 12288 * 2048),
     "qwen softmax": ("softmax_passes", 248320),
     "qwen odds": ("odds_against_the_target", 248320, 2048, 208),
@@ -42,8 +49,7 @@ def test_in_the_interpreter():
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    monkeypatch.syspath_prepend(HERE)
+def kernels():
     module = importlib.import_module("fast_kernels")
     module.torch.manual_seed(0)
     return module
@@ -62,7 +68,7 @@ def test_at_real_sizes(kernels, case, pack):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "size"), [(8, 256), (32, 128)])
 def test_short_attention(kernels, heads, size):
-    from megaplug_fast.short_attention import attend
+    from megaplug_fast.layers.short_attention import attend
 
     bench = kernels.Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", kernels.torch.bfloat16)
 
@@ -74,17 +80,15 @@ def test_short_attention(kernels, heads, size):
 
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
     row = bench.row
-    errors = kernels.compare(
-        lambda *x: [attend(*x, row.offsets, row.longest, None)], lambda *x: [bench.each_sample(one, *x)], inputs
-    )
+    errors = kernels.compare(lambda *x: [attend(*x, row, None)], lambda *x: [bench.each_sample(one, *x)], inputs)
     assert all(error < BF16 for error in errors), errors
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.6, 1])
 def test_the_loss_at_the_full_vocabulary(kernels, share):
-    from megaplug_fast.kernels.exponentials import errors_in
-    from megaplug_fast.loss.chunked import Head, all_losses, supervised_losses
+    from megaplug_fast.kernels.quack.exponentials import errors_in
+    from megaplug_fast.ops.cross_entropy import Head, all_losses, supervised_losses
 
     torch = kernels.torch
     bench = kernels.Bench([4096], "cuda", torch.bfloat16)
@@ -111,7 +115,7 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
 @pytest.mark.parametrize("loss", [1e-3, 1, 30, 70, 300])
 def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
     """Each token is sure of one word. Only at the smallest loss is that its target."""
-    from megaplug_fast.kernels.exponentials import errors_in
+    from megaplug_fast.kernels.quack.exponentials import errors_in
 
     torch = kernels.torch
     weight = kernels.Bench([], "cuda", torch.bfloat16).weight(248320, 2048, std=2048**-0.5)
@@ -128,7 +132,7 @@ def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 77])
 def test_swiglu_in_products_on_a_few_supervised_tokens(kernels, tokens):
-    errors = kernels.mlp(kernels.Bench([tokens], "cuda", kernels.torch.bfloat16), 2048, 6144, True, True)
+    errors = kernels.mlp(kernels.Bench([tokens], "cuda", kernels.torch.bfloat16), 2048, 6144, True, 0, True)
     assert all(error < BF16 for error in errors), errors
 
 
@@ -148,7 +152,9 @@ def test_flash_qla_keeps_joined_samples_apart(kernels, values, keep_states):
     projected = bench.tokens(128 * (32 + 2 * values) + 2 * values)  # the state decays slowly, and so would leak far
 
     def inputs(x):
-        return [part[None] for part in kernels.delta_inputs(x, kernels.Projection(x), weights, row.positions, heads)]
+        return [
+            part[None] for part in kernels.delta_inputs(x, kernels.SharedGradient(x), weights, row.positions, heads)
+        ]
 
     def fast(q, k, v, g, beta):
         g = torch.where(row.positions[:, None] > 0, g, g.detach())

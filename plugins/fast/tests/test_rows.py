@@ -11,7 +11,8 @@ from megaplug_fast.rows import SHORT, Row
 
 
 def row(lengths, tokens=None, filled=None):
-    return Row(torch.tensor([0, *accumulate(lengths)]), tokens or sum(lengths), torch.device("cpu"), filled)
+    blanks = [range(filled, sum(lengths))] if filled else []
+    return Row(torch.tensor([0, *accumulate(lengths)]), tokens or sum(lengths), torch.device("cpu"), blanks)
 
 
 def test_empty_samples_go_and_uncovered_tokens_become_a_sample():

@@ -53,9 +53,8 @@ def test_lora_and_its_frozen_head(interpreting_megaplug):
     megaplug = interpreting_megaplug
     start = megaplug.train(QWEN, "train.train_iters=1", "model.seq_length=128").path / "checkpoints"
     words = ("tiny_lora", "--plugin", HERE / "fast_faults.py", f"checkpoint.pretrained_checkpoint={start}")
-    run = same_training(megaplug, "auto", *words, "--plugin", HERE / "fast_interpreter.py")
-    assert run.manifest["kernels"]["speedup.fused_loss"] and "speedup.fused_adam" in run.manifest["components"]
-    assert any("it does not support adapters" in notice for notice in run.manifest["notices"])
+    run = same_training(megaplug, "[fused_loss,fused_adam,fused_mlp]", *words, "--plugin", HERE / "fast_interpreter.py")
+    assert run.manifest["kernels"]["speedup.fused_loss"] and run.manifest["kernels"]["speedup.fused_mlp"]
 
 
 def test_a_step_that_weights_the_loss_otherwise_is_stopped(megaplug, tmp_path):

@@ -1,8 +1,7 @@
 """Where the samples of a packed row lie, worked out once a micro-batch and on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,30 +18,18 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
-def watched(batches: Iterator[Any] | None, note: Callable[[Any], None]) -> Iterator[Any] | None:
-    """The same batches, each shown to `note` as the loader made it."""
-
-    def each(batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in iter(batches.__next__, None):  # Core's iterators have no __iter__
-            note(batch)
-            yield batch
-
-    return None if batches is None else each(batches)
-
-
 class Row:
     """Padding between samples counts as the end of the sample before it, and padding at the end as samples.
 
-    Where it is known that only the first `filled` tokens are real, those samples are short, so that a half-empty
-    row needs no other kernels than a full one.
+    `blanks` are stretches known to hold only padding. They become short samples, so that a half-empty row needs no
+    other kernels than a full one.
     """
 
-    def __init__(self, offsets: Tensor, tokens: int, device: torch.device, filled: int | None = None) -> None:
-        ends = [*range(tokens if filled is None else filled, tokens, _PADDING_PIECE), tokens]
+    def __init__(self, offsets: Tensor, tokens: int, device: torch.device, blanks: Sequence[range] = ()) -> None:
+        ends = [*(start for blank in blanks for start in blank[::_PADDING_PIECE]), tokens]
         self._bounds = np.unique(np.append(offsets.cpu().numpy().ravel(), ends)).astype(np.int32)
         self._lengths, self._device = np.diff(self._bounds), device
         self.tokens, self.longest = tokens, int(self._lengths.max())
-        self._turns: tuple[Tensor, Tensor] | None = None
         self._joined: dict[int, Row] = {}
 
     @cached_property
@@ -78,18 +65,3 @@ class Row:
                     ends.append(int(self._bounds[np.searchsorted(self._bounds, ends[-1] + limit, "right") - 1]))
             self._joined[count] = Row(torch.from_numpy(np.array(ends)), self.tokens, self._device)
         return self._joined[count]
-
-    def turns(self, angles: Tensor) -> Tensor:
-        """Each token's cosines and sines, from Core's rotary angles, which list every pair twice."""
-        if self._turns is None or self._turns[0].data_ptr() != angles.data_ptr():
-            mine = angles.flatten(1)[:, : angles.size(-1) // 2].index_select(0, self.positions).float()
-            self._turns = angles, torch.stack([mine.cos(), mine.sin()], dim=1)
-        return self._turns[1]
-
-
-def row_of(packing: Any, hidden: Tensor) -> Row:
-    """For Core's `PackedSeqParams`. Unless `host_batch` came first, this waits for the device, once."""
-    if not hasattr(packing, "row"):
-        padded = packing.cu_seqlens_q_padded
-        packing.row = Row(packing.cu_seqlens_q if padded is None else padded, len(hidden), hidden.device)
-    return packing.row

@@ -2,29 +2,42 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.bridge.training import gpt_step
 from megatron.core import num_microbatches_calculator, tensor_parallel, utils
+from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.models.gpt import gpt_model
 from megatron.core.models.hybrid import hybrid_model
 from megatron.core.optimizer import optimizer as core_optimizer
+from megatron.core.transformer.moe import moe_logging, moe_utils, token_dispatcher
 from torch import Tensor
 
 from core_hooks import MegaplugError, Seam, require_seams
 
+_MOE = "megatron.core.transformer.moe"
+
 SEAMS = (
+    Seam("megatron.bridge.peft.lora_layers:LoRALinear", "finding adapters"),
+    Seam("megatron.bridge.training.gpt_step:get_batch_from_iterator", "reading a batch while it is on the host"),
     Seam("megatron.bridge.training.gpt_step:get_packed_seq_params", "numbering samples on the host"),
+    Seam("megatron.core.activation_policy.recompute.checkpointing:is_checkpointing", "knowing a recomputation"),
     Seam("megatron.core.models.gpt.gpt_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_block:HybridStack", "finding the layers"),
     Seam("megatron.core.optimizer.optimizer:clip_grad_by_total_norm_fp32", "clipping inside the update"),
     Seam("megatron.core.optimizer:DistributedOptimizer._copy_main_params_to_model_params", "copying inside it"),
+    Seam("megatron.core.ssm.gated_delta_net.common:get_parameter_local_cp", "GDN under context parallelism"),
     Seam("megatron.core.ssm.mamba_mixer:MambaMixer._ssm_training", "Mamba between its projections"),
     Seam("megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", "tied embeddings"),
+    Seam(f"{_MOE}.moe_logging:get_moe_metrics_tracker", "logging the auxiliary loss"),
+    Seam(f"{_MOE}.moe_utils:MoEAuxLossAutoScaler.main_loss_backward_scale", "the auxiliary loss's gradient"),
+    Seam(f"{_MOE}.router:TopKRouter._get_metric_layer_number", "logging the auxiliary loss"),
+    Seam(f"{_MOE}.router:TopKRouter._maintain_float32_expert_bias", "routing with an expert bias"),
+    Seam(f"{_MOE}.token_dispatcher:MoEAlltoAllTokenDispatcher.token_dispatch", "sending rows that are already sorted"),
     Seam("megatron.core.utils:ensure_params_ready", "reading weights whose modules do not run"),
 )
 
@@ -64,12 +77,13 @@ def check_output_layer(chunk: Any) -> None:
         )
 
 
-def accumulate_tied_embedding_in_place(chunk: Any) -> None:
-    """Stock makes two dense gradients of a tied weight and adds them. The fused loss makes none, so the
-    embedding may add its few rows in place, as it does when untied."""
+def keep_tied_embedding_gradient(chunk: Any) -> None:
+    """The fused loss marks a tied weight's gradient as added, and Core then drops any that autograd brings for it,
+    unless `zero_out_wgrad` is set. The embedding's comes that way, except where it adds its own few rows in place."""
     config = chunk.config
-    if chunk.share_embeddings_and_output_weights and config.gradient_accumulation_fusion:
-        chunk.shared_embedding_or_output_weight().zero_out_wgrad = config.deterministic_mode
+    if chunk.share_embeddings_and_output_weights:
+        in_place = config.gradient_accumulation_fusion and not config.deterministic_mode
+        chunk.shared_embedding_or_output_weight().zero_out_wgrad = not in_place
 
 
 def to_all_tensor_ranks(hidden: Tensor, layer: Any) -> Tensor:
@@ -87,6 +101,16 @@ def _wrapped(module: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[No
         yield
     finally:
         setattr(module, name, stock)
+
+
+def watching(note: Callable[[dict[str, Any]], None]) -> contextlib.AbstractContextManager[None]:
+    """Show `note` the step's batch as it is on the host, before any rank's share is cut out of it."""
+
+    def fetch(stock: Callable[..., Any], batches: Iterator[Any], *rest: Any, **options: Any) -> Any:
+        note(batch := next(batches))
+        return stock(iter([batch]), *rest, **options)
+
+    return _wrapped(gpt_step, "get_batch_from_iterator", fetch)
 
 
 def packing_by(build: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -129,6 +153,67 @@ def hybrid_layers(chunk: Any, part: str, class_name: str) -> list[Any]:
     stacks = [module for module in chunk.modules() if isinstance(module, HybridStack)]
     layers = [layer for stack in stacks for layer in stack.layers]
     return [layer for layer in layers if type(getattr(layer, part, None)).__name__ == class_name]
+
+
+def is_checkpointing() -> bool:
+    """Whether this is either pass of something that is recomputed."""
+    return checkpointing.is_checkpointing()
+
+
+def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Behind frozen embeddings `x` takes no gradient, and Core would then skip the backward pass."""
+    return tensor_parallel.checkpoint(function, False, x if x.requires_grad else x.detach().requires_grad_())
+
+
+def unwrap_adapter(module: Any) -> tuple[Any, Any]:
+    """Core's linear layer, and Bridge's adapter on it or None."""
+    from megatron.bridge.peft.lora_layers import LoRALinear
+
+    return (module.to_wrap, module.adapter) if isinstance(module, LoRALinear) else (module, None)
+
+
+def whole_sequence(x: Tensor, group: Any) -> Tensor:
+    return tensor_parallel.gather_from_sequence_parallel_region(x, group=group)
+
+
+def all_columns(x: Tensor, group: Any) -> Tensor:
+    return tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(x, group=group)
+
+
+def context_cut(parameter: Tensor, group: Any, widths: Sequence[int] | None = None) -> Tensor:
+    """This context-parallel rank's heads of a GDN parameter, or of each of its parts."""
+    from megatron.core.ssm.gated_delta_net.common import get_parameter_local_cp
+
+    return get_parameter_local_cp(parameter, 0, group, widths)
+
+
+def stock_dispatcher(dispatcher: Any) -> str | None:
+    """Which of Core's two plain dispatchers it is. None for any other, or for one that was patched."""
+    names = {token_dispatcher.MoEAlltoAllTokenDispatcher: "alltoall"}
+    names[token_dispatcher.MoEAllGatherTokenDispatcher] = "allgather"
+    return None if any(map(callable, vars(dispatcher).values())) else names.get(type(dispatcher))
+
+
+def set_splits(dispatcher: Any, sent: list[int], received: list[int]) -> None:
+    """Tell Core's all-to-all dispatcher how many rows go to each rank and come from each, which it would count."""
+    dispatcher.input_splits, dispatcher.output_splits, dispatcher.tokens_per_expert = sent, received, None
+
+
+def expert_bias(router: Any) -> Tensor | None:
+    router._maintain_float32_expert_bias()
+    return router.expert_bias
+
+
+def aux_loss_scale() -> Tensor | float:
+    """What Core's schedule multiplies the auxiliary losses by. It is known only after the forward pass."""
+    scale = moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale
+    return 1 if scale is None else scale
+
+
+def log_aux_loss(router: Any, name: str, value: Tensor, group: Any, needs_dp_avg: bool) -> None:
+    layers = router.config.num_layers + (router.config.mtp_num_layers or 0)
+    place = (router._get_metric_layer_number(), layers)
+    moe_logging.get_moe_metrics_tracker().record(name, value, *place, reduce_group=group, needs_dp_avg=needs_dp_avg)
 
 
 def is_swiglu(config: Any) -> bool:

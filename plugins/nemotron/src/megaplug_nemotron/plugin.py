@@ -8,7 +8,7 @@ from megaplug_nemotron.recipes import records
 from megaplug_nemotron.shrink import shrink
 from megaplug_nemotron.sizes import SIZES
 
-_SPEEDUPS = ("fused_loss", "fused_products", "host_batch", "short_attention", "fused_adam")
+_SPEEDUPS = ("fused_loss", "fused_products", "host_batch", "merged_rows", "short_attention", "fused_adam")
 
 
 @hookimpl

@@ -7,7 +7,7 @@ from megaplug_qwen35.gdn import backends
 from megaplug_qwen35.recipes import catalog
 from megaplug_qwen35.sizes import SIZES
 
-_SPEEDUPS = ("fused_loss", "fused_products", "host_batch", "short_attention", "fused_adam")
+_SPEEDUPS = ("fused_loss", "fused_products", "host_batch", "merged_rows", "short_attention", "fused_adam")
 _LAYERS = ("fused_gdn", "fused_attention")
 
 

@@ -1,1 +1,1 @@
-"""Differentiable operations on [tokens, features] tensors. They compute in FP32 and store in the type of the input."""
+"""Kernels and their launchers. Nothing here knows autograd or Megatron."""

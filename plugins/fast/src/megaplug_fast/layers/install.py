@@ -1,61 +1,69 @@
-"""Put the fused forward passes into a model chunk."""
+"""Put a kind of fused layer into a model chunk."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import pkgutil
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
-from megaplug_fast.layers import forward
+from megaplug_fast.context import MicroBatch, micro_batch
+from megaplug_fast.layers.base import Call, FusedLayer
+from megaplug_fast.ops.projection import Output
+from megaplug_fast.speedups.layer import is_recomputed
 
 
-class _Kind(NamedTuple):
-    part: str
-    class_name: str
-    forward: Callable[[Any, Tensor, dict[str, Any]], Tensor]
-    kernels: str
-
-
-_KINDS = {
-    "fused_mlp": _Kind("mlp", "MLP", forward.mlp, "norm and activation"),
-    "fused_gdn": _Kind("self_attention", "GatedDeltaNet", forward.gdn, "norms, convolution and gates"),
-    "fused_attention": _Kind("self_attention", "SelfAttention", forward.attention, "norms, rotation and gate"),
-    "fused_mamba": _Kind("mixer", "MambaMixer", forward.mamba, "norm"),
-    "fused_experts": _Kind("mlp", "MoELayer", forward.experts, "norm, routing, grouped products and activation"),
-}
-
-
-def install(name: str, chunk: Any) -> None:
+def install(target: str, modules: Collection[str], chunk: Any) -> None:
+    """`target` names the class. A layer is recomputed where selective recompute names one of `modules`."""
     upstream.check()
-    kind = _KINDS[name]
+    kind = pkgutil.resolve_name(target)
     for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name):
-        layer.forward = _Fused(layer, kind)
-        if name == "fused_experts":
-            layer.mlp.token_dispatcher = None  # so that nothing reports it as having run
+        layer.forward = _Forward(kind, layer, chunk, is_recomputed(layer.config, modules))
 
 
-def kernels(name: str, chunk: Any) -> list[str]:
-    kind = _KINDS[name]
-    ran = [layer for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name) if layer.forward.ran]
-    return sorted({"Triton norm" if _only_norms(name, layer) else f"Triton {kind.kernels}" for layer in ran})
+def kernels(target: str, chunk: Any) -> list[str]:
+    kind = pkgutil.resolve_name(target)
+    forwards = (layer.forward for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name))
+    return sorted({name for forward in forwards if forward.ran for name in forward.fused.kernels})
 
 
-def _only_norms(name: str, layer: Any) -> bool:
-    if name == "fused_attention":
-        return not layer.config.attention_output_gate
-    return hasattr(layer, "fused_products")
+class _Forward:
+    """Stands in for the `forward` of Core's layer."""
 
+    def __init__(self, kind: type[FusedLayer], layer: Any, chunk: Any, recomputed: bool) -> None:
+        self._kind, self._layer, self._chunk, self._recomputed, self.ran = kind, layer, chunk, recomputed, False
+        config, self._context_group = layer.config, chunk.pg_collection.cp
+        self._shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+        alone = recomputed or config.recompute_method == "block" or config.recompute_num_layers == 1
+        self._ends_recomputation = alone and layer in chunk.decoder.layers
 
-class _Fused:
-    def __init__(self, layer: Any, kind: _Kind) -> None:
-        self._layer, self._kind, self._weights, self.ran = layer, kind, list(layer.parameters()), False
+    @cached_property
+    def fused(self) -> FusedLayer:
+        return self._kind(self._layer, self._chunk)
+
+    @cached_property
+    def _trained(self) -> list[Tensor]:
+        return [each for each in self._layer.parameters() if each.requires_grad]
 
     def __call__(self, hidden_states: Tensor, **inputs: Any) -> Any:
         self.ran = True
-        upstream.wait_for(self._weights)
-        x = hidden_states.flatten(0, 1)
-        if not getattr(hidden_states, "needed_by_nobody_else", False):
-            x = x.clone()
-        output = self._kind.forward(self._layer, x, inputs).view_as(hidden_states)
-        output.needed_by_nobody_else = self._layer.config.recompute_granularity is None
+        upstream.wait_for(self._trained)
+        shape = (len(hidden_states) * self._shards, hidden_states.size(1))
+        batch = micro_batch(inputs.get("packed_seq_params"), shape, self._context_group, hidden_states.device)
+
+        def run(stream: Tensor) -> Tensor:
+            call = Call(batch, self._use(batch, stream), *map(inputs.get, Call._fields[2:]))
+            return self.fused(stream.flatten(0, 1), call).view_as(stream)
+
+        output = (
+            upstream.recomputed(run, hidden_states) if self._recomputed and self._layer.training else run(hidden_states)
+        )
+        batch.give_up(output)
         return output if self._kind.part == "mixer" else (output, None)  # as Core's two classes of layer return it
+
+    def _use(self, batch: MicroBatch, stream: Tensor) -> Output:
+        if upstream.is_checkpointing():
+            return Output.UNREAD if self._ends_recomputation and torch.is_grad_enabled() else Output.NEW
+        return Output.IN_PLACE if batch.may_overwrite(stream) else Output.NEW

@@ -7,12 +7,12 @@ from megatron.bridge.training.comm_overlap import CommOverlapConfig
 DISPATCHER_SMS = 16
 
 
-def eight_gpus(config: Any, *, tensor: int) -> None:
-    """EP8 in eager mode. Each fusion is named, since Bridge's defaults depend on what is installed."""
+def layout(config: Any, *, tensor: int, expert: int = 8) -> None:
+    """In eager mode. Each fusion is named, since Bridge's defaults depend on what is installed."""
     model = config.model
     model.tensor_model_parallel_size, model.sequence_parallel = tensor, tensor > 1
     model.pipeline_model_parallel_size = model.context_parallel_size = 1
-    model.expert_model_parallel_size, model.expert_tensor_parallel_size = 8, 1
+    model.expert_model_parallel_size, model.expert_tensor_parallel_size = expert, 1
     model.cuda_graph_impl = "none"
 
     model.gradient_accumulation_fusion = config.peft is None  # frozen weights have no gradient to accumulate

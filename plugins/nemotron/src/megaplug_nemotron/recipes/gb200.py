@@ -8,7 +8,7 @@ from megaplug_nemotron.recipes import execution
 
 
 def pretrain(config: Any) -> None:
-    execution.eight_gpus(config, tensor=1)
+    execution.layout(config, tensor=1)
     execution.pretraining(config, nvlink_domain=72)
     model = config.model
     model.cuda_graph_impl, model.cuda_graph_warmup_steps = "transformer_engine", 3
@@ -27,7 +27,7 @@ def benchmark(config: Any) -> None:
 
 def sft(config: Any) -> None:
     """Eager, since a CUDA graph cannot take the boundaries of a packed row."""
-    execution.eight_gpus(config, tensor=1)
+    execution.layout(config, tensor=1)
 
 
 peft = sft

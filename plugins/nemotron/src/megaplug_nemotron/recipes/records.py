@@ -52,6 +52,9 @@ def recipes() -> Iterator[Recipe]:
     sft, lora = "Packed SFT of Nemotron 3 Nano", "Packed LoRA of Nemotron 3 Nano"
     yield _nano("sft", "h100", "deepep", summary=f"{sft} with TP4 and EP8", aliases=("nemotron_3_nano_sft_config",))
     yield _nano("peft", "h100", "deepep", summary=f"{lora} with EP8", aliases=("nemotron_3_nano_peft_config",))
+    yield _nano(
+        "peft", "h100", "alltoall", gpus=1, summary=f"{lora} on one GPU", profile=lazy(f"{_PACKAGE}.h100:peft_on_one")
+    )
     yield _nano("sft", "gb200", "alltoall", summary=f"{sft} with EP8")
     yield _nano("peft", "gb200", "alltoall", summary=f"{lora} with EP8")
     yield Recipe(
@@ -63,17 +66,17 @@ def recipes() -> Iterator[Recipe]:
     )
 
 
-def _nano(task: Literal["pretrain", "sft", "peft"], gpu: str, dispatcher: str, **fields: Any) -> Recipe:
+def _nano(task: Literal["pretrain", "sft", "peft"], gpu: str, dispatcher: str, gpus: int = 8, **fields: Any) -> Recipe:
     usual: dict[str, Any] = {
         "dataset": "indexed" if task == "pretrain" else "parquet_blend",
         "build": lazy(f"{_PACKAGE}.workloads:{task}"),
         "profile": lazy(f"{_PACKAGE}.{gpu}:{task}"),
     }
     return Recipe(
-        name=f"nemotron_3_nano_{task}_8gpu_{gpu}_bf16_config",
+        name=f"nemotron_3_nano_{task}_{gpus}gpu_{gpu}_bf16_config",
         task=task,
         model="nemotron_3_nano",
-        hardware=f"{gpu}:8",
-        components={"dispatcher": dispatcher},
+        hardware=f"{gpu}:{gpus}",
+        components={"dispatcher": dispatcher} | ({"speedups": "auto"} if gpu == "h100" else {}),
         **usual | fields,
     )

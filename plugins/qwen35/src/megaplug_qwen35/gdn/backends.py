@@ -3,11 +3,12 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from core_hooks import AttentionBackend, Machine, is_packed, lazy
+from core_hooks import AttentionBackend, Footprint, Machine, is_packed, lazy
 
 BEST_FIRST = ("flash_qla", "fla", "transformer_engine", "reference")
 
@@ -30,7 +31,23 @@ def backends() -> Iterator[AttentionBackend]:
             configure=lazy("megaplug_qwen35.gdn.install:configure", name),
             install=lazy("megaplug_qwen35.gdn.install:install", name),
             kernels=lazy("megaplug_qwen35.gdn.install:kernels"),
+            memory=_flash_qla_memory if name == "flash_qla" else None,
         )
+
+
+def can_keep_states(machine: Machine) -> bool:
+    """That takes functions below FlashQLA's interface. A machine that is only described has version 9999."""
+    known = machine.has("flash-qla", "==0.1.3") or machine.has("flash-qla", "==9999")
+    return known and machine.hardware.capability == _HOPPER
+
+
+def _flash_qla_memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+    if footprint.part != "gdn":
+        return footprint
+    working = dict(footprint.without("state_gradients").working)
+    if can_keep_states(machine):
+        working["keepable_states"] = working.pop("states")
+    return replace(footprint, working=working)
 
 
 def _unavailable(why_not: Callable[[Machine, Any], str | None], machine: Machine, config: Any) -> str | None:

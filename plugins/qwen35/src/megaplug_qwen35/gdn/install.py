@@ -3,13 +3,18 @@
 import os
 from collections.abc import Callable
 from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 import torch
+from packaging.version import Version
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from core_hooks import Hardware, Machine
 from megaplug_qwen35 import upstream
 from megaplug_qwen35.gdn import reference
+from megaplug_qwen35.gdn.backends import can_keep_states
 
 _CORE_NAMES = {"flash_qla": "fla", "fla": "fla", "transformer_engine": "transformer_engine", "reference": "torch"}
 _RULE_NAMES = {
@@ -46,7 +51,7 @@ def kernels(chunk: Any) -> list[str]:
     return [name for layer in upstream.gdn_layers(chunk) for name in sorted(layer.gated_delta_rule.ran)]
 
 
-def without_empty_segments(offsets: torch.Tensor, check: Callable[[], Any]) -> torch.Tensor:
+def without_empty_segments(offsets: Tensor, check: Callable[[], Any]) -> Tensor:
     """Loaders pad the offsets with empty segments, on which FlashQLA crashes.
 
     All the layers see one tensor a micro-batch, so it is checked and filtered once.
@@ -62,27 +67,32 @@ class _Rule:
         self._name, self._kernel = name, kernel
         self.ran: set[str] = set()
 
-    def __call__(self, cu_seqlens_cpu: torch.Tensor | None = None, keep_states: bool = False, **inputs: Any) -> Any:
-        """`keep_states` offers memory for speed. It is for the plain rule, with no state going in or out."""
+    def __call__(self, **inputs: Any) -> Any:
         self.ran.add(_RULE_NAMES[self._name])
-        if self._name == "flash_qla" and cu_seqlens_cpu is not None:
-            inputs["auto_cp"] = _tell_flash_qla(inputs["cu_seqlens"], cu_seqlens_cpu, inputs["v"].size(2))
-            if keep_states and not inputs["auto_cp"] and torch.is_grad_enabled() and _can_keep_states():
+        return self._kernel(**inputs)
+
+    def packed(
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, offsets: Tensor, on_host: Tensor
+    ) -> Tensor:
+        """The `PackedDeltaRule` protocol of the speedup `fused_gdn`."""
+        options: dict[str, Any] = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
+        if self._name == "flash_qla":
+            options["auto_cp"] = _tell_flash_qla(offsets, on_host, v.size(2))
+            if not options["auto_cp"] and torch.is_grad_enabled() and _can_keep_states():
                 from megaplug_qwen35.gdn.kept_states import gated_delta_rule
 
-                self.ran.add("FlashQLA with kept states")
-                return gated_delta_rule(*(inputs[name] for name in ("q", "k", "v", "g", "beta", "cu_seqlens"))), None
-        return self._kernel(**inputs)
+                self.ran |= {_RULE_NAMES[self._name], "FlashQLA with kept states"}
+                return gated_delta_rule(q, k, v, g, beta, offsets)
+        return self(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=offsets, **options)[0]
 
 
 @cache
 def _can_keep_states() -> bool:
-    import flash_qla
+    card = Hardware("cuda", capability=torch.cuda.get_device_capability())
+    return can_keep_states(Machine(card, lambda name: Version(version(name))))
 
-    return flash_qla.__version__ == "0.1.3" and torch.cuda.get_device_capability() == (9, 0)
 
-
-def _tell_flash_qla(offsets: torch.Tensor, on_host: torch.Tensor, heads: int) -> bool:
+def _tell_flash_qla(offsets: Tensor, on_host: Tensor, heads: int) -> bool:
     """Spare it reading the offsets back, and return whether the longest sample would keep most of the GPU idle."""
     if offsets not in _worth_splitting:
         from flash_qla.utils.index import prepare_varlen_metadata

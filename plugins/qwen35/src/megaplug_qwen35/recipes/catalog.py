@@ -13,8 +13,8 @@ def _workload(name: str, *arguments: Any, **options: Any) -> Any:
     return lazy(f"megaplug_qwen35.recipes.workloads:{name}", *arguments, **options)
 
 
-def _profile(name: str) -> Any:
-    return lazy(f"megaplug_qwen35.recipes.profiles:{name}")
+def _profile(name: str, **options: Any) -> Any:
+    return lazy(f"megaplug_qwen35.recipes.profiles:{name}", **options)
 
 
 def recipes() -> Iterator[Recipe]:
@@ -35,7 +35,12 @@ def recipes() -> Iterator[Recipe]:
             build=_workload("sft", f"Qwen/Qwen3.5-{title}", seq_length=8192),
             profile=_profile("one_h100"),
         )
-    for size, title, gpus in [("4b", "4B", 1), ("9b", "9B", 1), ("35b_a3b", "35B-A3B", 8)]:
+    for size, title, gpus, profile in [
+        ("4b", "4B", 1, _profile("one_h100", tokens=8192)),
+        ("9b", "9B", 1, _profile("one_h100")),
+        ("35b_a3b", "35B-A3B", 1, _profile("experts_on_one_h100")),
+        ("35b_a3b", "35B-A3B", 8, _profile("eight_h100")),
+    ]:
         yield packed(
             name=f"qwen35_text_{size}_peft_thd_{gpus}gpu_h100_bf16_config",
             aliases=(f"qwen35_text_{size}_lora_thd_{gpus}gpu_h100_bf16_config",),
@@ -45,14 +50,14 @@ def recipes() -> Iterator[Recipe]:
             hardware=f"h100:{gpus}",
             components={"speedups": "auto"},
             build=_workload("lora", f"Qwen/Qwen3.5-{title}"),
-            profile=_profile("one_h100" if gpus == 1 else "eight_h100"),
+            profile=profile,
         )
     yield packed(
         name="qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config",
         summary="One epoch of SFT of Qwen3.5-35B-A3B, 64 conversations a step",
         model="qwen35_35b_a3b",
         hardware="h20:16",
-        components={"attention.softmax": "flash"},
+        components={"attention.softmax": ("flash", "fused"), "speedups": "auto"},
         build=_workload("sft_by_conversations", "Qwen/Qwen3.5-35B-A3B"),
         profile=_profile("sixteen_hoppers"),
     )

@@ -24,14 +24,25 @@ def _graphs(config: Any, modules: list[str]) -> None:
     config.model.use_te_rng_tracker = config.rng.te_rng_tracker = True
 
 
-def one_h100(config: Any) -> None:
+def one_h100(config: Any, tokens: int | None = None) -> None:
+    """`tokens` is the most that `merged_rows` may run at once."""
     _fusions(config, "te")
     config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = True
+    config.model.max_seqlen_per_dp_cp_rank = tokens
+
+
+def experts_on_one_h100(config: Any) -> None:
+    """The frozen weights take 65 of the card's 79 GiB."""
+    one_h100(config, tokens=16384)
+    model = config.model
+    model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "uniform", 1
+    config.env_vars["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def eight_h100(config: Any) -> None:
-    one_h100(config)
+    one_h100(config, tokens=8192)
     _expert_parallel(config)
+    config.env_vars["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # the experts' loads change all the time
 
 
 def sixteen_hoppers(config: Any) -> None:

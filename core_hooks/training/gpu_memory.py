@@ -1,0 +1,28 @@
+"""Before the first step: settle what must not wait until activations have filled the card."""
+
+import os
+from typing import Any
+
+import torch
+from megatron.bridge.training.callbacks import Callback
+from megatron.core.utils import unwrap_model
+
+from core_hooks import upstream
+
+
+def configure_allocator() -> None:
+    """The allocator read its variable when Megatron was imported, which was before Bridge set the recipe's."""
+    if settings := os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
+        upstream.set_allocator(settings)
+
+
+class Communicators(Callback):
+    """NCCL makes a group's communicator at its first collective, in memory that torch's allocator does not hold.
+
+    For most groups that would be at the end of the first step, when the allocator may hold it all.
+    """
+
+    def on_train_start(self, context: Any) -> None:
+        token = torch.zeros(1, device="cuda")
+        for group in upstream.groups_of_a_step(unwrap_model(context.model[0]), context.optimizer):
+            torch.distributed.all_reduce(token, group=group)

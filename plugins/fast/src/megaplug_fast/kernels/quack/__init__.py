@@ -1,0 +1,1 @@
+"""Matrix products with epilogues, on QuACK. They run on Hopper only."""

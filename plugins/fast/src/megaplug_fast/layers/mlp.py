@@ -1,0 +1,43 @@
+"""A dense MLP layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug_fast.layers import modules, products
+from megaplug_fast.layers.base import Call, FusedLayer
+from megaplug_fast.ops.norm import branch
+from megaplug_fast.ops.projection import Output
+
+
+class Mlp(FusedLayer):
+    part, class_name = "mlp", "MLP"
+
+    def __init__(self, layer: Any, chunk: Any) -> None:
+        self._layer, self.norm = layer, modules.norm(layer.mlp.linear_fc1, layer.config)
+        block = self._block = modules.feed_forward(layer.mlp, layer.config, chunk.pg_collection.tp)
+        self._plain = block.gated and not (block.first.adapter or block.second.adapter)
+        self._chunk = chunk
+
+    @property
+    def _products(self) -> products.Products | None:
+        return products.offered(self._chunk) if self._plain else None
+
+    @property
+    def kernels(self) -> list[str]:  # type: ignore[override]
+        return ["Triton norm" if self._products else "Triton norm and activation"]
+
+    def __call__(self, x: Tensor, call: Call) -> Tensor:
+        """As the model's last layer, it leaves out the tokens that `fused_loss` will not read."""
+        if (read := call.batch.supervised) and read.last_layer is self._layer and len(read.tokens):
+            return torch.zeros_like(x).index_copy_(
+                0, read.tokens, self._branch(x.index_select(0, read.tokens), call.use)
+            )
+        return self._branch(x, call.use)
+
+    def _branch(self, x: Tensor, use: Output) -> Tensor:
+        normed, residual = branch(x, self.norm)
+        if offer := self._products:
+            return offer.swiglu(self._block, normed, residual, use)
+        return self._block(normed, None, residual, use)

@@ -1,1 +1,0 @@
-"""The output layer and cross entropy as one operation."""

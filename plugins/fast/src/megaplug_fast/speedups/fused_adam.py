@@ -1,0 +1,31 @@
+"""The speedup `fused_adam`."""
+
+from typing import Any
+
+from core_hooks import Machine, Speedup, lazy
+from megaplug_fast.speedups import rules
+
+_REFUSED = """
+    use_precision_aware_optimizer optimizer_cpu_offload optimizer_cuda_graph
+    dsa_indexer_clip_grad embedding_min_norm use_layer_wise_distributed_optimizer
+"""
+
+
+def _unavailable(machine: Machine, config: Any) -> str | None:
+    optimizer, precision = config.optimizer, rules.precision(config)
+    if reason := rules.needs_gpu(machine) or rules.needs_plain_gradients(config) or rules.needs_triton(machine):
+        return reason
+    if optimizer.optimizer != "adam" or not (optimizer.use_distributed_optimizer and optimizer.decoupled_weight_decay):
+        return "it needs the distributed optimizer and AdamW"
+    if precision.fp16 or precision.fp8 or precision.fp4:
+        return "it needs BF16 or FP32"
+    reason = rules.refuses(optimizer, _REFUSED, "optimizer") or rules.refuses(config.model, "mtp_detach_heads")
+    return reason or rules.refuses(config.logger, "log_l2_norm_grad_to_tensorboard", "logger")
+
+
+SPEEDUP = Speedup(
+    name="fused_adam",
+    summary="Averaging, clipping, AdamW and the copy to BF16 in one pass",
+    unavailable=_unavailable,
+    install_optimizer=lazy("megaplug_fast.step.optimizer:install"),
+)

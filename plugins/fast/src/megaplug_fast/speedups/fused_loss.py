@@ -1,0 +1,45 @@
+"""The speedup `fused_loss`."""
+
+from dataclasses import replace
+from typing import Any
+
+from core_hooks import Footprint, Machine, Speedup, lazy
+from megaplug_fast.speedups import rules
+
+CHUNK_BYTES = 5 * 2**28
+"""The most logits held at once. Every chunk reads and writes the whole weight gradient, so fewer are faster."""
+
+_REFUSED = """
+    use_mup logit_dtype defer_embedding_wgrad_compute overlap_moe_expert_parallel_comm mtp_kl_loss_weight
+    fp16_lm_cross_entropy batch_invariant_mode
+"""
+_GEMMA = "megatron.bridge.models.gemma.gemma4_provider:Gemma4ModelProvider"
+
+
+def _unavailable(machine: Machine, config: Any) -> str | None:
+    if any("output_layer" in name for name in getattr(config.peft, "target_modules", None) or ()):
+        return "it does not support an adapter on the output layer; take that out of peft.target_modules"
+    if getattr(config.model, "cuda_graph_impl", None) == "full_iteration":
+        return (
+            "its shapes change with each batch, so it cannot be in a CUDA graph; choose another model.cuda_graph_impl"
+        )
+    triton = rules.needs_triton(machine) if machine.hardware.is_gpu else None
+    reason = triton or rules.needs_plain_gradients(config) or rules.refuses(config.model, _REFUSED, owner=rules.GPT)
+    return reason or rules.refuses(config.model, "final_logit_softcapping", owner=_GEMMA)
+
+
+def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+    return (
+        replace(footprint, kept={"logits": CHUNK_BYTES / footprint.tokens}) if footprint.part == "loss" else footprint
+    )
+
+
+SPEEDUP = Speedup(
+    name="fused_loss",
+    summary="The output layer and cross entropy on supervised tokens only, a chunk at a time",
+    unavailable=_unavailable,
+    memory=_memory,
+    install=lazy("megaplug_fast.step.loss:install"),
+    wrap_step=lazy("megaplug_fast.step.loss:wrap_step"),
+    kernels=lazy("megaplug_fast.step.loss:kernels"),
+)

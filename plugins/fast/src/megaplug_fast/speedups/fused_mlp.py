@@ -1,0 +1,16 @@
+"""The speedup `fused_mlp`."""
+
+from typing import Any
+
+from core_hooks import Footprint
+from megaplug_fast.speedups import layer
+
+
+def _memory(config: Any, footprint: Footprint) -> Footprint:
+    """It keeps the activation's input. With `fused_products` it keeps the gate and the result, which are as large."""
+    return footprint.without("activation", "second_input")
+
+
+SPEEDUP = layer.Kind(
+    "-", "mlp", "megaplug_fast.layers.mlp:Mlp", layer.needs_known_activation, {"mlp"}, _memory
+).speedup("fused_mlp", "Dense MLP layers with the residual, norm, activation and adapters fused")

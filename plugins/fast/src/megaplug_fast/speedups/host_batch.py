@@ -1,0 +1,21 @@
+"""The speedup `host_batch`."""
+
+from typing import Any
+
+from core_hooks import Machine, Speedup, lazy
+from megaplug_fast.speedups import rules
+
+
+def _unavailable(machine: Machine, config: Any) -> str | None:
+    if config.model.sequence_packing_scheduler:
+        return "Core's packing scheduler makes the rows on the device; pack offline"
+    return rules.needs_packing(config) or rules.needs_plain_context_parallelism(config)
+
+
+SPEEDUP = Speedup(
+    name="host_batch",
+    summary="Sample boundaries from the loader, so that the host never waits for the GPU",
+    unavailable=_unavailable,
+    install=lazy("megaplug_fast.step.host_batch:install"),
+    wrap_step=lazy("megaplug_fast.step.host_batch:wrap_step"),
+)

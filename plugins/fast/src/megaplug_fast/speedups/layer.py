@@ -1,0 +1,103 @@
+"""What the speedups that replace a whole layer share."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from core_hooks import Footprint, Machine, Speedup, lazy
+from megaplug_fast.speedups import rules
+
+_REFUSED = """
+    add_bias_linear hidden_dropout fp32_residual_connection enable_mhc_connections wide_residual
+    moe_shortcut_connection cpu_offloading fine_grained_activation_offloading delay_wgrad_compute
+    overlap_moe_expert_parallel_comm batch_invariant_mode quant_recipe apply_residual_connection_post_layernorm
+    tp_comm_overlap restore_modelopt_state
+"""
+_REFUSED_IN_ACTIVATIONS = """
+    activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset activation_func_fp8_input_store
+"""
+_REFUSED_IN_ADAPTERS = "dropout use_transformer_engine_op_fuser"
+_NAMES = {"-": "dense MLP", "G": "GDN", "*": "attention", "M": "Mamba", "E": "MoE"}
+
+
+@dataclass(frozen=True)
+class Kind:
+    symbol: str
+    """In Core's pattern of layers."""
+    part: str
+    """Of the memory estimate."""
+    target: str
+    """The class that computes it."""
+    unavailable: Callable[[Any], str | None] = lambda config: None
+    recomputed_by: Collection[str] = ()
+    """The entries of model.recompute_modules that have the whole layer recomputed."""
+    memory: Callable[[Any, Footprint], Footprint] = lambda config, footprint: footprint
+    """Of what stock keeps, the layer never keeps a second copy of its input. This takes out the rest."""
+
+    def speedup(self, name: str, summary: str, **more: Any) -> Speedup:
+        return Speedup(
+            name=name,
+            summary=summary,
+            unavailable=lambda machine, config: _why_not(machine, config, self.symbol) or self.unavailable(config),
+            memory=self._memory,
+            install=lazy("megaplug_fast.layers.install:install", self.target, self.recomputed_by),
+            kernels=lazy("megaplug_fast.layers.install:kernels", self.target),
+            **more,
+        )
+
+    def _memory(self, machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+        if footprint.part != self.part:
+            return footprint
+        footprint = self.memory(config, footprint).without("first_input")
+        whole = is_recomputed(config.model, self.recomputed_by)
+        return replace(footprint, recomputed=frozenset(footprint.kept) - {"norm_input"} if whole else frozenset())
+
+
+def is_recomputed(model: Any, modules: Collection[str]) -> bool:
+    named = model.recompute_modules or ["core_attn"]  # Core's default
+    return model.recompute_granularity == "selective" and any(module in modules for module in named)
+
+
+def needs_known_activation(config: Any) -> str | None:
+    activation = (config.model.activation_func.__name__, bool(config.model.gated_linear_unit))
+    if activation not in (("silu", True), ("squared_relu", False)):
+        return "it knows only SwiGLU and squared ReLU"
+    return rules.refuses(config.model, _REFUSED_IN_ACTIVATIONS)
+
+
+def needs_hybrid_kernels(machine: Machine, config: Any, symbol: str) -> str | None:
+    """A hybrid model with such layers, on a machine that runs the Triton kernels."""
+    if not (pattern := getattr(config.model, "hybrid_layer_pattern", None)):
+        return "it needs one of Core's hybrid models"
+    if symbol not in pattern:
+        return f"it needs a hybrid model with {_NAMES[symbol]} layers"
+    if machine.hardware.is_gpu and (machine.hardware.capability or (0, 0)) < (9, 0):
+        return "its tiles are sized for Hopper and later"
+    return rules.needs_gpu(machine) or rules.needs_triton(machine)
+
+
+def _why_not(machine: Machine, config: Any, symbol: str) -> str | None:
+    model, precision = config.model, rules.precision(config)
+    if reason := needs_hybrid_kernels(machine, config, symbol) or _needs_plain_lora(config.peft):
+        return reason
+    if precision.fp16 or precision.fp8 or precision.fp4 or model.normalization != "RMSNorm":
+        return "it needs RMS norms, and BF16 or FP32"
+    if model.transformer_impl != "transformer_engine":
+        return f"it does not support model.transformer_impl={model.transformer_impl}"
+    if config.comm_overlap and config.comm_overlap.tp_comm_overlap and model.tensor_model_parallel_size > 1:
+        return "it does not support comm_overlap.tp_comm_overlap"
+    setting = rules.needs_plain_context_parallelism(config) or rules.needs_eager(config)
+    return setting or rules.needs_plain_gradients(config) or rules.refuses(model, _REFUSED, owner=rules.GPT)
+
+
+def _needs_plain_lora(peft: Any) -> str | None:
+    if peft is None:
+        return None
+    if type(peft).__name__ != "LoRA":
+        return f"it knows the adapters of Bridge's LoRA, not of {type(peft).__name__}"
+    return rules.refuses(peft, _REFUSED_IN_ADAPTERS, "peft")
+
+
+def may_adapt(peft: Any, module: str) -> bool:
+    """Without targets, Bridge adapts every linear layer."""
+    return peft is not None and (not peft.target_modules or any(module in each for each in peft.target_modules))

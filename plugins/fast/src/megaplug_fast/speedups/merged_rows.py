@@ -1,0 +1,54 @@
+"""The speedup `merged_rows`."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from core_hooks import Footprint, Machine, Speedup, lazy
+from megaplug_fast.speedups import layer, rules
+from megaplug_fast.speedups.fused_experts import why_core_routes
+
+
+def rows_at_once(config: Any, rows: int) -> int:
+    """Of a rank's `rows` in a step: as few groups as the budget allows, as even as can be."""
+    return math.ceil(rows / math.ceil(rows / _most(config)))
+
+
+def _most(config: Any) -> int:
+    model = config.model
+    return (model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size // config.dataset.seq_length
+
+
+def _unavailable(machine: Machine, config: Any) -> str | None:
+    model = config.model
+    if not getattr(config.dataset, "enable_offline_packing", False):
+        return "it needs rows that are packed offline"
+    if _most(config) < 2:
+        return "model.max_seqlen_per_dp_cp_rank has no room for a second row; raise it, where memory allows"
+    if not model.calculate_per_token_loss:
+        return "each row's loss is its own mean; set model.calculate_per_token_loss=true"
+    if model.num_moe_experts:
+        if reason := layer.needs_hybrid_kernels(machine, config, "E"):
+            return reason
+        if setting := why_core_routes(model) or (layer.may_adapt(config.peft, "router") and "an adapter on the router"):
+            return f"it cannot keep each row's routing apart with {setting}"
+    layout = rules.needs_one(config, "pipeline_model_parallel_size") or rules.needs_eager(config)
+    return layout or rules.refuses(model, "mtp_num_layers overlap_moe_expert_parallel_comm")
+
+
+def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+    if footprint.part != "micro_batch":
+        return footprint
+    rows = config.train.global_batch_size // config.data_parallel_size
+    return replace(footprint, tokens=footprint.tokens * rows_at_once(config, rows))
+
+
+SPEEDUP = Speedup(
+    name="merged_rows",
+    summary="Several packed rows in one pass, up to model.max_seqlen_per_dp_cp_rank tokens",
+    unavailable=_unavailable,
+    memory=_memory,
+    install=lazy("megaplug_fast.step.merged_rows:install"),
+    wrap_step=lazy("megaplug_fast.step.merged_rows:wrap_step"),
+    needs=("host_batch",),
+)

@@ -1,0 +1,103 @@
+"""The parallel layouts that the speedups are held to, on CPU ranks and on GPUs, and one probed step of each."""
+
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+HERE = Path(__file__).parent
+FULL_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
+SP = "model.sequence_parallel=true"
+UNPACKED = "dataset=mock model.calculate_per_token_loss=false train.micro_batch_size=2"
+SCHEDULED = """dataset.enable_offline_packing=false dataset.enable_global_batch_packing=true
+    model.sequence_packing_scheduler=dp_balanced model.max_seqlen_per_dp_cp_rank={row}"""
+MERGED = "model.max_seqlen_per_dp_cp_rank={rows}"
+
+
+class Layout(NamedTuple):
+    model: str
+    ranks: int
+    batch: int
+    words: str
+    skewed: bool = False
+
+
+ALONE = {
+    "TP": Layout("dense", 2, 1, "-tp 2"),
+    "SP": Layout("moe", 2, 1, f"-tp 2 {SP}"),
+    "CP": Layout("moe", 2, 1, "-cp 2"),
+    "EP, with an empty expert and an empty rank": Layout("moe", 2, 2, "-ep 2", skewed=True),
+    "PP": Layout("nano", 2, 2, "-pp 2"),
+    "DP": Layout("dense", 2, 2, "ddp.overlap_grad_reduce=true"),
+}
+RECIPES = {
+    "35B LoRA": Layout("moe", 2, 4, f"-ep 2 {MERGED}"),
+    "35B SFT": Layout("moe", 8, 4, f"-tp 2 -pp 2 -cp 2 -ep 4 {SP} {FULL_RECOMPUTE} {SCHEDULED}"),
+    "Nano SFT": Layout("nano", 4, 2, f"-tp 4 -ep 4 {SP} {MERGED}", skewed=True),
+    "Nano pretraining": Layout(
+        "nano",
+        4,
+        2,
+        f"-tp 4 -ep 4 {SP} {UNPACKED} model.recompute_granularity=selective model.recompute_modules=[moe,layernorm]",
+    ),
+}
+LAYERS = {
+    "dense": {"fused_gdn", "fused_attention", "fused_mlp"},
+    "moe": {"fused_gdn", "fused_attention", "fused_experts"},
+    "nano": {"fused_mamba", "fused_attention", "fused_experts"},
+}
+
+
+def write_inputs(folder, row):
+    """Rows with an empty end and samples of odd lengths, and a checkpoint's name for LoRA to insist on."""
+    chance, rows = random.Random(0), []
+    for _ in range(16):
+        ids, mask, starts, free = [], [], [], row
+        while free >= (length := chance.randint(3, row // 3)) + 8:
+            starts.append(len(ids))
+            ids += [chance.randrange(380) for _ in range(length)]
+            mask += [0] * (length // 3) + [1] * (length - length // 3 - 1) + [0]
+            free -= length + 8
+        rows.append({"input_ids": ids, "loss_mask": mask, "seq_start_id": starts})
+    pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
+    (folder / "base").mkdir()
+    (folder / "base/latest_checkpointed_iteration.txt").write_text("1")
+
+
+def first_step(megaplug, folder, row, recipe, layout, speedups, *more):
+    """Each rank's record, and the run's manifest. `folder` has the inputs."""
+    words = [f"model={layout.model}", f"model.seq_length={row}", f"train.global_batch_size={layout.batch}"]
+    words += [*layout.words.format(row=row, rows=2 * row).split(), "--nproc", str(layout.ranks), "checkpoint.save=null"]
+    if "dataset=mock" not in words:
+        words.append(f"dataset.packed_train_data_path={folder}/rows.parquet")
+    if recipe == "lora":
+        words.append(f"checkpoint.pretrained_checkpoint={folder}/base")
+    words.append("attention.mamba=reference" if layout.model == "nano" else "attention.gdn=reference")
+    out = folder / f"run{len(list(folder.iterdir()))}"
+    variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" * layout.skewed}
+    words += [f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
+    run = megaplug.train(recipe, *words, out=out, env=variables)
+    return [torch.load(out / f"{rank}.pt") for rank in range(layout.ranks)], run.manifest
+
+
+def errors(found, wanted):
+    """By name, over all the ranks: the size of the difference, the size of what is wanted, and how many numbers."""
+    assert [list(each) for each in found] == [list(each) for each in wanted]
+    sizes = {}
+    for name in dict.fromkeys(name for each in wanted for name in each):
+        ours, theirs = (
+            torch.cat([each[name].flatten() for each in ranks if name in each]) for ranks in (found, wanted)
+        )
+        sizes[name] = float((ours - theirs).norm()), float(theirs.norm()), len(theirs)
+    return sizes
+
+
+def require_fused(layout, manifest):
+    ran = {slot.removeprefix("speedup.") for slot, kernels in manifest["kernels"].items() if kernels}
+    assert ran >= {*LAYERS[layout.model], "fused_loss"}, manifest["notices"]
+    if layout.model != "dense":
+        assert ("Triton router" in manifest["kernels"]["speedup.fused_experts"]) != ("z_loss" in layout.words)
+    assert ("speedup.merged_rows" in manifest["components"]) == (MERGED in layout.words), manifest["notices"]

@@ -1,0 +1,208 @@
+"""A plugin for the layout tests: toys that start from the same weights anywhere, and a record of their first step.
+
+Each rank writes its per-token losses, its gradients and its routers' tallies to PROBE_OUT. A rank has the same share
+of the model on the CPU and on a GPU, so the records are compared rank by rank.
+"""
+
+import os
+import zlib
+from functools import partial
+from pathlib import Path
+
+from core_hooks import ModelProvider, Recipe, Speedup, hookimpl
+from megaplug_nemotron import plugin as nemotron
+from megaplug_qwen35 import plugin as qwen
+
+VOCABULARY = 384
+TARGETS = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj"]
+CHUNKS, LOSSES = [], []
+
+
+def qwen_toy(name, folder):
+    from megatron.bridge import AutoBridge
+
+    from megaplug_qwen35.model import text_config
+
+    toy = text_config(name, num_hidden_layers=2, full_attention_interval=2, num_attention_heads=8)
+    return AutoBridge.from_hf_config(toy).get_model_config()
+
+
+def nano_toy(folder):
+    from megaplug_nemotron.model import model_config
+
+    model = model_config("nemotron_3_nano_tiny", None)
+    model.hybrid_layer_pattern, model.num_layers = "ME*E", 4
+    return model
+
+
+@hookimpl
+def megaplug_model_providers():
+    real = {each.name: each for plugin in (qwen, nemotron) for each in plugin.megaplug_model_providers()}
+    for name, original, build in [
+        ("dense", "qwen35_tiny", partial(qwen_toy, "qwen35_tiny")),
+        ("moe", "qwen35_tiny_moe", partial(qwen_toy, "qwen35_tiny_moe")),
+        ("nano", "nemotron_3_nano_tiny", nano_toy),
+    ]:
+        speedups = ("probe", *real[original].speedups, "cpu_stand_ins")
+        yield ModelProvider(name=name, build=build, attention=real[original].attention, speedups=speedups)
+
+
+def build(lora, config):
+    from megatron.bridge.peft.lora import LoRA
+    from megatron.bridge.training import setup
+
+    model, tokenizer = config.model, config.tokenizer
+    tokenizer.tokenizer_type, tokenizer.vocab_size = "NullTokenizer", VOCABULARY
+    model.mtp_num_layers, model.calculate_per_token_loss, config.ddp.average_in_collective = None, True, False
+    config.train.train_iters, config.validation.eval_iters, config.dataset.num_workers = 1, 0, 0
+    config.optimizer.use_distributed_optimizer = config.ddp.use_distributed_optimizer = False  # whole gradients
+    model.cross_entropy_loss_fusion, model.moe_shared_expert_overlap = False, False
+    if model.num_moe_experts:
+        model.moe_router_dtype, model.moe_aux_loss_coeff, model.expert_tensor_parallel_size = "fp32", 0.1, 1
+        model.moe_router_load_balancing_type = (
+            "seq_aux_loss" if model.moe_router_enable_expert_bias else "global_aux_loss"
+        )
+    if lora:
+        config.peft = LoRA(target_modules=TARGETS, dim=8, alpha=12)
+        setup._load_checkpoint_from_path = lambda **unused: None  # `fill` makes the weights
+
+
+@hookimpl
+def megaplug_recipes():
+    recipe = partial(Recipe, model="dense", dataset="parquet_blend")
+    yield recipe(name="full", build=partial(build, False))
+    yield recipe(name="lora", task="peft", build=partial(build, True))
+
+
+def fill(optimizer):
+    """Numbers that BF16 holds exactly. No adapter is zero, since that would hide half of its gradients."""
+    import torch
+
+    for chunk in CHUNKS:
+        groups = chunk.pg_collection
+        for name, weight in [*chunk.named_parameters(), *chunk.named_buffers()]:
+            if weight is chunk.shared_embedding_or_output_weight() and chunk.share_embeddings_and_output_weights:
+                name = "embedding.word_embeddings.weight"
+            if isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias"):
+                chance = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)}".encode()))
+                weight.data.copy_(values(name, weight, chance, chunk.config).bfloat16())
+    optimizer.reload_model_params()
+    config = CHUNKS[0].config
+    config.finalize_model_grads_func = partial(record, config.finalize_model_grads_func)
+
+
+def owner(name, groups):
+    """Ranks that hold copies of a parameter must draw the same numbers."""
+    stage = 0 if "embedding" in name else groups.pp.rank()
+    if ".experts." in name:
+        return stage, "adapter" in name or groups.ep.rank()
+    return stage, any(word in name for word in ("norm", "router", "gate_weight")) or groups.tp.rank()
+
+
+def values(name, weight, chance, config):
+    """The embedding spells out each token's experts, and the routers read that, so rounding changes no route.
+
+    With PROBE_SKEWED, the first expert and the whole second half get no token.
+    """
+    import torch
+
+    noise, experts = torch.randn(weight.shape, generator=chance), config.num_moe_experts
+    if "embedding" in name and experts:
+        allowed = torch.arange(1, experts // 2) if os.environ.get("PROBE_SKEWED") else torch.arange(experts)
+        picks = torch.rand(len(noise), len(allowed), generator=chance).topk(config.moe_router_topk).indices
+        noise[:, :experts] = torch.zeros(len(noise), experts).scatter(1, allowed[picks], 12.0)
+    if "embedding" in name:
+        return noise / 2
+    if "router.weight" in name:
+        return noise / 100 + torch.eye(*weight.shape) / 4
+    if "norm" in name:
+        return weight.data.float().cpu() + noise / 10
+    if "expert_bias" in name:
+        return noise / 100
+    return noise * 0.4 * weight.size(-1) ** -0.5 if weight.dim() == 2 else noise / 2 - float("A_log" in name)
+
+
+def note_losses(step):
+    def noting(*arguments):
+        losses, loss = step(*arguments)
+        if CHUNKS[-1].post_process:
+            LOSSES.append((losses.detach().float() * loss.args[0]).flatten().cpu())
+        return losses, loss
+
+    return noting
+
+
+def record(finalize, model, tokens, **options):
+    import torch
+    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+    (chunk,) = CHUNKS
+    found = {name: loads.clone() for name, loads in chunk.named_buffers() if name.endswith("local_tokens_per_expert")}
+    found |= {name: entry.values.clone() for name, entry in get_moe_metrics_tracker()._metrics.items()}
+    for tally in found.values():  # merging rows moves tokens between sequence-parallel ranks
+        torch.distributed.all_reduce(tally, group=chunk.pg_collection.tp)
+    finalize(model, tokens, **options)
+    found |= {name: weight.main_grad for name, weight in chunk.named_parameters() if weight.requires_grad}
+    found |= {"losses": torch.cat(LOSSES)} if LOSSES else {}
+    file = Path(os.environ["PROBE_OUT"], f"{torch.distributed.get_rank()}.pt")
+    torch.save({name: each.float().cpu().clone() for name, each in found.items()}, file)
+
+
+def plain_short_attention(chunk):
+    """What `short_attention` does around its kernel, which a CPU does not have."""
+    import torch
+
+    from megaplug_fast.layers import short_attention as layer
+
+    def attend(query, key, value, row, scale):
+        def one(*parts):
+            heads = (part.transpose(0, 1) for part in parts)
+            return torch.nn.functional.scaled_dot_product_attention(
+                *heads, is_causal=True, scale=scale, enable_gqa=True
+            )
+
+        lengths = row.host_offsets.diff().tolist()
+        return torch.cat(list(map(one, *(x.split(lengths) for x in (query, key, value)))), dim=1).transpose(0, 1)
+
+    layer.attend = attend
+    layer.install(chunk)
+
+
+def plain_convolution(chunk):
+    """Triton's interpreter takes seconds to walk along a row. Other tests run that kernel."""
+    import torch
+
+    from megaplug_fast.ops import delta_inputs
+    from megaplug_qwen35.gdn.reference import convolve
+
+    def forward(x, taps, positions, keys):
+        offsets = torch.nn.functional.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(x))
+        *units, value = (
+            convolve(x.flatten(1)[None], taps, offsets).view_as(x).split([keys, keys, x.size(1) - 2 * keys], 1)
+        )
+        units = [each * (each.square().sum(-1, True) + 1e-6).rsqrt() for each in units]
+        return [*(each.repeat_interleave(value.size(1) // keys, 1) for each in units), value.contiguous()]
+
+    def backward(x, taps, positions, keys, grads, grad_x):
+        _, (into_x, into_taps) = torch.autograd.functional.vjp(
+            lambda *both: tuple(forward(*both, positions, keys)), (x, taps.detach()), tuple(grads)
+        )
+        grad_x.copy_(into_x)
+        return into_taps[None].contiguous()
+
+    delta_inputs.convolve, delta_inputs.convolve_backward = forward, backward
+
+
+def on_a_cpu(chunk):
+    plain_convolution(chunk)
+    plain_short_attention(chunk)
+
+
+@hookimpl
+def megaplug_speedups():
+    yield Speedup(name="probe", install=CHUNKS.append, install_optimizer=fill, wrap_step=note_losses)
+    yield Speedup(
+        name="cpu_stand_ins",
+        unavailable=lambda machine, config: "the real kernels run" if machine.hardware.is_gpu else None,
+        install=on_a_cpu,
+    )

@@ -1,0 +1,92 @@
+"""On CPU ranks, in FP32, the fused layers give stock's per-token losses and stock's gradient of every parameter."""
+
+import pytest
+from fast_layouts import (
+    ALONE,
+    FULL_RECOMPUTE,
+    HERE,
+    MERGED,
+    RECIPES,
+    SP,
+    UNPACKED,
+    Layout,
+    errors,
+    first_step,
+    require_fused,
+    write_inputs,
+)
+
+ROW = 64
+
+
+@pytest.fixture
+def same_step(interpreting_megaplug, tmp_path):
+    def compare(recipe, layout, speedups="auto", *more, only_fast=()):
+        write_inputs(tmp_path, ROW)
+        step = (interpreting_megaplug, tmp_path, ROW, recipe, layout)
+        stock, _ = first_step(*step, "probe", *more)
+        fast, manifest = first_step(*step, speedups, "--plugin", HERE / "fast_interpreter.py", *more, *only_fast)
+        sizes = errors(fast, stock)
+        assert not {name: each for name, each in sizes.items() if not each[0] <= 2e-5 * each[1]}
+        if speedups == "auto":
+            require_fused(layout, manifest)
+        return stock, sizes, manifest
+
+    return compare
+
+
+@pytest.mark.parametrize("recipe", ["full", "lora"])
+@pytest.mark.parametrize("name", ALONE | RECIPES)
+def test_each_layout(same_step, name, recipe):
+    layout = (ALONE | RECIPES)[name]
+    stock, sizes, _ = same_step(recipe, layout)
+    idle = {name for name, (_, size, _) in sizes.items() if not size}
+    assert all(".experts." in name and "adapter" not in name for name in idle), "a gradient is zero, so proves nothing"
+    if layout.skewed and recipe == "full":
+        experts = [{name: each for name, each in rank.items() if ".experts." in name} for rank in stock]
+        assert not any(each.any() for each in experts[-1].values()), "the last rank should get no token"
+        assert all(each.any() != name.endswith("weight0") for name, each in experts[0].items())
+
+
+OTHERS = {
+    "one rank, merged rows, recompute": ("lora", Layout("moe", 1, 3, f"{MERGED} {FULL_RECOMPUTE}")),
+    "some layers recomputed": (
+        "lora",
+        Layout("nano", 1, 1, f"{FULL_RECOMPUTE} model.recompute_method=block model.recompute_num_layers=2"),
+    ),
+    "unpacked GDN under CP": (
+        "full",
+        Layout("moe", 2, 2, f"-cp 2 {UNPACKED} model.moe_router_load_balancing_type=aux_loss"),
+    ),
+    "merged rows under SP and CP": ("full", Layout("nano", 4, 2, f"-tp 2 -cp 2 {SP} {MERGED}")),
+    "gated key heads that ranks share": ("lora", Layout("dense", 4, 1, f"-tp 4 {SP}")),
+    "a router that only Core knows": ("full", Layout("moe", 2, 2, "-ep 2 model.moe_z_loss_coeff=0.01")),
+    "another dispatcher": ("lora", Layout("nano", 2, 2, "-ep 2 dispatcher=allgather", skewed=True)),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_settings(same_step, name):
+    same_step(*OTHERS[name])
+
+
+def test_selective_recompute_behind_frozen_embeddings(same_step):
+    """Against stock without it, since Core's own recomputation then loses the first layer's gradients."""
+    selective = ("model.recompute_granularity=selective", "model.recompute_modules=[gdn,mlp,core_attn]")
+    same_step("lora", Layout("dense", 1, 1, ""), only_fast=selective)
+
+
+@pytest.mark.parametrize(("backend", "recipe", "skewed"), [("deepep", "lora", True), ("hybridep", "full", False)])
+def test_cores_flex_dispatcher_stays_the_transport(same_step, backend, recipe, skewed):
+    layout = Layout("nano", 2, 4, f"-ep 2 dispatcher=plain_{backend} {MERGED}", skewed)
+    *_, manifest = same_step(recipe, layout, "auto", "--plugin", HERE / "fast_flex.py")
+    assert manifest["kernels"]["dispatcher"] == ["MoEFlexTokenDispatcher"]
+
+
+def test_merged_rows_keep_their_own_auxiliary_losses_in_stock_layers(same_step):
+    _, sizes, manifest = same_step("full", Layout("nano", 1, 2, MERGED), "[probe,host_batch,merged_rows]")
+    assert "speedup.merged_rows" in manifest["components"] and sizes["seq_load_balancing_loss"][1]
+
+
+def test_the_gradient_of_an_embedding_tied_across_a_pipeline_with_mtp(same_step):
+    same_step("full", Layout("dense", 2, 2, "-pp 2 model.mtp_num_layers=1"), "[probe,fused_loss]")
