@@ -113,3 +113,10 @@ def interpreting_megaplug(tmp_path_factory):
     """Triton's kernels run on the CPU in this one, which must be settled before Triton is imported."""
     with warm(tmp_path_factory.mktemp("interpreting"), TRITON_INTERPRET="1") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def gpu_megaplug(tmp_path_factory):
+    """Its ranks run on GPUs. Without torch.compile, which every one of them would spend half a minute on."""
+    with warm(tmp_path_factory.mktemp("gpu"), WARM_ON_GPU="1", TORCHDYNAMO_DISABLE="1") as server:
+        yield server

@@ -1,9 +1,14 @@
-"""Imports Bridge once, on the CPU platform, and forks for each request: an import costs more than a test."""
+"""Imports Bridge once, on the CPU platform or with WARM_ON_GPU for a GPU, and forks for each request.
 
+An import costs more than a test.
+"""
+
+import contextlib
 import gc
 import json
 import os
 import pkgutil
+import runpy
 import signal
 import sys
 import traceback
@@ -68,13 +73,20 @@ def serve(request):
         return forked(work, stdout.fileno(), stderr.fileno())
 
 
+def importing_for(gpu):
+    if gpu:
+        return runpy.run_path(str(Path(__file__).with_name("before_cuda.py")))["answering_for_the_card"]()
+    megaplug_cpu.activate()
+    return contextlib.nullcontext()
+
+
 def main():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    megaplug_cpu.activate()
-    import hydra.core.override_parser.overrides_parser  # noqa: F401
-    import megatron.bridge.training.gpt_step
-    import megatron.bridge.training.pretrain  # noqa: F401
+    with importing_for(gpu=bool(os.environ.get("WARM_ON_GPU"))):
+        import hydra.core.override_parser.overrides_parser  # noqa: F401
+        import megatron.bridge.training.gpt_step
+        import megatron.bridge.training.pretrain  # noqa: F401
 
     gc.freeze()
     for line in sys.stdin:

@@ -1,13 +1,23 @@
-"""`megaplug`, after importing Bridge and waiting for a line of input, so that all runs can import at once."""
+"""`python in_turn.py RANKS WORD...` is `megaplug WORD...` for speed.py, with LoRA on random weights.
+
+It imports Bridge and then waits for a line of input, so that it can import while another job trains.
+"""
 
 import contextlib
+import os
 import sys
+
+from mirror import become_first_of
 
 from core_hooks.cli import main
 
 if __name__ == "__main__":
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    if (ranks := int(sys.argv[1])) > 1:
+        become_first_of(ranks)
     with contextlib.redirect_stdout(sys.stderr):
         import megatron.bridge.training.gpt_step
         import megatron.bridge.training.pretrain  # noqa: F401
-    print("imported", flush=True)
-    sys.exit(main(sys.argv[1:]) if sys.stdin.readline() else 1)
+        from megatron.bridge.training import setup
+    setup._load_checkpoint_from_path = lambda **unused: None
+    sys.exit(main(sys.argv[2:]) if sys.stdin.readline() else 1)

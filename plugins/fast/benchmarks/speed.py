@@ -1,146 +1,115 @@
-"""Stock Megatron-Bridge beside megaplug's speedups, on one GPU, from the same weights and data.
+"""Each job with the speedups and with `speedups=none`, on one GPU of 80 GB, from the same random weights and data.
 
-    python speed.py PACKS TOKENIZER --out DIR [--cases 2b moe nano long] [--steps 50]
+    python speed.py CONVERSATIONS TOKENIZER --out DIR [--jobs 9b nano-sft] [--steps 10] [--no-stock]
 
-PACKS holds rows of 8,192 tokens. Every step takes 65,536 token slots. The stock run has every fusion that Bridge
-offers; after its timed steps it takes on the speedups one at a time, which gives each one's share.
-The 2B also runs on rows joined in pairs, as `fast16k`.
+It prints a Markdown table, and writes DIR/results.json beside the run folders.
 """
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
-from ladder import STEPS_A_RUNG
+from jobs import JOBS
 
 from core_hooks.runs.metrics import read_metrics
 from core_hooks.stack.probe import this_machine
 
 HERE = Path(__file__).parent
-SLOTS, LONG, WARM_UP, MOST_RUNGS = 65536, 32768, 3, 8
-QWEN = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
-CASES = {
-    "2b": QWEN,
-    "moe": f"{QWEN} model=qwen35_35b_a3b_slice",
-    "nano": """nemotron_3_nano_sft_8gpu_h100_bf16_config model=nemotron_3_nano_slice -tp 1 -ep 1 dispatcher=auto
-        model.sequence_parallel=false model.moe_flex_dispatcher_num_sms=null model.seq_length=8192
-        train.global_batch_size=8 model.cross_entropy_fusion_impl=te model.moe_router_fusion=true
-        optimizer.lr=2e-5 train.manual_gc=true""",
-    "long": f"""{QWEN} model.seq_length={LONG} train.global_batch_size=2
-        model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1""",
-}
+WARM_UP, LONG, IMPORTING_AHEAD = 3, 32768, 2
+HEADINGS = "Job|Tokens/s a GPU|Stock|Times stock|Slowest step|Peak GiB|Estimate|Stock's peak|Loss gap"
 
 
-def join_into_long_samples(packs, path):
+def long_samples(options: argparse.Namespace) -> Path:
     """The same tokens and masks, as one sample a row."""
-    table = pyarrow.dataset.dataset(packs).head(64, columns=["input_ids", "loss_mask"])
-    columns = {name: np.concatenate(table[name].to_pylist()) for name in table.column_names}
-    count = len(columns["input_ids"]) // LONG
-    rows = {name: list(values[: count * LONG].reshape(count, LONG)) for name, values in columns.items()}
-    pyarrow.parquet.write_table(pa.table(rows | {"seq_start_id": [[0]] * count}), path)
+    packs, path = options.out / "packs", options.out / "long.parquet"
+    if not path.exists():
+        words = ["data", "pack", options.data, "--tokenizer", options.tokenizer, "--seq-length", "8192", "--out", packs]
+        subprocess.run([sys.executable, "-m", "core_hooks", *words], check=True, stdout=sys.stderr)
+        table = pyarrow.dataset.dataset(list(packs.glob("*.parquet"))).head(128, columns=["input_ids", "loss_mask"])
+        columns = {name: np.concatenate(table[name].to_pylist()) for name in table.column_names}
+        count = len(columns["input_ids"]) // LONG
+        rows = {name: list(values[: count * LONG].reshape(count, LONG)) for name, values in columns.items()}
+        pyarrow.parquet.write_table(pa.table(rows | {"seq_start_id": [[0]] * count}), path)
     return path
 
 
-def join_pairs(packs, path):
-    """The same samples, in rows of twice the length."""
-    rows = pyarrow.dataset.dataset(packs).head(256, columns=["input_ids", "loss_mask", "seq_start_id"]).to_pylist()
-    for first, second in zip(rows[::2], rows[1::2], strict=False):
-        second["seq_start_id"] = [start + len(first["input_ids"]) for start in second["seq_start_id"]]
-        first.update({name: first[name] + second[name] for name in first})
-    pyarrow.parquet.write_table(pa.Table.from_pylist(rows[::2]), path)
-    return path
+def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
+    job = JOBS[name]
+    words = [*job.words.split(), *(f"speedups=none {job.for_stock}".split() if side == "stock" else [])]
+    texts = {"tokenizer.tokenizer_model": options.tokenizer}
+    if name == "long":
+        texts["dataset.packed_train_data_path"] = long_samples(options)
+    elif "dataset=mock" not in words:
+        texts["dataset.raw_train_data_path"] = options.data
+    if "_peft_" in words[0]:
+        texts["checkpoint.pretrained_checkpoint"] = options.out / "base"
+    words += [f"{key}={json.dumps(str(text))}" for key, text in texts.items()]
+    words += [f"train.train_iters={options.steps}", "scheduler.lr_warmup_iters=2", "validation.eval_iters=0"]
+    words += ["checkpoint.save=null", "--plugin", str(HERE / "stage.py"), "--out", str(options.out / f"{name}-{side}")]
+    return [sys.executable, str(HERE / "in_turn.py"), str(job.ranks), "run", *words]
 
 
-def sides(case):
-    return ("fast", "stock", "fast16k") if case == "2b" else ("fast", "stock")
+def in_turn(commands: list[list[str]]) -> Iterator[int]:
+    """Run them one after another, while the next few import."""
+    waiting: deque[subprocess.Popen[bytes]] = deque()
+    for index in range(len(commands)):
+        for words in commands[index + len(waiting) : index + 1 + IMPORTING_AHEAD]:
+            waiting.append(subprocess.Popen(words, stdin=subprocess.PIPE))
+        (run := waiting.popleft()).communicate(b"go\n")
+        yield run.returncode
 
 
-def start(case, side, steps, options):
-    """A run that has imported Bridge and waits for its turn."""
-    rungs, packs, words = MOST_RUNGS * (side == "stock"), options.packs, CASES[case].split()
-    if case == "long":
-        rungs, packs = 0, join_into_long_samples(packs, options.out / f"long-{side}.parquet")
-    if side == "fast16k":
-        steps, packs = min(steps, 20), join_pairs(packs, options.out / "pairs.parquet")
-        words += ["model.seq_length=16384", "train.global_batch_size=4"]
-    words += [
-        f"dataset.packed_train_data_path={json.dumps(str(packs))}",
-        f"tokenizer.tokenizer_model={json.dumps(options.tokenizer)}",
-        f"train.train_iters={steps + rungs * STEPS_A_RUNG}",
-        f"scheduler.lr_decay_iters={steps}",
-        f"scheduler.lr_warmup_iters={steps // 5}",
-        "checkpoint.save=null",
-        *(["speedups=auto"] if side != "stock" else ["speedups=[ladder]", "--plugin", HERE / "ladder.py"]),
-        *("--out", options.out / f"{case}-{side}"),
+def measure(folder: Path, sharers: int) -> dict[str, Any]:
+    manifest, steps = json.loads((folder / "manifest.json").read_text()), read_metrics(folder / "metrics.jsonl")
+    seconds = [step["seconds"] for step in steps[WARM_UP:]]
+    return {
+        "tokens_per_second": statistics.median(step["tokens"] / step["seconds"] for step in steps[WARM_UP:]) / sharers,
+        "slowest": max(seconds) / statistics.median(seconds),
+        "peak_gib": manifest["peak_memory_gib"],
+        "estimate_gib": (manifest["estimated_memory_gib"] or {}).get("total"),
+        "seconds": [step["seconds"] for step in steps],
+        "losses": [step["loss"] for step in steps],
+        "kernels": manifest["kernels"],
+    }
+
+
+def table_row(name: str, sides: dict[str, Any]) -> str:
+    job, fast, stock = JOBS[name], sides["fast"], sides.get("stock")
+    gaps = (
+        (abs(ours / theirs - 1) for ours, theirs in zip(fast["losses"], stock["losses"], strict=True)) if stock else ()
+    )
+    cells = [
+        job.title + (", one rank" if job.ranks > 1 else ""),
+        f"{fast['tokens_per_second']:,.0f}",
+        stock and f"{stock['tokens_per_second']:,.0f}",
+        stock and f"{fast['tokens_per_second'] / stock['tokens_per_second']:.2f}",
+        f"{fast['slowest']:.2f}",
+        f"{fast['peak_gib']:.1f}",
+        fast["estimate_gib"] and f"{fast['estimate_gib']:.1f}",
+        stock and f"{stock['peak_gib']:.1f}",
+        stock and job.ranks == 1 and f"{max(gaps):.2%}",  # a mirrored rank's loss means nothing
     ]
-    variables = {"RANK": "0", "WORLD_SIZE": "1", "LADDER_AFTER": str(steps), "LADDER_OUT": str(options.out / case)}
-    command = [sys.executable, HERE / "in_turn.py", "run", *map(str, words)]
-    return subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    return "|".join(cell or "" for cell in cells)
 
 
-def summarise(case, steps, out):
-    metrics, result = {}, {}
-    for side in sides(case):
-        folder = out / f"{case}-{side}"
-        manifest = json.loads((folder / "manifest.json").read_text())
-        metrics[side] = read_metrics(folder / "metrics.jsonl")
-        seconds = [row["seconds"] for row in metrics[side][WARM_UP:steps]]
-        result[side] = {
-            "step": (step := statistics.median(seconds)),
-            "early": statistics.median(seconds[:4]),
-            "slowest": max(seconds) / step,
-            "peak": manifest["peak_memory_gib"],
-            "estimate": manifest["estimated_memory_gib"]["total"],
-            "losses": [metrics[side][:steps][index]["loss"] for index in (0, -1)],
-            "kernels": manifest["kernels"],
-        }
-    pairs = zip(metrics["stock"][:steps], metrics["fast"], strict=True)
-    result["loss_gap"] = max(abs(fast["loss"] / stock["loss"] - 1) for stock, fast in pairs)
-    result["shares"] = {}
-    if (ladder := out / f"{case}.json").exists():
-        climbed = json.loads(ladder.read_text())
-        result["stock"]["peak"] = climbed["stock_peak_gib"]
-        for index, name in enumerate(climbed["rungs"]):
-            rung = metrics["stock"][steps + index * STEPS_A_RUNG :][1:STEPS_A_RUNG]  # the first step compiles
-            result["shares"][name] = statistics.median(row["seconds"] for row in rung)
-    return result | {"hardware": manifest["hardware"]}
-
-
-def show(case, result):
-    stock = result["stock"]
-    print(f"\n{case} on {result['hardware']}: the losses of stock and fast differ by at most {result['loss_gap']:.2%}")
-    for side in sides(case):
-        each = result[side]
-        print(
-            f"  {side:7} {SLOTS / each['step']:7,.0f} tokens/s, {stock['step'] / each['step']:.2f} times stock, "
-            f"step {each['step']:.3f} s (slowest "
-            f"{each['slowest']:.2f}x), peak {each['peak']:.1f} GiB (estimate {each['estimate']:.1f}), "
-            f"loss {each['losses'][0]:.3f} to {each['losses'][1]:.3f}"
-        )
-        print("        ran:", "; ".join(kernel for ran in each["kernels"].values() for kernel in ran))
-    early, fast = stock["early"], result["fast"]["step"]  # stock's experts slow down as a run goes on
-    print(f"  stock's first timed steps take {early:.3f} s; fast is {early / fast:.2f} times that speed")
-    before = stock["step"]
-    for name, step in result["shares"].items():
-        print(f"  + {name:16} {step:.3f} s ({(step - before) * 1000:+.0f} ms)")
-        before = step
-
-
-def main():
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("packs", help="Parquet rows of 8,192 tokens, as from `megaplug data pack`")
-    parser.add_argument("tokenizer", help="the folder or Hugging Face name of the packs' tokenizer")
-    parser.add_argument("--out", type=Path, required=True, help="a new folder")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="by default all")
-    parser.add_argument("--steps", type=int, default=50, help="of each run, by default 50; at most 6 for `long`")
+    parser.add_argument("data", metavar="CONVERSATIONS", help="a file that `megaplug data pack` reads")
+    parser.add_argument("tokenizer", metavar="TOKENIZER", help="a folder or a Hugging Face name")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="by default all")
+    parser.add_argument("--steps", type=int, default=10, help=f"of each run; the first {WARM_UP} are not timed")
+    parser.add_argument("--no-stock", action="store_true", help="skip the runs without speedups, which take longest")
     options = parser.parse_args()
     if not (this_machine().hardware.is_gpu and this_machine().has("transformer-engine")):
         parser.error("this needs an NVIDIA GPU with 80 GB, and `megaplug setup`")
@@ -148,22 +117,26 @@ def main():
         parser.error(f"--steps must be above {WARM_UP}")
     if options.out.exists():
         parser.error(f"{options.out} exists; give --out a new folder")
-    options.out.mkdir(parents=True)
-    steps = {case: min(options.steps, 6) if case == "long" else options.steps for case in options.cases}
-    runs = {case: [start(case, side, steps[case], options) for side in sides(case)] for case in steps}
-    for pair in runs.values():
-        for run in pair:
-            run.stdout.readline()  # nothing is timed while another run is still importing
-    results = {}
-    for case, pair in runs.items():
-        for run in pair:
-            run.communicate(b"" if any(each.returncode for each in pair) else b"go\n")
-        if not any(run.returncode for run in pair):
-            results[case] = summarise(case, steps[case], options.out)
-            show(case, results[case])
-            sys.stdout.flush()
+    return options
+
+
+def main() -> int:
+    options = arguments()
+    (options.out / "base").mkdir(parents=True)
+    (options.out / "base/latest_checkpointed_iteration.txt").write_text("1")  # LoRA insists on a checkpoint's name
+    with_stock = [name for name in options.jobs if JOBS[name].for_stock is not None and not options.no_stock]
+    runs = [(name, side) for name in options.jobs for side in ["fast", "stock"][: 1 + (name in with_stock)]]
+    results: dict[str, dict[str, Any]] = {name: {} for name in options.jobs}
+    for (name, side), status in zip(runs, in_turn([command(*run, options) for run in runs]), strict=True):
+        if not status:
+            results[name][side] = measure(options.out / f"{name}-{side}", JOBS[name].sharers)
             (options.out / "results.json").write_text(json.dumps(results, indent=1))
-    return 0 if len(results) == len(runs) else 1
+    rows = [table_row(name, sides) for name, sides in results.items() if "fast" in sides]
+    for row in [HEADINGS, "|".join("---" for _ in HEADINGS.split("|")), *rows]:
+        print("|", row.replace("|", " | "), "|")
+    if failed := [f"{name} ({side})" for name, side in runs if side not in results[name]]:
+        print(f"These runs failed; each has a log in {options.out}: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -180,7 +180,7 @@ def attention(bench, count, queries, size):
 
 
 def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
-    """The first expert gets every token, and the second none. With `senders`, the rows lie as all-to-all leaves them."""
+    """The first expert gets every token, and the second none. With `senders`, rows lie as all-to-all leaves them."""
     scores = torch.rand(sum(bench.lengths), count, device=bench.device)
     scores[:, 0], scores[:, 1] = 2, -1
     chosen = scores.topk(top_k).indices

@@ -1,0 +1,64 @@
+"""The jobs that speed.py times."""
+
+from typing import NamedTuple
+
+FULL_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
+ALL_TO_ALL = "dispatcher=auto model.moe_flex_dispatcher_num_sms=null"  # DeepEP and HybridEP need real peers
+QWEN_2B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
+QWEN_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=2"
+
+
+class Job(NamedTuple):
+    title: str
+    words: str
+    ranks: int = 1
+    """Above 1, it runs as the first of that many ranks, with mirror images for peers."""
+    sharers: int = 1
+    """The ranks that share each token: TP x CP."""
+    for_stock: str | None = ""
+    """What `speedups=none` needs in order to fit. None if it cannot."""
+
+
+JOBS = {
+    "2b": Job("Qwen3.5-2B SFT", QWEN_2B),
+    "long": Job(
+        "The same on samples of 32,768 tokens",
+        f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2 {FULL_RECOMPUTE}",
+    ),
+    "qwen-slice": Job("A slice of 35B-A3B, SFT", f"{QWEN_2B} model=qwen35_35b_a3b_slice"),
+    "nano-slice": Job(
+        "A slice of Nano, SFT",
+        f"""nemotron_3_nano_sft_8gpu_h100_bf16_config model=nemotron_3_nano_slice -tp 1 -ep 1 {ALL_TO_ALL}
+        model.sequence_parallel=false model.seq_length=8192 train.global_batch_size=8 optimizer.lr=2e-5
+        model.cross_entropy_fusion_impl=te model.moe_router_fusion=true train.manual_gc=true""",
+    ),
+    "9b": Job("Qwen3.5-9B LoRA", "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=8"),
+    "35b": Job("35B-A3B LoRA", f"{QWEN_35B} model.seq_length=8192", for_stock=None),
+    "35b-4096": Job("The same in rows of 4,096", QWEN_35B),
+    "nano": Job(
+        "Nano LoRA",
+        "nemotron_3_nano_peft_1gpu_h100_bf16_config train.global_batch_size=2 model.seq_length=8192",
+        for_stock=FULL_RECOMPUTE,
+    ),
+    "35b-ep8": Job(
+        "35B-A3B LoRA, EP8", "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config train.global_batch_size=32", 8
+    ),
+    "nano-ep8": Job(
+        "Nano LoRA, EP8", f"nemotron_3_nano_peft_8gpu_h100_bf16_config train.global_batch_size=32 {ALL_TO_ALL}", 8
+    ),
+    "nano-sft": Job(
+        "Nano SFT, TP4 EP8", f"nemotron_3_nano_sft_8gpu_h100_bf16_config train.global_batch_size=8 {ALL_TO_ALL}", 8, 4
+    ),
+    "35b-sft": Job(
+        "35B-A3B SFT, one stage, TP2 CP2 EP8",
+        "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config -pp 1 model=qwen35_35b_a3b_stage",
+        8,
+        4,
+    ),
+    "nano-pretrain": Job(
+        "Nano pretraining, TP8 EP8",
+        f"nemotron_3_nano_pretrain_8gpu_h100_bf16_config train.global_batch_size=4 dataset=mock {ALL_TO_ALL}",
+        8,
+        8,
+    ),
+}
