@@ -2,5 +2,5 @@
 
 BRIDGE_SPEEDUPS = (
     *("fused_loss", "fused_products", "host_batch", "merged_rows", "short_attention", "fused_adam"),
-    *("fused_mlp", "fused_gdn", "fused_attention", "fused_mamba", "fused_experts"),
+    *("fused_mlp", "fused_gdn", "fused_attention", "fused_mamba", "fused_scan", "fused_experts"),
 )

@@ -84,7 +84,8 @@ def _rank(
     footprints = [chunk_footprint(activations, chunk) for chunk in chunks]
     kept = in_flight * sum(each.kept for each in footprints) / len(chunks)
     loss = revise(Footprint("loss", tokens, _loss_terms(activations, parameters))).kept
-    logits, others = loss.get("logits", 0) * last, sum(size for name, size in loss.items() if name != "logits")
+    others = loss.get("weight_gradient", 0)
+    logits = (sum(loss.values()) - others) * last
     if last:
         footprints.append(head_footprint(activations))
         kept += footprints[-1].kept
@@ -106,7 +107,9 @@ def _loss_terms(activations: Activations, parameters: Parameters) -> dict[str, f
     """Beside the logits, the output layer or the embedding has a stand-in for its weight's gradient."""
     weight = activations.shape.model.hidden_size * parameters.vocabulary * activations.element / activations.parallel.tp
     stand_in = weight / activations.tokens if parameters.peft is None else 0
-    return {"logits": logit_bytes(activations, parameters.vocabulary), "weight_gradient": stand_in}
+    logits = parameters.vocabulary * activations.element / activations.parallel.tp
+    softmax = logit_bytes(activations, parameters.vocabulary) - logits
+    return {"logits": logits, "softmax": softmax, "weight_gradient": stand_in}
 
 
 def _workspaces(parameters: Parameters, blocks: Sequence[Block]) -> float:

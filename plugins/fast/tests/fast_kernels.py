@@ -17,12 +17,14 @@ from megaplug_fast.ops.delta_inputs import Heads, delta_inputs
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.linear import linear
+from megaplug_fast.ops.mamba import Mixer
 from megaplug_fast.ops.norm import Norm, branch
 from megaplug_fast.ops.output_gate import gate_heads
 from megaplug_fast.ops.permutation import Copies, collect, spread
 from megaplug_fast.ops.projection import Adapter, Output, Projection
 from megaplug_fast.ops.routing import route
 from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts
+from megaplug_nemotron.mamba.reference import mix
 
 ALONE = SimpleNamespace(size=lambda: 1)
 SCALE = 1.5
@@ -152,6 +154,26 @@ def gdn(bench, keys, values, size):
     return compare(fast, plain, [projected], [*weights, bench.weight(size, std=0.5)])
 
 
+def mamba(bench, heads, size, groups, state, runs):
+    """The rates are slow enough for a state to outlast several chunks. The reference is in FP64: in FP32 its own
+    gradient of the rates cancels."""
+    width, row = heads * size, bench.row
+    channels = width + 2 * groups * state
+
+    def fast(projected, *weights):
+        return [Mixer(*weights, 1e-6, groups)(projected, row.positions, row.joined(runs).offsets)]
+
+    def plain(*tensors):
+        projected, taps, bias, step_bias, a_log, skip, gain = (each.double() for each in tensors)
+        options = {"groups": groups, "samples": row.samples[None], "head_size": size, "chunk_size": 128}
+        gated = mix(projected[None], taps[:, 0], bias, step_bias, -a_log.exp(), skip, **options)
+        return [(rms(gated.view(len(projected), groups, -1), 1).flatten(1) * gain).float()]
+
+    weights = [bench.weight(channels, 1, 4, std=0.5), bench.weight(channels, std=0.5), bench.weight(heads, std=1) - 2]
+    weights += [bench.weight(heads, std=2) - 1, bench.weight(heads, std=1), bench.weight(width, std=1)]
+    return compare(fast, plain, [bench.tokens(width + channels + heads)], weights)
+
+
 def attention(bench, count, queries, size):
     groups, pairs = Groups(count, queries, size), size // 8
     rates = 1e7 ** -(torch.arange(pairs, device=bench.device) / pairs)
@@ -279,17 +301,27 @@ def odds_against_the_target(bench, vocabulary, size, width):
 
 
 def adam_steps(bench, count):
-    mine, theirs = (weight := bench.weight(count).float()).clone(), torch.nn.Parameter(weight.clone())
+    """Tensors whose sizes and places suit wide loads, and some whose do not; with a narrower copy, and without."""
+    mine = [bench.weight(size).float() for size in (count, 48, 4096, 5, 4112)] + [bench.weight(35).float()[3:]]
+    theirs = [torch.nn.Parameter(each.clone()) for each in mine]
     group = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
-    plain, copy = torch.optim.AdamW([theirs], **group), bench.weight(count)
-    state = {"exp_avg": torch.zeros_like(mine), "exp_avg_sq": torch.zeros_like(mine)}
+    plain, copies = torch.optim.AdamW(theirs, **group), [bench.weight(len(each)) for each in mine]
+    copies[2] = None
+    entries = [
+        adam.Entry(each, *(torch.zeros_like(each) for _ in "gms"), copy)
+        for each, copy in zip(mine, copies, strict=True)
+    ]
     for step in (1, 2, 3):
-        mine.grad, scale = torch.randn_like(mine), torch.rand(1, device=bench.device) / 100
-        theirs.grad = mine.grad * scale
-        adam.update(mine, copy, state, group | {"step": step, "bias_correction": True}, scale)
+        scale = torch.rand(1, device=bench.device) / 100
+        for entry, weight in zip(entries, theirs, strict=True):
+            weight.grad = entry.grad.normal_() * scale
+        adam.update(entries, group | {"step": step, "bias_correction": True}, scale)
         plain.step()
-    assert torch.equal(copy, mine.to(bench.dtype))
-    errors = [error(mine, theirs.detach()), *(error(state[name], plain.state[theirs][name]) for name in state)]
+    errors = []
+    for entry, weight in zip(entries, theirs, strict=True):
+        assert entry.copy is None or torch.equal(entry.copy, entry.weight.to(bench.dtype))
+        wanted = (weight.detach(), plain.state[weight]["exp_avg"], plain.state[weight]["exp_avg_sq"])
+        errors += map(error, (entry.weight, entry.mean, entry.square), wanted)
     assert max(errors) < 1e-5, errors
     return errors
 
@@ -304,6 +336,7 @@ if __name__ == "__main__":
         "squared relu": mlp(full, 64, 24, False),
         "gdn": gdn(ragged, 2, 4, 16),
         "gdn, one sample": gdn(full, 2, 2, 16),
+        "mamba": mamba(Bench([1, 3, 0, 140, 48, 2, 70]), 4, 16, 2, 16, 2),
         "attention": attention(ragged, 2, 3, 32),
         "adapted projection": projection(ragged, 40, 24, 4),
         "adapted swiglu": mlp(ragged, 48, 1100, True, rank=20),

@@ -75,7 +75,8 @@ def first_step(megaplug, folder, row, recipe, layout, speedups, *more):
         words.append(f"dataset.packed_train_data_path={folder}/rows.parquet")
     if recipe == "lora":
         words.append(f"checkpoint.pretrained_checkpoint={folder}/base")
-    words.append("attention.mamba=reference" if layout.model == "nano" else "attention.gdn=reference")
+    if layout.model != "nano":
+        words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
     variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" * layout.skewed}
     words += [f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
@@ -98,6 +99,7 @@ def errors(found, wanted):
 def require_fused(layout, manifest):
     ran = {slot.removeprefix("speedup.") for slot, kernels in manifest["kernels"].items() if kernels}
     assert ran >= {*LAYERS[layout.model], "fused_loss"}, manifest["notices"]
+    assert ("fused_scan" in ran) == (layout.model == "nano" and "-cp" not in layout.words)
     if layout.model != "dense":
         assert ("Triton router" in manifest["kernels"]["speedup.fused_experts"]) != ("z_loss" in layout.words)
     assert ("speedup.merged_rows" in manifest["components"]) == (MERGED in layout.words), manifest["notices"]

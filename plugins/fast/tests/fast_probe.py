@@ -173,7 +173,8 @@ def plain_convolution(chunk):
     """Triton's interpreter takes seconds to walk along a row. Other tests run that kernel."""
     import torch
 
-    from megaplug_fast.ops import delta_inputs
+    from megaplug_fast.ops import delta_inputs, mamba
+    from megaplug_nemotron.mamba import reference
     from megaplug_qwen35.gdn.reference import convolve
 
     def forward(x, taps, positions, keys):
@@ -191,6 +192,17 @@ def plain_convolution(chunk):
         grad_x.copy_(into_x)
         return into_taps[None].contiguous()
 
+    def channels(x, taps, bias, positions):
+        samples = (positions == 0).cumsum(0)[None]
+        return torch.nn.functional.silu(reference.convolve(x[None], taps[:, 0], samples)[0] + bias)
+
+    def channels_backward(x, taps, bias, positions, grad, grad_x):
+        inputs = (x, taps.detach(), bias.detach())
+        _, (into_x, *others) = torch.autograd.functional.vjp(lambda *three: channels(*three, positions), inputs, grad)
+        grad_x.copy_(into_x)
+        return [each[None].contiguous() for each in others]
+
+    mamba.convolve_channels, mamba.convolve_channels_backward = channels, channels_backward
     delta_inputs.convolve, delta_inputs.convolve_backward = forward, backward
 
 

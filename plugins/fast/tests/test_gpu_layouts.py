@@ -9,6 +9,7 @@ from fast_layouts import ALONE, RECIPES, errors, first_step, require_fused, writ
 
 pytestmark = pytest.mark.gpu
 ROW = 512
+REAL_HEADS = "model.mamba_head_dim=64 model.mamba_state_dim=128 model.mamba_chunk_size=128"
 
 
 def allowance(count):
@@ -20,7 +21,8 @@ def allowance(count):
 @pytest.mark.parametrize("name", ALONE | RECIPES)
 def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
-    step = (tmp_path, ROW, recipe, layout := (ALONE | RECIPES)[name])
+    layout = (ALONE | RECIPES)[name]
+    step = (tmp_path, ROW, recipe, layout._replace(words=f"{layout.words} {REAL_HEADS * (layout.model == 'nano')}"))
     exact, _ = first_step(megaplug, *step, "probe", "platform=cpu")
     stock = errors(first_step(gpu_megaplug, *step, "probe", "--share-gpus")[0], exact)
     found, manifest = first_step(gpu_megaplug, *step, "auto", "--share-gpus")

@@ -23,6 +23,7 @@ REAL_SIZES = {
     "nano shared expert": ("mlp", 2688, 3712, False),
     "2B gdn": ("gdn", 16, 16, 128),
     "35B gdn": ("gdn", 16, 32, 128),
+    "nano mamba": ("mamba", 64, 64, 8, 128, 8),
     "2B attention": ("attention", 2, 4, 256),
     "35B attention": ("attention", 2, 8, 256),
     "35B experts": ("experts", 2048, 512, True, 32, 8),

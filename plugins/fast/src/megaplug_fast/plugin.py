@@ -7,7 +7,7 @@ from core_hooks import Speedup, hookimpl
 
 _NAMES = """
     fused_loss host_batch merged_rows short_attention fused_adam
-    fused_mlp fused_gdn fused_attention fused_mamba fused_experts fused_products
+    fused_mlp fused_gdn fused_attention fused_mamba fused_scan fused_experts fused_products
 """
 
 

@@ -1,7 +1,7 @@
 """Where the samples of a packed row lie, worked out once a micro-batch and on the host."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -16,6 +16,11 @@ _PADDING_PIECE, _CHUNK = 256, 64
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copy without waiting for the work that the device has queued."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
 
 
 class Row:

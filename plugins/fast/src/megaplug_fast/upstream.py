@@ -172,6 +172,11 @@ def unwrap_adapter(module: Any) -> tuple[Any, Any]:
     return (module.to_wrap, module.adapter) if isinstance(module, LoRALinear) else (module, None)
 
 
+def reduces_early(chunk: Any) -> bool:
+    """Whether `ddp.overlap_grad_reduce` is in force. Only then does Bridge give the schedule a way to hold it off."""
+    return chunk.config.no_sync_func is not None
+
+
 def whole_sequence(x: Tensor, group: Any) -> Tensor:
     return tensor_parallel.gather_from_sequence_parallel_region(x, group=group)
 

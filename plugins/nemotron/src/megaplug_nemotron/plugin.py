@@ -19,7 +19,7 @@ def megaplug_model_providers() -> Iterator[ModelProvider]:
             summary=size.summary,
             build=lazy("megaplug_nemotron.model:model_config", name),
             attention={"softmax": ("fused", "flash"), "mamba": backends.BEST_FIRST},
-            speedups=(*_SPEEDUPS, "fused_mamba", "fused_attention", "fused_experts"),
+            speedups=(*_SPEEDUPS, "fused_mamba", "fused_scan", "fused_attention", "fused_experts"),
             shrink=shrink,
             hf_config=lazy("megaplug_nemotron.model:hf_config", name),
         )

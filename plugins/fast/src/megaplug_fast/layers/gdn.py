@@ -1,9 +1,7 @@
 """A Gated DeltaNet layer, around the backend's gated delta rule."""
 
-from functools import cache
 from typing import Any, Protocol, runtime_checkable
 
-import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
@@ -14,6 +12,7 @@ from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.norm import branch
 from megaplug_fast.ops.output_gate import gate_heads
+from megaplug_fast.rows import multiprocessors
 
 _PLAIN = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
 
@@ -56,6 +55,8 @@ class Gdn(FusedLayer):
 
     def _small_weights(self) -> list[Tensor]:
         mixer, group = self._mixer, self._context_group
+        if group.size() == 1:
+            return [mixer.conv1d.weight, mixer.A_log, mixer.dt_bias]
         taps = upstream.context_cut(mixer.conv1d.weight, group, mixer.in_proj_split_sections[:3])
         return [taps, upstream.context_cut(mixer.A_log, group), upstream.context_cut(mixer.dt_bias, group)]
 
@@ -64,13 +65,8 @@ class Gdn(FusedLayer):
         q, k, v, g, beta = (part.unflatten(0, (call.batch.width, -1)) for part in parts)
         if call.packed_seq_params is not None:
             # The rule takes a multiprocessor for each head and run.
-            runs = call.batch.row.joined(_multiprocessors(q.device) // self._heads.values)
+            runs = call.batch.row.joined(multiprocessors(q.device) // self._heads.values)
             if self._takes_packs:
                 return rule.packed(q, k, v, g, beta, runs.offsets, runs.host_offsets)
             offsets = runs.offsets
         return rule(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=offsets, **_PLAIN)[0]
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16

@@ -27,9 +27,10 @@ def feed_forward(mlp: Any, config: Any, group: Any) -> FeedForward:
     return FeedForward(first, projection(mlp.linear_fc2, config, group, column=False), upstream.is_swiglu(config))
 
 
-def expert_layer(module: Any) -> tuple[ExpertMatrices, Adapter | None]:
+def expert_layer(module: Any, chunk: Any) -> tuple[ExpertMatrices, Adapter | None]:
     base, adapter = upstream.unwrap_adapter(module)
-    return ExpertMatrices([getattr(base, f"weight{index}") for index in range(base.num_gemms)]), _adapter(adapter)
+    parameters = [getattr(base, f"weight{index}") for index in range(base.num_gemms)]
+    return ExpertMatrices(parameters, upstream.reduces_early(chunk)), _adapter(adapter)
 
 
 def _adapter(module: Any) -> Adapter | None:

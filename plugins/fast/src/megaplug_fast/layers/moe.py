@@ -33,7 +33,7 @@ class Moe(FusedLayer):
         self._router = (CoreRouter if reason else FusedRouter)(moe.router)
         routing = f"Core's router, for {reason}" if reason else "Triton router"
         self.kernels = ["Triton norm, grouped products and activation", routing]
-        self._layers = modules.expert_layer(moe.experts.linear_fc1), modules.expert_layer(moe.experts.linear_fc2)
+        self._layers = [modules.expert_layer(each, chunk) for each in (moe.experts.linear_fc1, moe.experts.linear_fc2)]
         self._dispatch, self._always, self._gate = dispatch_for(moe), None, None
         if moe.use_shared_expert:
             self._always = modules.feed_forward(moe.shared_experts, config, self._group)

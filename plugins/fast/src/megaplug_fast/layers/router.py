@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megaplug_fast import upstream
 from megaplug_fast.context import MicroBatch, micro_batch
+from megaplug_fast.kernels.triton.balance import Balancing, balance
 from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
 from megaplug_fast.ops import collectives
 from megaplug_fast.ops.routing import Choice, route
@@ -30,19 +31,20 @@ class FusedRouter:
         normalized = top_k > 1 if sigmoid else not config.moe_router_pre_softmax
         self._scoring = Scoring(top_k, sigmoid, normalized, float(config.moe_router_topk_scaling_factor or 1))
         self._kind = router.routing_type if router.routing_type in _LOGGED_AS else None
-        self._coefficient = config.moe_aux_loss_coeff if self._kind else 0
+        coefficient, by_sequence = float(config.moe_aux_loss_coeff if self._kind else 0), self._kind == "seq_aux_loss"
+        self._balancing = Balancing(top_k, coefficient, by_sequence, router.calculate_per_token_loss)
         self._shard = (router.tp_group.rank(), router.tp_group.size()) if config.sequence_parallel else (0, 1)
 
     def __call__(self, x: Tensor, batch: MicroBatch, padding: Tensor | None, packing: Any = None) -> Choice:
         """`padding` is [length, width], as the tokens of `x` lie."""
         router, learning = self._router, torch.is_grad_enabled()
         loads = router.local_tokens_per_expert if learning else None
-        tallies, balance = Tallies(None if padding is None else padding.contiguous(), loads), None
-        if self._coefficient and learning and router.training:
+        tallies, auxiliary = Tallies(None if padding is None else padding.contiguous(), loads), None
+        if self._balancing.coefficient and learning and router.training:
             mine = batch.sequences.chunk(self._shard[1])[self._shard[0]]
             tallies = tallies._replace(sequences=mine, count=batch.merged * batch.width)
-            balance = partial(self._balance, batch.merged)
-        return route(x, Dense(router.weight), upstream.expert_bias(router), self._scoring, tallies, balance)
+            auxiliary = partial(self._balance, batch.merged)
+        return route(x, Dense(router.weight), upstream.expert_bias(router), self._scoring, tallies, auxiliary)
 
     def as_core(self, x: Tensor, padding: Tensor | None = None, packed_seq_params: Any = None, **unused: Any) -> Any:
         """Stands in for the `forward` of Core's router."""
@@ -51,33 +53,14 @@ class FusedRouter:
         return as_maps(self(x.flatten(0, 1), batch, padding))
 
     def _balance(self, merged: int, counts: Tensor, sums: Tensor) -> Callable[[], Tensor]:
-        """Each of Core's three losses is linear in the sums of scores, with factors that follow from the counts."""
-        router, top_k, experts = self._router, self._scoring.top_k, counts.size(1)
-        shape, across = (merged, len(counts) // merged, experts), self._kind == "global_aux_loss"
-        counts = counts.view(shape)
-        if self._kind != "seq_aux_loss" and shape[1] > 1:
-            counts = counts.sum(1, keepdim=True)
-        group = router.tp_dp_cp_group if across else router.tp_cp_group
+        router, across, group = self._router, self._kind == "global_aux_loss", self._router.tp_cp_group
+        own = collectives.all_reduce(counts.clone() if across else counts, group)()
         if across:
-            tokens = collectives.all_reduce(counts.sum((1, 2), keepdim=True), router.tp_cp_group)()
-        counts = collectives.all_reduce(counts, group)()
-        choices = counts.sum((1, 2), keepdim=True)
-        tokens = tokens if across else choices
-        lengths = choices.div(top_k * counts.size(1), rounding_mode="floor").clamp_(min=1)
-        factors = (self._running_mean(counts) if across else counts) / lengths.square_()
-        factors *= experts / top_k / counts.size(1)
-        upstream.log_aux_loss(router, _LOGGED_AS[self._kind], (factors * sums.view(shape)).sum(), group, not across)
-        factors *= tokens * (self._coefficient / top_k) if router.calculate_per_token_loss else self._coefficient
-        return lambda: factors.expand(shape) * upstream.aux_loss_scale()
-
-    def _running_mean(self, counts: Tensor) -> Tensor:
-        """Of the counts of this step's micro-batches, up to and with each row."""
-        seen, passes = self._router.global_tokens_per_expert, self._router.ga_steps
-        totals = counts.cumsum(0).add_(seen)
-        steps = torch.arange(1, len(counts) + 1, device=counts.device)[:, None, None] + passes
-        seen.copy_(totals[-1, 0])
-        passes.add_(len(counts))
-        return totals.div_(steps)
+            counts = collectives.all_reduce(counts, group := router.tp_dp_cp_group)()
+        running = (router.global_tokens_per_expert, router.ga_steps) if across else None
+        loss, grad = balance(counts, sums, own, merged, running, self._balancing)
+        upstream.log_aux_loss(router, _LOGGED_AS[self._kind], loss, group, not across)
+        return lambda: grad * upstream.aux_loss_scale()
 
 
 class CoreRouter:

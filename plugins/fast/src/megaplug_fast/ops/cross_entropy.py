@@ -22,6 +22,9 @@ class Head:
     errors: Callable[..., tuple[Tensor, Tensor]] | None = None
     """`exponentials.errors_in`, to take gradients with no pass over the logits. Only for one rank."""
 
+    tokens: int | None = None
+    """Of the micro-batch, supervised or not."""
+
     @property
     def _first_id(self) -> int:
         return len(self.weight) * self.group.rank() if self.group else 0
@@ -71,6 +74,7 @@ class Head:
         if not len(hidden):
             return
         most = max(1, CHUNK_BYTES // (len(self.weight) * hidden.element_size()))
+        most = min(most, self.tokens or most)
         size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))  # chunks of equal length
         # On a GPU, always the same request, which the allocator serves from its cache.
         space = hidden.new_empty(most if hidden.is_cuda else size, len(self.weight))

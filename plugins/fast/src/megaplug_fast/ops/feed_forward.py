@@ -44,12 +44,13 @@ class _FeedForward(torch.autograd.Function):
         before, after = ctx.adapters = [first.local_adapter(), second.local_adapter()]
         narrow = first.narrow(whole := whole(), before)
         projected = first.output(whole, None)
-        inner, pieces = block.activation(projected, row_weights, narrow, ctx.adapters).forward()
+        activation = block.activation(projected, row_weights, narrow, ctx.adapters)
+        inner, pieces = (None, None) if use is Output.UNREAD and not after else activation.forward()
         next_narrow = _total(pieces, x.dtype)
         ctx.save_for_backward(x if first.trained else None, projected, row_weights, narrow, next_narrow)
         ctx.block = block
-        if use is Output.UNREAD and residual is None:
-            return torch.empty_like(x)
+        if use is Output.UNREAD:
+            return torch.empty_like(x) if residual is None else residual
         return finished(
             ctx, second.output(inner, after and LowRank(next_narrow, after.up), residual, use), residual, use
         )

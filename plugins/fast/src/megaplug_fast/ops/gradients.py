@@ -16,12 +16,12 @@ def widened(operand: Tensor, dtype: torch.dtype) -> dict[str, torch.dtype]:
     return {} if operand.dtype == dtype else {"out_dtype": dtype}
 
 
-def add_partials(weight: Tensor, partials: Tensor) -> Tensor | None:
+def add_partials(weight: Tensor, partials: Tensor | None) -> Tensor | None:
     """Finish a small weight's gradient from a kernel's partial sums, and return what to hand autograd."""
-    from megaplug_fast.kernels.triton.partials import add_up
-
-    if not weight.requires_grad:
+    if partials is None or not weight.requires_grad:
         return None
+    from megaplug_fast.kernels.triton.partials import add_up  # the fused loss runs without Triton
+
     if not weight.is_leaf:  # a context-parallel rank's cut of the parameter
         return partials.sum(0).view_as(weight).to(weight.dtype)
     add_up(partials, weight.main_grad)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megaplug_fast.kernels.triton import grouped
+from megaplug_fast.kernels.triton.low_rank import add_term
 from megaplug_fast.kernels.triton.row_sums import sum_rows
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.gradients import add_product
@@ -44,9 +45,10 @@ class Dense:
         self.weight, self.trained = weight, [weight] * weight.requires_grad
 
     def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
-        if term:  # Added straight to the larger residual, most of the adapter's term would be rounded away.
-            y = torch.mm(term.narrow, term.wide.t()).addmm_(x, self.weight.t())
-            return y if residual is None else y.add_(residual)
+        if term and residual is not None:  # added by itself, most of the term would be rounded away
+            return add_term(torch.mm(x, self.weight.t()), *term, residual)
+        if term:
+            return torch.mm(term.narrow, term.wide.t()).addmm_(x, self.weight.t())
         if residual is None:
             return torch.mm(x, self.weight.t())
         return residual.addmm_(x, self.weight.t()) if in_place else torch.addmm(residual, x, self.weight.t())
@@ -61,9 +63,11 @@ class Dense:
 class ExpertMatrices:
     """One linear layer of this rank's experts. Where its parameters lie is looked up once, and again if they move."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], watched: bool = True) -> None:
+        """Each parameter that autograd is shown costs the host a hook. Unless Core has them `watched`, to start
+        reducing a gradient as soon as it is complete, one stands for all."""
         self._parameters, self._table = parameters, grouped.Table.of(parameters)
-        self.trained = [each for each in parameters if each.requires_grad]
+        self.trained = [each for each in parameters if each.requires_grad][: None if watched else 1]
 
     @property
     def table(self) -> grouped.Table:

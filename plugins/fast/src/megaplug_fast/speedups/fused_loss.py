@@ -29,9 +29,9 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
 
 
 def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
-    return (
-        replace(footprint, kept={"logits": CHUNK_BYTES / footprint.tokens}) if footprint.part == "loss" else footprint
-    )
+    if footprint.part != "loss":
+        return footprint
+    return replace(footprint, kept={"logits": min(footprint.kept["logits"], CHUNK_BYTES / footprint.tokens)})
 
 
 SPEEDUP = Speedup(

@@ -89,9 +89,9 @@ def _mtp_losses(layer: Any, weight: Tensor | None, hidden_states: Tensor, labels
 def _whole_sequence(hidden: Tensor, layer: Any, weight: Tensor | None) -> tuple[Tensor, Head]:
     weight, group = layer.weight if weight is None else weight, layer.tp_group
     upstream.wait_for([weight])
-    if group.size() == 1:
-        return hidden.flatten(0, 1), Head(weight, None)
-    return upstream.to_all_tensor_ranks(hidden, layer).flatten(0, 1), Head(weight, group)
+    if group.size() > 1:
+        hidden = upstream.to_all_tensor_ranks(hidden, layer)
+    return hidden.flatten(0, 1), Head(weight, group if group.size() > 1 else None, tokens=hidden[..., 0].numel())
 
 
 def _supervised_rows(batches: list[dict[str, Any]], mask: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
-from megaplug_fast.kernels.triton.adam import update
+from megaplug_fast.kernels.triton.adam import Entry, update
 
 
 def install(optimizer: Any) -> None:
@@ -46,9 +46,9 @@ class _Step:
         scale = torch.as_tensor(self._average * self._clip).to("cuda", torch.float32)
         for group in adam.param_groups:
             group["step"] = group.get("step", 0) + 1
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if not (state := adam.state[weight]):
-                    state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-                update(weight, self._copies.get(id(weight)), state, group, scale)
+            update([self._entry(adam, weight) for weight in group["params"] if weight.grad is not None], group, scale)
+
+    def _entry(self, adam: Any, weight: Tensor) -> Entry:
+        if not (state := adam.state[weight]):
+            state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        return Entry(weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], self._copies.get(id(weight)))

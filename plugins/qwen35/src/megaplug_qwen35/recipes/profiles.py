@@ -51,7 +51,6 @@ def sixteen_hoppers(config: Any) -> None:
     model = config.model
     model.tensor_model_parallel_size = model.pipeline_model_parallel_size = model.context_parallel_size = 2
     model.sequence_parallel = True
-    model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "uniform", 1
     model.max_seqlen_per_dp_cp_rank = 2048
     config.env_vars["CUDA_DEVICE_MAX_CONNECTIONS"] = 1  # lets sequence parallelism overlap on Hopper
 

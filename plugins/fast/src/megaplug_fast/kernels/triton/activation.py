@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
+
 ADAPTED_FORWARD = {"ROWS": 64, "BLOCK": 64, "SPAN": 1024, "num_warps": 4, "STAGES": 3}
-ADAPTED_BACKWARD = {"ROWS": 64, "BLOCK": 64, "SPAN": 1024, "num_warps": 8, "STAGES": 3}
+ADAPTED_BACKWARD = {"ROWS": 16, "BLOCK": 128, "SPAN": 2048, "num_warps": 4, "STAGES": 3}
 """The rows and columns of a tile, and the columns that one program walks along."""
 
 
@@ -56,10 +58,10 @@ class Activation(NamedTuple):
     def _tiles(self, adapted: dict[str, int]) -> tuple[tuple[int, int], dict[str, Any]]:
         width = self.x.size(1) // (1 + self.gated)
         rank = self.up.size(1) if self.up is not None else len(self.down) if self.down is not None else 0
-        block = min(512, triton.next_power_of_2(width))
+        block = min(512, power_of_two(width))
         tiles = adapted if rank else {"ROWS": 2048 // block, "BLOCK": block, "SPAN": width, "STAGES": 1}
-        sizes = {"WIDTH": width, "GATED": self.gated, "RANK": rank, "RANKS": max(16, triton.next_power_of_2(rank))}
-        return (triton.cdiv(len(self.x), tiles["ROWS"]), triton.cdiv(width, tiles["SPAN"])), sizes | tiles
+        sizes = {"WIDTH": width, "GATED": self.gated, "RANK": rank, "RANKS": max(16, power_of_two(rank))}
+        return (cdiv(len(self.x), tiles["ROWS"]), cdiv(width, tiles["SPAN"])), sizes | tiles
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
+
 _ROWS = 64
 _FORGET = tl.constexpr(-60.0)
 """The log decay at a sample's first token. It leaves 1e-26 of the state, which no FP32 sum can see, so the rule
@@ -15,7 +17,7 @@ def decay_and_strength(gates: Tensor, a_log: Tensor, dt_bias: Tensor, positions:
     """`gates` is beta and alpha side by side, strided. `positions` is each token's place in its sample."""
     tokens = len(gates)
     outputs = [gates.new_empty(tokens, len(a_log), dtype=torch.float32) for _ in range(2)]
-    _gates[(triton.cdiv(tokens, _ROWS),)](gates, a_log, dt_bias, positions, *outputs, tokens, **_sizes(gates))
+    _gates[(cdiv(tokens, _ROWS),)](gates, a_log, dt_bias, positions, *outputs, tokens, **_sizes(gates))
     return outputs
 
 
@@ -23,7 +25,7 @@ def decay_and_strength_backward(
     gates: Tensor, a_log: Tensor, dt_bias: Tensor, positions: Tensor, grads: list[Tensor], grad_gates: Tensor
 ) -> Tensor:
     """Fill `grad_gates`, whose strides are those of `gates`. Returns the partial gradients of `a_log` and `dt_bias`."""
-    programs = triton.cdiv(len(gates), _ROWS)
+    programs = cdiv(len(gates), _ROWS)
     partials = gates.new_empty(2, programs, len(a_log), dtype=torch.float32)
     tensors = (gates, a_log, dt_bias, positions, *grads, grad_gates, partials)
     _gates_backward[(programs,)](*tensors, len(gates), **_sizes(gates))
@@ -32,7 +34,7 @@ def decay_and_strength_backward(
 
 def _sizes(gates: Tensor) -> dict[str, int]:
     count = gates.size(1) // 2
-    return {"STRIDE": gates.stride(0), "HEADS": count, "BLOCK": triton.next_power_of_2(count), "ROWS": _ROWS}
+    return {"STRIDE": gates.stride(0), "HEADS": count, "BLOCK": power_of_two(count), "ROWS": _ROWS}
 
 
 @triton.jit

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from megaplug_fast.kernels.triton.schedule import TILE, Schedule
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
 
 PRODUCT = {"BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
-GRADIENT = {"BLOCK_N": 128, "BLOCK_K": 256, "BLOCK_M": 64, "num_warps": 8, "num_stages": 4}
+GRADIENT = {"BLOCK_N": 128, "BLOCK_K": 128, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 _IN_FP32 = {"BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 8, "num_stages": 2}  # the others would not fit shared memory
 
 
@@ -39,8 +40,8 @@ def multiply(
     """Each row times its expert's matrix, plus `low @ wide`. `transposed` applies to both matrices."""
     width, rank = table.first.size(0 if transposed else 1), 0 if low is None else low.size(1)
     y, tiles = x.new_empty(schedule.rows, width), PRODUCT | (_IN_FP32 if x.dtype == torch.float32 else {})
-    sizes = (fan, width, x.size(1), transposed, rank, max(16, triton.next_power_of_2(rank)), TILE)
-    grid = (len(schedule.tiles) * triton.cdiv(width, tiles["BLOCK_N"]),)
+    sizes = (fan, width, x.size(1), transposed, rank, max(16, power_of_two(rank)), TILE)
+    grid = (len(schedule.tiles) * cdiv(width, tiles["BLOCK_N"]),)
     _product[grid](x, low, wide, y, schedule.order, schedule.tiles, *table, *sizes, **tiles)
     return y
 
@@ -48,7 +49,7 @@ def multiply(
 def add_gradients(totals: Table, grad: Tensor, x: Tensor, fans: tuple[int, int], schedule: Schedule) -> None:
     """Add `grad.T @ x` over each expert's rows to its matrix. `fans` are those of `grad` and `x`."""
     (outputs, inputs), tiles = totals.first.shape, GRADIENT | (_IN_FP32 if x.dtype == torch.float32 else {})
-    grid = (triton.cdiv(inputs, tiles["BLOCK_K"]), triton.cdiv(outputs, tiles["BLOCK_N"]), len(totals.offsets))
+    grid = (cdiv(inputs, tiles["BLOCK_K"]), cdiv(outputs, tiles["BLOCK_N"]), len(totals.offsets))
     _add_gradients[grid](grad, x, schedule.order, schedule.bounds, *totals, *fans, outputs, inputs, **tiles)
 
 

@@ -6,28 +6,29 @@ import triton.language as tl
 from torch import Tensor
 
 from megaplug_fast.kernels.triton.partials import PROGRAMS
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
 
 
 def normalize(x: Tensor, gain: Tensor, eps: float, shift: float) -> tuple[Tensor, Tensor]:
     """The normed rows, and what each was scaled by. `shift` is added to the gain. Not for FP16."""
     normed, scales, tile = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32), _tile(x.size(1))
-    _forward[(triton.cdiv(len(x), tile["ROWS"]),)](x, gain, normed, scales, len(x), eps, shift, **tile)
+    _forward[(cdiv(len(x), tile["ROWS"]),)](x, gain, normed, scales, len(x), eps, shift, **tile)
     return normed, scales
 
 
 def normalize_backward(
     normed: Tensor, scales: Tensor, gain: Tensor, shift: float, grad: Tensor, skipped: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The input's gradient plus `skipped`, and the partial gradients of the gain."""
+) -> tuple[Tensor, Tensor | None]:
+    """The input's gradient plus `skipped`, and the partial gradients of the gain unless it is frozen."""
     (tokens, width), tile = normed.shape, _tile(normed.size(1))
-    programs = min(PROGRAMS, triton.cdiv(tokens, tile["ROWS"]))
-    grad_x, partials = torch.empty_like(normed), scales.new_empty(programs, width)
+    programs = min(PROGRAMS, cdiv(tokens, tile["ROWS"]))
+    grad_x, partials = torch.empty_like(normed), scales.new_empty(programs, width) if gain.requires_grad else None
     _backward[(programs,)](normed, scales, gain, grad, skipped, grad_x, partials, tokens, shift, **tile)
     return grad_x, partials
 
 
 def _tile(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
+    block = power_of_two(width)
     return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, 4096 // block), "num_warps": 8}
 
 
@@ -70,7 +71,8 @@ def _backward(
         scale = tl.load(scales + rows, rows < tokens, other=0)
         total += grad * unit
         tl.store(grad_inputs + at, _without_radial(grad * gain, unit, WIDTH) * scale + other, inside)
-    tl.store(partials + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0, keep_dims=True), columns < WIDTH)
+    if partials is not None:
+        tl.store(partials + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0, keep_dims=True), columns < WIDTH)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import power_of_two
+
 _TOO_LARGE = tl.constexpr(1e26)
 """A loss of 60. Beyond it the odds may overflow, or their inverse underflow, so the row is redone from its largest
 logit. That reads the whole weight for one token."""
@@ -18,7 +20,7 @@ def finish(
     Takes each row's total from its target's odds, and returns the losses and the totals.
     """
     losses, totals, (words, size) = torch.empty_like(hits), torch.empty_like(hits), weight.shape
-    sizes = {"WORDS": words, "SIZE": size, "WIDTH": width, "SUMS": triton.next_power_of_2(sums.size(1))}
+    sizes = {"WORDS": words, "SIZE": size, "WIDTH": width, "SUMS": power_of_two(sums.size(1))}
     _finish[(len(odds),)](odds, sums, hits, hidden, weight, targets, losses, totals, **sizes)
     return losses, totals
 

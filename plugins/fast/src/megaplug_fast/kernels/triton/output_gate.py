@@ -7,13 +7,14 @@ from torch import Tensor
 
 from megaplug_fast.kernels.triton.norm import norm_backward
 from megaplug_fast.kernels.triton.partials import PROGRAMS
+from megaplug_fast.kernels.triton.sizes import cdiv
 
 
 def apply_gate(x: Tensor, gate: Tensor, gain: Tensor | None, eps: float, shift: float) -> Tensor:
     """`gate` is a strided [tokens, groups, heads, size], and `x` has as many elements. `gain` is GDN's norm's."""
     count, sizes = _layout(gate)
     output = x.new_empty(len(gate), x.numel() // len(gate))
-    _forward[(triton.cdiv(count, sizes["ROWS"]),)](x, gate, gain, output, count, eps, shift, **sizes)
+    _forward[(cdiv(count, sizes["ROWS"]),)](x, gate, gain, output, count, eps, shift, **sizes)
     return output
 
 
@@ -22,7 +23,7 @@ def apply_gate_backward(
 ) -> tuple[Tensor, Tensor]:
     """Fill `grad_gate`, whose strides are those of `gate`. Returns the gradient of `x`, and the gain's partial ones."""
     count, sizes = _layout(gate)
-    programs = min(2 * PROGRAMS, triton.cdiv(count, sizes["ROWS"]))
+    programs = min(2 * PROGRAMS, cdiv(count, sizes["ROWS"]))
     grad_x, partials = torch.empty_like(x), x.new_empty(programs, sizes["SIZE"], dtype=torch.float32)
     _backward[(programs,)](x, gate, gain, grad, grad_x, grad_gate, partials, count, eps, shift, **sizes, num_warps=8)
     return grad_x, partials

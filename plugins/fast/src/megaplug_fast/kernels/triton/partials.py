@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv
+
 PROGRAMS = 528
 """For kernels that sum over all tokens: four on each multiprocessor of an H100."""
 
@@ -12,7 +14,7 @@ def add_up(partials: Tensor, total: Tensor) -> None:
     """`partials` is contiguous, with a row for each program."""
     width = total.numel()
     columns = 32 if width > 4096 else 8
-    _add[(triton.cdiv(width, columns),)](partials, total, len(partials), width, 4096 // columns, columns)
+    _add[(cdiv(width, columns),)](partials, total, len(partials), width, 4096 // columns, columns)
 
 
 @triton.jit(do_not_specialize=["count"])

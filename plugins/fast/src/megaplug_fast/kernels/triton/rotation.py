@@ -8,6 +8,7 @@ from torch import Tensor
 from megaplug_fast.kernels.triton.norm import norm_backward
 from megaplug_fast.kernels.triton.output_gate import head_offsets
 from megaplug_fast.kernels.triton.partials import PROGRAMS
+from megaplug_fast.kernels.triton.sizes import cdiv
 
 
 def norm_and_rotate(x: Tensor, gain: Tensor, eps: float, shift: float, turns: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def norm_and_rotate(x: Tensor, gain: Tensor, eps: float, shift: float, turns: Te
     """
     count, sizes = _layout(x, turns)
     output = x.new_empty(len(x), count // len(x), x.size(3))
-    _forward[(triton.cdiv(count, sizes["ROWS"]),)](x, gain, turns, output, count, eps, shift, **sizes)
+    _forward[(cdiv(count, sizes["ROWS"]),)](x, gain, turns, output, count, eps, shift, **sizes)
     return output
 
 
@@ -26,7 +27,7 @@ def norm_and_rotate_backward(
 ) -> Tensor:
     """Fill `grad_x`, whose strides are those of `x`, and return the partial gradients of the gain."""
     count, sizes = _layout(x, turns)
-    programs = min(2 * PROGRAMS, triton.cdiv(count, sizes["ROWS"]))
+    programs = min(2 * PROGRAMS, cdiv(count, sizes["ROWS"]))
     partials = x.new_empty(programs, sizes["SIZE"], dtype=torch.float32)
     _backward[(programs,)](x, gain, turns, grad, grad_x, partials, count, eps, shift, **sizes)
     return partials

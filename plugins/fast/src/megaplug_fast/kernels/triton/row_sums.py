@@ -4,15 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
+
 
 def sum_rows(source: Tensor, terms: int, index: Tensor | None = None, base: Tensor | None = None) -> Tensor:
     """Row i is base[i] plus source[index[i * terms + j]] for every j. Without an index, the rows are neighbours."""
     width, count = source.size(1), len(source if index is None else index) // terms
-    output, block = source.new_empty(count, width), min(512, triton.next_power_of_2(width))
+    output, block = source.new_empty(count, width), min(512, power_of_two(width))
     sizes = {"WIDTH": width, "TERMS": terms, "BLOCK": block, "ROWS": 2048 // block}
-    _sum_rows[(triton.cdiv(count, sizes["ROWS"]), triton.cdiv(width, block))](
-        source, index, base, output, count, **sizes
-    )
+    _sum_rows[(cdiv(count, sizes["ROWS"]), cdiv(width, block))](source, index, base, output, count, **sizes)
     return output
 
 

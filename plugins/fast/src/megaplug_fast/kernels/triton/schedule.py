@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
+
 TILE = 128
 
 
@@ -25,10 +27,10 @@ class Schedule(NamedTuple):
     def of(cls, counts: Tensor, rows: int, order: Tensor | None = None) -> Self:
         """`counts` is [senders, experts]. Several senders' rows lie one after another, each sorted by expert."""
         senders, experts = counts.shape
-        tiles = counts.new_empty(triton.cdiv(rows, TILE) + experts, 4, dtype=torch.int32)
+        tiles = counts.new_empty(cdiv(rows, TILE) + experts, 4, dtype=torch.int32)
         bounds = tiles.new_empty(experts + 1)
         merged = tiles.new_empty(rows) if senders > 1 else None
-        sizes = (counts.stride(0), senders, experts, triton.next_power_of_2(experts), TILE)
+        sizes = (counts.stride(0), senders, experts, power_of_two(experts), TILE)
         _plan[(experts + 1,)](counts, merged, bounds, tiles, len(tiles), *sizes)
         return cls(rows, order if merged is None else merged, bounds, tiles)
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv
+
 _BLOCK = 8192
 
 
@@ -16,7 +18,7 @@ def log_sum_exp(logits: Tensor) -> Tensor:
 
 def overwrite_with_gradient(logits: Tensor, normalizers: Tensor, targets: Tensor, scales: Tensor) -> None:
     """Each row becomes its scale times (softmax - one-hot). A target may lie outside this share."""
-    grid = (len(logits), triton.cdiv(logits.size(1), _BLOCK))
+    grid = (len(logits), cdiv(logits.size(1), _BLOCK))
     _gradient[grid](logits, normalizers, targets, scales, WIDTH=logits.size(1), BLOCK=_BLOCK, num_warps=8)
 
 

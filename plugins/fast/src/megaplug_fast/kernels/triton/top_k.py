@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
+
 
 class Scoring(NamedTuple):
     top_k: int
@@ -38,7 +40,7 @@ def choose(logits: Tensor, bias: Tensor | None, scoring: Scoring, tallies: Talli
     experts = logits.new_empty(tokens, scoring.top_k, dtype=torch.int16)
     weights, totals = logits.new_empty(experts.shape), logits.new_zeros(1 + 2 * tallies.count, width)
     tensors = (logits, bias, *tallies[:3], experts, weights, totals)
-    _choose[(triton.cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, tallies.count, scoring.scale, **sizes)
+    _choose[(cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, tallies.count, scoring.scale, **sizes)
     return experts, weights, totals[0], totals[1 : 1 + tallies.count], totals[1 + tallies.count :]
 
 
@@ -49,12 +51,12 @@ def choose_backward(
     """The logits' gradient, in `dtype`, from those of the weights and of the sums."""
     output, sizes = torch.empty_like(logits, dtype=dtype), _sizes(logits, scoring)
     tensors = (logits, experts, tallies.padding, tallies.sequences, grad, grad_sums, output)
-    _choose_backward[(triton.cdiv(len(logits), sizes["ROWS"]),)](*tensors, len(logits), scoring.scale, **sizes)
+    _choose_backward[(cdiv(len(logits), sizes["ROWS"]),)](*tensors, len(logits), scoring.scale, **sizes)
     return output
 
 
 def _sizes(logits: Tensor, scoring: Scoring) -> dict[str, Any]:
-    block = triton.next_power_of_2(logits.size(1))
+    block = power_of_two(logits.size(1))
     sizes = {"EXPERTS": logits.size(1), "BLOCK": block, "ROWS": max(1, min(64, 4096 // block)), "num_warps": 8}
     return sizes | {"TOP_K": scoring.top_k, "SIGMOID": scoring.sigmoid, "NORMALIZED": scoring.normalized}
 
