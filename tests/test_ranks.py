@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from core_hooks import MegaplugError
-from core_hooks.launch.ranks import first_host, free_port, outside_rank
+from core_hooks.launch.ranks import first_host, free_port, local_ranks, on_cards, outside_rank
 
 SUPPORT = Path(__file__).parent / "support"
 SHORT = ("train.train_iters=2", "train.global_batch_size=2", "model.seq_length=128", "checkpoint.save=null")
@@ -119,3 +119,16 @@ def test_the_rendezvous_port_is_not_one_that_the_kernel_may_give_away_meanwhile(
 
     ports = {free_port() for _ in range(20)}
     assert len(ports) == 20 and all(10000 <= port < 32768 for port in ports)
+
+
+def test_ranks_that_share_cards_each_pose_as_a_host():
+    ranks = local_ranks(4)
+    assert on_cards(ranks, 4) == ranks
+    sharing = on_cards(ranks, 2)
+    assert [(each["RANK"], each["LOCAL_RANK"]) for each in sharing] == list(zip("0123", "0101", strict=True))
+    assert len({each["NCCL_HOSTID"] for each in sharing}) == 4
+
+
+def test_only_the_runners_own_ranks_can_share_cards(megaplug, tmp_path):
+    result = megaplug("run", *RUN, "--share-gpus", "--out", tmp_path / "run", env={"RANK": "0", "WORLD_SIZE": "1"})
+    assert "--share-gpus would not hold" in result.error() and not (tmp_path / "run").exists()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 SIXTEEN = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config"
 FAULTY = Path(__file__).parent / "support/boundless_stage.py"
 
@@ -21,7 +22,7 @@ def rehearse(megaplug, *words, **sizes):
 
 
 def test_tp_pp_cp_and_ep_with_global_batch_packing(megaplug):
-    report = rehearse(megaplug, SIXTEEN, tp=2, pp=2, cp=2, ep=4)
+    report = rehearse(megaplug, SIXTEEN, *RECOMPUTE.split(), tp=2, pp=2, cp=2, ep=4)
     assert (report["ranks"], report["layout"]["sequence_parallel"], report["layout"]["recompute"]) == (8, True, "full")
     assert "attention.gdn: reference for flash_qla" in report["replaced"] and "BF16" in report["unproven"]
 

@@ -1,9 +1,16 @@
 """Which speedups a run gets, and what it is told about the others."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
+
+from core_hooks import MegaplugError
+from megaplug_fast.speedups import rules
 
 TWO_B, NANO = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "nemotron_3_nano_sft_config"
 ANYWHERE = {"fused_loss", "host_batch", "short_attention", "fused_adam"}
+NANO_LAYERS = {"fused_mamba", "fused_scan", "fused_attention", "fused_experts"}
 
 
 def speedups(shown):
@@ -17,24 +24,61 @@ def test_the_single_gpu_recipe_has_them_all_and_they_change_no_setting(megaplug)
     assert fast["config"] == stock["config"]
 
 
-def test_a_validated_recipe_takes_one_override_and_hears_what_its_layout_rules_out(megaplug):
-    assert not speedups(megaplug.show(NANO))
-    shown = megaplug.show(NANO, "speedups=auto")
-    notices = " ".join(shown["notices"])
-    assert speedups(shown) == ANYWHERE
-    left_out = "fused_products, fused_mamba, fused_attention, fused_experts"
-    assert f"{left_out}: it does not support model.tensor_model_parallel_size=4" in notices
+def test_a_parallel_recipe_has_the_fused_layers_and_hears_what_its_layout_rules_out(megaplug):
+    shown = megaplug.show(NANO)
+    assert speedups(shown) == {*ANYWHERE, *NANO_LAYERS, "merged_rows"}
+    assert shown["components"]["dispatcher"]["name"] == "deepep"
+    assert "without fused_products: it does not support model.tensor_model_parallel_size=4." in str(shown["notices"])
 
 
-def test_a_named_dispatcher_is_blamed_only_when_nothing_else_stands_in_the_way(megaplug):
-    words = (NANO, "speedups=auto", "-tp", "1")
-    assert "fused_experts: it does not support model.expert_model" in " ".join(megaplug.show(*words)["notices"])
-    notices = megaplug.show(*words, "-ep", "1", "dispatcher=alltoall")["notices"]
-    assert "fused_experts: it would bypass dispatcher=alltoall" in " ".join(notices)
+def test_every_hopper_recipe_has_its_fused_layers_by_default(megaplug):
+    recipes = [each["name"] for each in megaplug("list", "recipes", "--json").json() if each["plugin"] != "bridge"]
+    hopper = [name for name in recipes if "h100" in name or "16gpu" in name]
+    assert len(hopper) == 11
+    for name in hopper:
+        layers = NANO_LAYERS if "nemotron" in name else {"fused_gdn", "fused_experts" if "a3b" in name else "fused_mlp"}
+        assert speedups(megaplug.show(name)) >= {*layers, "fused_attention", "fused_loss", "fused_adam"}, name
 
 
-def test_auto_on_a_recipe_of_bridges_says_where_to_find_the_names(megaplug):
-    assert "megaplug list speedups" in megaplug("show", "vanilla_gpt_pretrain_config", "speedups=auto").error()
+@pytest.mark.parametrize("words", ["speedups=-fused_mamba", "speedups=[auto,-fused_mamba]"])
+def test_one_can_be_left_out_by_name(megaplug, words):
+    shown = megaplug.show(NANO, words)
+    assert speedups(shown) == {*ANYWHERE, "merged_rows", "fused_attention", "fused_experts"}
+    assert "Running without fused_mamba: it is left out by the user." in shown["notices"]
+    assert "Running without fused_scan: it needs the speedup fused_mamba." in shown["notices"]
+
+
+def test_a_named_backend_is_blamed_only_when_nothing_else_stands_in_the_way(megaplug):
+    words = (NANO, "attention.mamba=mamba_ssm")
+    assert "fused_scan: it does not support model.context" in " ".join(megaplug.show(*words, "-cp", "2")["notices"])
+    assert "fused_scan: it would bypass attention.mamba=mamba_ssm" in " ".join(megaplug.show(*words)["notices"])
+
+
+def test_auto_on_a_hugging_face_folder(megaplug, tmp_path):
+    megaplug.call(Path(__file__), "save_a_config", folder=str(tmp_path))
+    shown = megaplug.show(TWO_B, "model=huggingface", f"hf_model={tmp_path}")
+    assert speedups(shown) == {*ANYWHERE, "fused_products", "fused_gdn", "fused_attention", "fused_experts"}
+
+
+def save_a_config(folder):
+    from megaplug_qwen35.model import text_config
+
+    text_config("qwen35_tiny_moe").save_pretrained(folder)
+
+
+def test_auto_on_a_model_without_a_shape_leaves_the_complaint_to_the_host(megaplug):
+    assert "model.num_layers" in megaplug("show", "vanilla_gpt_pretrain_config", "speedups=auto").error()
+
+
+def test_a_refused_field_that_bridge_has_lost_is_an_error(megaplug):
+    assert "no_such_field" in megaplug.call(Path(__file__), "refuse_a_lost_field")
+
+
+def refuse_a_lost_field():
+    assert rules.refuses(SimpleNamespace(hidden_dropout=0.1), "hidden_dropout qk_clip").endswith("model.hidden_dropout")
+    with pytest.raises(MegaplugError) as error:
+        rules.refuses(SimpleNamespace(), "hidden_dropout no_such_field")
+    return str(error.value)
 
 
 def test_one_is_left_out_with_another_that_it_needs(megaplug):
@@ -61,7 +105,10 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("speedups=fused_los", "Did you mean fused_loss?"),
         ("speedups=fused_los attention.gdn=flashqla", "Did you mean flash_qla?"),
         ("speedups=3", "it takes auto, none or names"),
-        ("speedups=[fused_mlp] -cp 2", "fused_mlp, named by the user, cannot run: it does not support model.context"),
+        ("speedups=-fused_los", "Did you mean fused_loss?"),
+        ("speedups=-fused_scan", "auto does not offer that here"),
+        ("speedups=[fused_loss,-fused_mlp]", "mixes two forms"),
+        ("speedups=[fused_products,fused_loss] -tp 2", "fused_products, named by the user, cannot run: it does not"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
         ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
         (

@@ -1,17 +1,40 @@
 """With the speedups, `check` is near the peaks measured on an H100."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
-TWO_B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
-MEASURED = {
-    TWO_B: 46.7,
-    f"{TWO_B} model.seq_length=16384": 60.4,
-    f"{TWO_B} model=qwen35_35b_a3b_slice": 45.9,
-    "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config": 25.1,
-}
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
+TWO_B = JOBS["2b"].words
+DENSE = {TWO_B: 46.7, f"{TWO_B} model.seq_length=16384": 60.4, "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config": 25.1}
+OF_JOBS = {"9b": 36.8, "35b": 72.2, "nano": 70.2, "35b-ep8": 56.3, "nano-sft": 73.6, "35b-sft": 44.4}
+OF_JOBS |= {"nano-pretrain": 68.9}
 
 
-@pytest.mark.parametrize("words", MEASURED)
+def estimate(megaplug, words, hardware):
+    checked = megaplug("check", *words.split(), "--plugin", BENCHMARKS / "stage.py", "--on", hardware, "--json")
+    return checked.json()["memory"]
+
+
+@pytest.mark.parametrize("words", DENSE)
 def test_within_a_hundredth(megaplug, words):
-    checked = megaplug("check", *words.split(), "--on", "h100:1", "--json").json()
-    assert checked["memory"]["total"] == pytest.approx(MEASURED[words], rel=0.01)
+    assert estimate(megaplug, words, "h100:1")["total"] == pytest.approx(DENSE[words], rel=0.01)
+
+
+@pytest.mark.parametrize("name", OF_JOBS)
+def test_the_benchmarks_jobs(megaplug, name):
+    words = JOBS[name].words
+    if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
+        words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
+    assert estimate(megaplug, words, f"h100:{JOBS[name].ranks}")["total"] == pytest.approx(OF_JOBS[name], rel=0.01)
+
+
+def test_the_delta_rules_states_are_kept_only_on_hopper(megaplug):
+    hopper, blackwell = (
+        estimate(megaplug, f"{TWO_B} speedups=fused_gdn attention.gdn=flash_qla", card)["activations"]
+        for card in ("h100:1", "gb200:1")
+    )
+    layers, chunks, state = 18, 8192 // 64, 16 * 128 * 128 * 2
+    assert hopper - blackwell == pytest.approx(layers * chunks * state / 2**30)

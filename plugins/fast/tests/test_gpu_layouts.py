@@ -9,7 +9,7 @@ from fast_layouts import ALONE, RECIPES, errors, first_step, require_fused, writ
 
 pytestmark = pytest.mark.gpu
 ROW = 512
-REAL_HEADS = "model.mamba_head_dim=64 model.mamba_state_dim=128 model.mamba_chunk_size=128"
+REAL_HEADS = "model.mamba_num_heads=64 model.mamba_head_dim=64 model.mamba_state_dim=128 model.mamba_chunk_size=128"
 
 
 def allowance(count):

@@ -42,18 +42,29 @@ def test_the_fused_loss_in_validation(megaplug):
     assert len(same_training(megaplug, "auto", QWEN, *held_out).metrics[-1]["validation"]["sources"]) == 2
 
 
-def test_the_fused_loss_in_bridges_own_gpt_with_several_rows_a_micro_batch(megaplug):
+def test_auto_in_bridges_own_gpt_with_several_rows_a_micro_batch(megaplug):
     shape = ("model.num_layers=2", "model.hidden_size=64", "model.num_attention_heads=4", "model.seq_length=32")
     batches = ("train.global_batch_size=4", "train.micro_batch_size=2", "validation.eval_iters=0", "--warmup_iters=0")
-    run = same_training(megaplug, "fused_loss", "vanilla_gpt_pretrain_config", *shape, *batches)
+    run = same_training(megaplug, "auto", "vanilla_gpt_pretrain_config", *shape, *batches)
     assert run.manifest["kernels"]["speedup.fused_loss"]
 
 
-def test_lora_and_its_frozen_head(interpreting_megaplug):
-    megaplug = interpreting_megaplug
+def test_lora_resumes_with_the_speedups_on_or_off(interpreting_megaplug, tmp_path):
+    megaplug, fast = interpreting_megaplug, "[fused_loss,fused_adam,fused_mlp]"
     start = megaplug.train(QWEN, "train.train_iters=1", "model.seq_length=128").path / "checkpoints"
-    words = ("tiny_lora", "--plugin", HERE / "fast_faults.py", f"checkpoint.pretrained_checkpoint={start}")
-    run = same_training(megaplug, "[fused_loss,fused_adam,fused_mlp]", *words, "--plugin", HERE / "fast_interpreter.py")
+    words = ("tiny_lora", *SHORT[2:], f"checkpoint.pretrained_checkpoint={start}", "scheduler.lr_decay_iters=3")
+    words += (
+        "--plugin",
+        HERE / "fast_faults.py",
+        "--plugin",
+        HERE / "fast_interpreter.py",
+        "train.global_batch_size=1",
+    )
+    stock = megaplug.train(*words, "train.train_iters=3")
+    for steps, speedups in enumerate([fast, "none", fast], start=1):
+        run = megaplug.train(*words, f"train.train_iters={steps}", f"speedups={speedups}", out=tmp_path)
+    for column in ("loss", "grad_norm"):
+        assert run.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
     assert run.manifest["kernels"]["speedup.fused_loss"] and run.manifest["kernels"]["speedup.fused_mlp"]
 
 
@@ -69,11 +80,7 @@ MODELS = {
         "model.recompute_num_layers=2 train.train_iters=1",
         {"fused_gdn", "fused_attention", "fused_mlp"},
     ),
-    "experts, with MTP": (
-        f"{QWEN} model=qwen35_tiny_moe model.mtp_num_layers=1 train.train_iters=1",
-        {"fused_gdn", "fused_attention", "fused_experts"},
-    ),
-    "nemotron": (NANO, {"fused_mamba", "fused_attention", "fused_experts"}),
+    "nemotron": (f"{NANO} train.train_iters=1", {"fused_mamba", "fused_scan", "fused_attention", "fused_experts"}),
 }
 
 
@@ -88,24 +95,13 @@ def test_the_fused_layers_in_tritons_interpreter(interpreting_megaplug, model):
     assert not kernels.get("dispatcher") and "PyTorch convolution" not in kernels.get("attention.gdn", [])
 
 
-ON_FOUR_RANKS = {
-    "dense, tied": (f"{QWEN} train.global_batch_size=2", "fused_mlp"),
-    "experts, with MTP": (
-        f"{QWEN} train.global_batch_size=2 model=qwen35_tiny_moe model.mtp_num_layers=1",
-        "fused_gdn",
-    ),
-    "nemotron, two micro-batches in flight": (f"{NANO} train.global_batch_size=4", "fused_experts"),
-}
-
-
-@pytest.mark.parametrize("model", ON_FOUR_RANKS)
-def test_the_fused_layers_with_pipeline_and_data_parallelism(interpreting_megaplug, model):
-    words, layer = ON_FOUR_RANKS[model]
-    more = ("--plugin", HERE / "fast_interpreter.py", "-pp", "2", "--nproc", "4")
-    more += ("ddp.overlap_grad_reduce=true", "ddp.overlap_param_gather=true")
-    more += ("model.seq_length=64", "dataset.overlong=truncate")
-    manifest = same_training(interpreting_megaplug, "auto", *words.split(), *more).manifest
-    assert manifest["kernels"][f"speedup.{layer}"] and "speedup.fused_adam" in manifest["components"]
+def test_the_fused_layers_and_optimizer_with_a_pipeline_overlap_and_mtp(interpreting_megaplug):
+    words = (QWEN, "model=qwen35_tiny_moe", "model.mtp_num_layers=1", "train.global_batch_size=2")
+    words += ("--plugin", HERE / "fast_interpreter.py", "-pp", "2", "--nproc", "4")
+    words += ("ddp.overlap_grad_reduce=true", "ddp.overlap_param_gather=true")
+    words += ("model.seq_length=64", "dataset.overlong=truncate")
+    manifest = same_training(interpreting_megaplug, "auto", *words).manifest
+    assert manifest["kernels"]["speedup.fused_experts"] and "speedup.fused_adam" in manifest["components"]
 
 
 def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp_path):

@@ -13,6 +13,7 @@ SHARED, LIBRARY = "nemotron_3_nano_pretrain_8gpu_gb200_bf16_config", "nemotron_3
 TASKS = ("pretrain", "sft", "peft")
 SHORT = {f"nemotron_3_nano_{task}_config": f"nemotron_3_nano_{task}_8gpu_h100_bf16_config" for task in TASKS}
 NAMES = [f"nemotron_3_nano_{task}_8gpu_{gpu}_bf16_config" for task in TASKS for gpu in ("h100", "gb200")]
+NAMES += ["nemotron_3_nano_peft_1gpu_h100_bf16_config"]
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ def test_execution(shown, name):
     holds(model, cross_entropy_fusion_impl="te" if name == BENCHMARK else "native")
     holds(model, gradient_accumulation_fusion="peft" not in name, moe_grouped_gemm=True, moe_permute_fusion=True)
     holds(config["ddp"], grad_reduce_in_fp32=wide_reduction)
-    holds(config["train"], empty_unused_memory_level=2 if name == H100("pretrain") else 0)
+    holds(config["train"], empty_unused_memory_level=0)
     chosen = {slot: each["name"] for slot, each in recipe["components"].items()}
     holds(chosen, **{"attention.softmax": "fused", "attention.mamba": "mamba_ssm", "dispatcher": dispatcher})
 

@@ -85,7 +85,7 @@ def test_the_35b_pretrains_on_hybridep_with_32_sms(shown):
 
 def test_sixteen_gpus_count_conversations_and_fill_a_token_budget(shown):
     config = shown(SIXTEEN)["config"]
-    holds(config["model"], attention_backend="flash", recompute_granularity="full", max_seqlen_per_dp_cp_rank=2048)
+    holds(config["model"], attention_backend="flash", recompute_granularity=None, max_seqlen_per_dp_cp_rank=2048)
     holds(config["dataset"], enable_global_batch_packing=True, enable_offline_packing=False)
     assert (config["train"]["num_epochs"], shown(SIXTEEN)["hardware"]) == (1, "h20:16")
     holds(shown(SIXTEEN, "max_tokens_per_gpu=4096")["config"]["model"], max_seqlen_per_dp_cp_rank=4096)

@@ -18,13 +18,14 @@ from torch import Tensor
 
 from core_hooks import MegaplugError, Seam, require_seams
 
-_MOE = "megatron.core.transformer.moe"
+_MOE, _BUFFERS = "megatron.core.transformer.moe", "megatron.core.distributed.param_and_grad_buffer"
 
 SEAMS = (
     Seam("megatron.bridge.peft.lora_layers:LoRALinear", "finding adapters"),
     Seam("megatron.bridge.training.gpt_step:get_batch_from_iterator", "reading a batch while it is on the host"),
     Seam("megatron.bridge.training.gpt_step:get_packed_seq_params", "numbering samples on the host"),
     Seam("megatron.core.activation_policy.recompute.checkpointing:is_checkpointing", "knowing a recomputation"),
+    Seam(f"{_BUFFERS}:_ParamAndGradBucketGroup._post_param_sync", "less host work after gathering the weights"),
     Seam("megatron.core.models.gpt.gpt_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_block:HybridStack", "finding the layers"),
@@ -237,6 +238,23 @@ def model_copies(part: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each FP32 main weight of this rank, and the piece of the model that it is rounded into."""
     for mains, copies in zip(part.shard_fp32_from_float16_groups, part.shard_float16_groups, strict=True):
         yield from zip(mains, copies, strict=True)
+
+
+def skip_checks_after_gathering(chunk: Any) -> None:
+    """Core goes through every parameter after gathering them, for any that is quantized or has left its buffer.
+    `fused_adam` allows none of the first kind, and the second shows in its address."""
+
+    def unless_in_place(stock: Callable[[], None], places: list[tuple[Tensor, int]]) -> None:
+        if any(parameter.data_ptr() != place for parameter, place in places):
+            stock()
+
+    for group in [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]:
+        places = [
+            (parameter, bucket.param_data[bucket.param_to_index[parameter][0] :].data_ptr())
+            for bucket in group.buckets
+            for parameter in bucket.params
+        ]
+        group._post_param_sync = partial(unless_in_place, group._post_param_sync, places)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class FusedRouter:
         sigmoid, top_k = router.score_function == "sigmoid", router.topk
         normalized = top_k > 1 if sigmoid else not config.moe_router_pre_softmax
         self._scoring = Scoring(top_k, sigmoid, normalized, float(config.moe_router_topk_scaling_factor or 1))
-        self._kind = router.routing_type if router.routing_type in _LOGGED_AS else None
+        self._kind = router.routing_type if router.routing_type in _LOGGED_AS else ""
         coefficient, by_sequence = float(config.moe_aux_loss_coeff if self._kind else 0), self._kind == "seq_aux_loss"
         self._balancing = Balancing(top_k, coefficient, by_sequence, router.calculate_per_token_loss)
         self._shard = (router.tp_group.rank(), router.tp_group.size()) if config.sequence_parallel else (0, 1)
@@ -42,7 +42,7 @@ class FusedRouter:
         tallies, auxiliary = Tallies(None if padding is None else padding.contiguous(), loads), None
         if self._balancing.coefficient and learning and router.training:
             mine = batch.sequences.chunk(self._shard[1])[self._shard[0]]
-            tallies = tallies._replace(sequences=mine, count=batch.merged * batch.width)
+            tallies = tallies._replace(sequences=mine, sequence_count=batch.merged * batch.width)
             auxiliary = partial(self._balance, batch.merged)
         return route(x, Dense(router.weight), upstream.expert_bias(router), self._scoring, tallies, auxiliary)
 

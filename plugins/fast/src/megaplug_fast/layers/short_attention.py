@@ -45,7 +45,8 @@ class _ByLength:
         self.ran = True
         if batch.exchange is None:
             return attend(query, key, value, batch.row, self._scale).flatten(1)
-        mixed = attend(*_by_heads(batch.exchange, query, key, value), batch.row, self._scale)
+        query, key, value = _by_heads(batch.exchange, query, key, value)
+        mixed = attend(query, key, value, batch.row, self._scale)
         return batch.exchange.to_tokens(mixed.flatten(1))
 
 

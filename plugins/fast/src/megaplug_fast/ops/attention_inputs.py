@@ -44,8 +44,8 @@ class _Inputs(torch.autograd.Function):
         (projected, turns), gradient = ctx.saved_tensors, ctx.shared.take()
         parts, targets = ctx.groups.split(projected), ctx.groups.split(gradient)
         grad_gains = [
-            add_partials(norm.gain, norm_and_rotate_backward(x, *norm, turns, grad.contiguous(), target))
-            for x, target, norm, grad in zip(parts[::2], targets[::2], ctx.norms, grads[:2], strict=True)
+            add_partials(gain, norm_and_rotate_backward(x, gain, eps, shift, turns, grad.contiguous(), target))
+            for x, target, (gain, eps, shift), grad in zip(parts[::2], targets[::2], ctx.norms, grads[:2], strict=True)
         ]
         targets[3].copy_(grads[2].unsqueeze(2))
         return gradient, None, None, None, None, *grad_gains

@@ -50,7 +50,9 @@ class _Mix(torch.autograd.Function):
         (projected, y, positions, runs), mixer = ctx.saved_tensors, ctx.mixer
         gradient = torch.empty_like(projected)
         (gate, x, steps), (grad_gate, grad_x, grad_steps) = mixer.split(projected), mixer.split(gradient)
-        grad, grad_gain = gated_norm_backward(y, gate, *mixer[5:], grad.contiguous(), grad_gate)
+        grad, grad_gain = gated_norm_backward(
+            y, gate, mixer.gain, mixer.eps, mixer.groups, grad.contiguous(), grad_gate
+        )
         grad, of_scan = mixer.scan(x, steps, positions, runs).backward(grad, grad_steps)
         of_convolution = convolve_channels_backward(x, mixer.taps, mixer.bias, positions, grad, grad_x)
         return gradient, None, None, None, *map(add_partials, mixer[:6], (*of_convolution, *of_scan, grad_gain))

@@ -35,6 +35,6 @@ class _Branch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, skipped: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (grad.contiguous(), skipped.contiguous())
-        grad_x, partials = normalize_backward(*ctx.saved_tensors, ctx.gain, ctx.shift, *grads)
+        (normed, scales), grads = ctx.saved_tensors, (grad.contiguous(), skipped.contiguous())
+        grad_x, partials = normalize_backward(normed, scales, ctx.gain, ctx.shift, *grads)
         return grad_x, add_partials(ctx.gain, partials), None, None

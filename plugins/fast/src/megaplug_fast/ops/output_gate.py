@@ -29,6 +29,6 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gain, grad_gate = ctx.norm[0], ctx.gate_of(ctx.shared.values)
-        grad_x, partials = apply_gate_backward(*ctx.saved_tensors, *ctx.norm, grad.contiguous(), grad_gate)
+        (x, gate), (gain, eps, shift), grad_gate = ctx.saved_tensors, ctx.norm, ctx.gate_of(ctx.shared.values)
+        grad_x, partials = apply_gate_backward(x, gate, gain, eps, shift, grad.contiguous(), grad_gate)
         return grad_x, None, None, None, None if gain is None else add_partials(gain, partials), None, None

@@ -47,7 +47,7 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None, grad: Tensor, __: None) -> tuple[Tensor | None, ...]:
-        (x, logits, experts), gating = ctx.saved_tensors, ctx.gating
-        grad = choose_backward(logits, experts, *ctx.settings, grad.contiguous(), ctx.pull and ctx.pull(), x.dtype)
+        (x, logits, experts), gating, (scoring, tallies) = ctx.saved_tensors, ctx.gating, ctx.settings
+        grad = choose_backward(logits, experts, scoring, tallies, grad.contiguous(), ctx.pull and ctx.pull(), x.dtype)
         gating.add_gradient(grad, x)
         return gating.multiply_back(grad, None), *[None] * 5, *map(already_added, gating.trained)

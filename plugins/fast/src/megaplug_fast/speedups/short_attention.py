@@ -17,11 +17,17 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
         return "it needs an NVIDIA GPU, Ampere or later"
     if not (precision.bf16 or precision.fp16) or precision.fp8:
         return "it needs BF16 or FP16; set mixed_precision=bf16_mixed"
-    size = model.kv_channels or model.hidden_size // model.num_attention_heads
-    if model.softmax_type != "vanilla" or size > 256 or size % 8:
-        return "it needs a plain softmax and a head size up to 256 that divides by 8"
-    layout = rules.needs_packing(config) or rules.needs_plain_context_parallelism(config) or _needs_heads_to_deal(model)
+    if reason := rules.needs_packing(config) or _needs_known_heads(model):
+        return reason
+    layout = rules.needs_plain_context_parallelism(config) or _needs_heads_to_deal(model)
     return layout or rules.needs_eager(config) or rules.refuses(model, _REFUSED)
+
+
+def _needs_known_heads(model: Any) -> str | None:
+    size = model.num_attention_heads and (model.kv_channels or model.hidden_size // model.num_attention_heads)
+    if model.softmax_type != "vanilla" or not 0 < size <= 256 or size % 8:
+        return "it needs a plain softmax and a head size up to 256 that divides by 8"
+    return None
 
 
 def _needs_heads_to_deal(model: Any) -> str | None:

@@ -27,8 +27,9 @@ class _Step:
         optimizer.get_grad_norm = lambda: self._norm() * self._average
         for part in self._parts:
             part.optimizer.step = lambda adam=part.optimizer: self._update(adam)
-            for chunk in part.model_chunks:
-                chunk.scale_gradients = self._note_average
+        for chunk in {chunk for part in self._parts for chunk in part.model_chunks}:
+            chunk.scale_gradients = self._note_average
+            upstream.skip_checks_after_gathering(chunk)
 
     def __call__(self) -> Any:
         with upstream.without_clip_and_copy(self._parts, self._note_clip):

@@ -11,7 +11,6 @@ def pretrain(config: Any) -> None:
     model = config.model
     model.recompute_granularity, model.recompute_modules = "selective", ["moe", "layernorm"]
     model.cross_entropy_loss_fusion = False
-    config.train.empty_unused_memory_level = 2
     config.train.global_batch_size, model.seq_length = 3072, 8192
 
 
@@ -32,7 +31,7 @@ def peft_on_one(config: Any) -> None:
     execution.layout(config, tensor=1, expert=1)
     _packed(config, tokens=16384)
     model = config.model
-    model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "block", 38
+    model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "block", 42
 
 
 def _packed(config: Any, *, tokens: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from megaplug_parquet_blend.blending.blend import Blend
-from megaplug_parquet_blend.store.format import ID, LEARNED, round_up
+from megaplug_parquet_blend.store.format import ID, LEARNED
 from megaplug_parquet_blend.store.source import Source, Unit
 from megaplug_parquet_blend.training.collate import Collator, Item
 
@@ -66,14 +66,16 @@ class BlendDataset:
         return _tensors(batch)
 
 
+class _ByValue(dict[str, Any]):
+    """A batch that leaves a loader's worker as arrays. Shared memory takes a socket for each tensor, and the Python
+    that receives one competes with the training loop's for a millisecond or two."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tensors, ({key: each.numpy() if hasattr(each, "numpy") else each for key, each in self.items()},)
+
+
 def _tensors(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Views of one buffer. A loader's worker hands over each buffer through a socket of its own, and the Python
-    that takes it competes with the training loop's for milliseconds."""
     import torch
 
-    tensors = {key: torch.from_numpy(value) for key, value in arrays.items() if isinstance(value, np.ndarray)}
-    sizes = [round_up(each.nbytes, 8) for each in tensors.values()]
-    pieces = torch.empty(sum(sizes), dtype=torch.uint8).split(sizes)
-    for (key, each), piece in zip(tensors.items(), pieces, strict=True):
-        tensors[key] = piece[: each.nbytes].view(each.dtype).view(each.shape).copy_(each)
-    return arrays | tensors
+    batch = {key: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for key, value in arrays.items()}
+    return _ByValue(batch) if torch.utils.data.get_worker_info() else batch

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -78,12 +78,16 @@ class _Rule:
         options: dict[str, Any] = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
         if self._name == "flash_qla":
             options["auto_cp"] = _tell_flash_qla(offsets, on_host, v.size(2))
-            if not options["auto_cp"] and torch.is_grad_enabled() and _can_keep_states():
-                from megaplug_qwen35.gdn.kept_states import gated_delta_rule
+        stock = partial(self, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=offsets, **options)
+        if self._name != "flash_qla" or options["auto_cp"] or not _can_keep_states():
+            return stock()[0]
+        from megaplug_qwen35.gdn.kept_states import gated_delta_rule, whole_heads
 
-                self.ran |= {_RULE_NAMES[self._name], "FlashQLA with kept states"}
-                return gated_delta_rule(q, k, v, g, beta, offsets)
-        return self(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=offsets, **options)[0]
+        with whole_heads():
+            if not torch.is_grad_enabled():
+                return stock()[0]
+            self.ran |= {_RULE_NAMES[self._name], "FlashQLA with kept states"}
+            return gated_delta_rule(q, k, v, g, beta, offsets)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""AdamW in one pass, from the unscaled gradient to the model's narrower copy of the weight, for many tensors at once."""
+"""AdamW on many tensors in one pass, from the unscaled gradient to the model's narrower copy of the weight."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A router's auxiliary loss. Each of Core's three is linear in the sums of scores, with factors that follow from counts."""
+"""A router's auxiliary loss. Each of Core's three is linear in the sums of scores, with factors from counts."""
 
 from typing import NamedTuple
 

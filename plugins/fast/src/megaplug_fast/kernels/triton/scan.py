@@ -1,4 +1,5 @@
 """Mamba-2's scan. A program walks one head along a run of samples, a chunk at a time, with the state in registers.
+The backward pass walks there and back for each chunk's state and that state's gradient, then does all chunks at once.
 
 For each sample and head, from a zero state S:  S = exp(step rate) S + step B x';  y = S'C + D x.
 Samples are kept apart by masks, so they may start anywhere in a chunk.
@@ -11,9 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FORWARD = {"num_warps": 4, "num_stages": 2}
-BACKWARD = {"num_warps": 8, "num_stages": 1}
-_CHUNK = 64
+_CHUNK, _OPTIONS = 64, {"num_warps": 4, "num_stages": 2}
 
 
 class Scan(NamedTuple):
@@ -33,18 +32,19 @@ class Scan(NamedTuple):
 
     def forward(self) -> Tensor:
         output = self.mixed.new_empty(len(self.mixed), len(self.skip) * self.size)
-        _forward[self._grid](*self[:7], output, None, **self._sizes, **FORWARD)
+        _outputs[self._grid](*self[:7], output, **self._sizes)
         return output
 
     def backward(self, grad: Tensor, grad_steps: Tensor) -> tuple[Tensor, Tensor]:
         """Fill `grad_steps`, whose strides are those of `steps`. Returns the gradient of `mixed`, and the partial
         gradients of the three small weights."""
         (heads, runs), sizes, tokens = self._grid, self._sizes, len(grad)
-        states = grad.new_empty(tokens // _CHUNK + runs, heads, sizes["STATE"], self.size)
-        _forward[self._grid](*self[:7], None, states, **sizes, **FORWARD)
-        grad_mixed, partials = torch.empty_like(self.mixed), grad.new_empty(3, runs, heads, dtype=torch.float32)
+        chunks = tokens // _CHUNK + runs
+        states, spans = grad.new_empty(chunks, heads, 2, sizes["STATE"], self.size), self.runs.new_zeros(chunks, 2)
+        _states[heads, runs, 2](*self[:7], grad, states, spans, **sizes)
+        grad_mixed, partials = torch.empty_like(self.mixed), grad.new_empty(3, chunks, heads, dtype=torch.float32)
         by_head = grad.new_empty(tokens, 2 * self.groups, heads // self.groups, sizes["STATE"])
-        _backward[self._grid](*self[:7], states, grad, grad_mixed, by_head, grad_steps, partials, **sizes, **BACKWARD)
+        _gradients[heads, chunks](*self[:6], spans, states, grad, grad_mixed, by_head, grad_steps, partials, **sizes)
         torch.sum(by_head, 2, out=grad_mixed[:, grad.size(1) :].unflatten(1, (2 * self.groups, -1)))
         return grad_mixed, partials
 
@@ -57,7 +57,7 @@ class Scan(NamedTuple):
         heads = len(self.skip)
         state = (self.mixed.size(1) - heads * self.size) // (2 * self.groups)
         sizes = {"STRIDE": self.steps.stride(0), "HEADS": heads, "GROUPS": self.groups, "SIZE": self.size}
-        return sizes | {"STATE": state, "CHUNK": _CHUNK}
+        return sizes | {"STATE": state, "CHUNK": _CHUNK} | _OPTIONS
 
 
 @triton.jit
@@ -102,18 +102,17 @@ def _between(since: tl.tensor, position: tl.tensor, CHUNK: tl.constexpr) -> tl.t
 
 @triton.jit
 def _state_at(chunk: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, STATE: tl.constexpr) -> tl.tensor:
-    """A run's chunks are numbered from its first token's, plus one for each run before it."""
-    first = ((chunk + tl.program_id(1)).to(tl.int64) * HEADS + tl.program_id(0)) * (STATE * SIZE)
+    """The state at the chunk's start. The gradient of that at its end lies next."""
+    first = (chunk.to(tl.int64) * HEADS + tl.program_id(0)) * (2 * STATE * SIZE)
     return first + tl.arange(0, STATE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
 
 
 @triton.jit
-def _forward(
+def _outputs(
     mixed: tl.tensor, steps: tl.tensor, step_bias: tl.tensor, a_log: tl.tensor, skips: tl.tensor, positions: tl.tensor,
-    runs: tl.tensor, outputs: tl.tensor, states: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, STATE: tl.constexpr, CHUNK: tl.constexpr,
+    runs: tl.tensor, outputs: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
+    SIZE: tl.constexpr, STATE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It stores the outputs, or each chunk's starting state."""
     head, start, end = tl.program_id(0), tl.load(runs + tl.program_id(1)), tl.load(runs + tl.program_id(1) + 1)
     bias, skip = tl.load(step_bias + head).to(tl.float32), tl.load(skips + head).to(tl.float32)
     rate, state = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.zeros((STATE, SIZE), tl.float32)
@@ -124,67 +123,93 @@ def _forward(
         raw = tl.load(steps + tokens * STRIDE + head, inside, other=0).to(tl.float32) + bias
         position = tl.load(positions + tokens, inside, other=0)
         step, since, carried, lasting, kept = _decays(raw, rate, position, inside, CHUNK)
-        if outputs is None:
-            tl.store(states + _state_at(first // CHUNK, HEADS, SIZE, STATE), state)
-        else:
-            mixing = _dot(read, write.T) * _between(since, position, CHUNK) * step[None, :]
-            y = _dot(mixing.to(x.dtype), x, _dot(read, state.to(x.dtype)) * carried[:, None] + skip * x)
-            at = tokens[:, None] * (HEADS * SIZE) + head * SIZE + tl.arange(0, SIZE)[None, :]
-            tl.store(outputs + at, y, inside[:, None])
+        mixing = _dot(read, write.T) * _between(since, position, CHUNK) * step[None, :]
+        y = _dot(mixing.to(x.dtype), x, _dot(read, state.to(x.dtype)) * carried[:, None] + skip * x)
+        at = tokens[:, None] * (HEADS * SIZE) + head * SIZE + tl.arange(0, SIZE)[None, :]
+        tl.store(outputs + at, y, inside[:, None])
         state = _dot(write.T, (x * (step * lasting)[:, None]).to(x.dtype), state * kept)
 
 
 @triton.jit
-def _backward(
+def _states(
     mixed: tl.tensor, steps: tl.tensor, step_bias: tl.tensor, a_log: tl.tensor, skips: tl.tensor, positions: tl.tensor,
-    runs: tl.tensor, states: tl.tensor, grads: tl.tensor, grad_mixed: tl.tensor, by_head: tl.tensor,
+    runs: tl.tensor, grads: tl.tensor, states: tl.tensor, spans: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, STATE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The way back is the way there, with C for B and the outputs' gradient for x.
+
+    A run's chunks are numbered from its first token's, plus one for each run before it. `spans` gets their bounds.
+    """
+    head, run, back = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    start, end, bias = tl.load(runs + run), tl.load(runs + run + 1), tl.load(step_bias + head).to(tl.float32)
+    rate, state = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.zeros((STATE, SIZE), tl.float32)
+    width: tl.constexpr = HEADS * SIZE + 2 * GROUPS * STATE
+    shared = mixed + HEADS * SIZE + (back * GROUPS + head // (HEADS // GROUPS)) * STATE + tl.arange(0, STATE)[None, :]
+    own, stride = (
+        (grads if back else mixed) + head * SIZE + tl.arange(0, SIZE)[None, :],
+        HEADS * SIZE if back else width,
+    )
+    chunks = tl.cdiv(end - start, CHUNK)
+    for done in range(chunks):
+        first = start + tl.where(back == 1, chunks - 1 - done, done) * CHUNK
+        tokens, chunk = (first + tl.arange(0, CHUNK)).to(tl.int64), first // CHUNK + run
+        inside = tokens < end
+        x = tl.load(own + tokens[:, None] * stride, inside[:, None], other=0)
+        write = tl.load(shared + tokens[:, None] * width, inside[:, None], other=0)
+        raw = tl.load(steps + tokens * STRIDE + head, inside, other=0).to(tl.float32) + bias
+        position = tl.load(positions + tokens, inside, other=0)
+        step, _, carried, lasting, kept = _decays(raw, rate, position, inside, CHUNK)
+        tl.store(states + _state_at(chunk, HEADS, SIZE, STATE) + back * (STATE * SIZE), state)
+        tl.store(spans + 2 * chunk + back, tl.where(back == 1, end, first), head == 0)
+        state = _dot(write.T, (x * tl.where(back == 1, carried, step * lasting)[:, None]).to(x.dtype), state * kept)
+
+
+@triton.jit
+def _gradients(
+    mixed: tl.tensor, steps: tl.tensor, step_bias: tl.tensor, a_log: tl.tensor, skips: tl.tensor, positions: tl.tensor,
+    spans: tl.tensor, states: tl.tensor, grads: tl.tensor, grad_mixed: tl.tensor, by_head: tl.tensor,
     grad_steps: tl.tensor, partials: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
     SIZE: tl.constexpr, STATE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, start, end = tl.program_id(0), tl.load(runs + tl.program_id(1)), tl.load(runs + tl.program_id(1) + 1)
+    head, chunk, place = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
+    first, end = tl.load(spans + 2 * chunk), tl.load(spans + 2 * chunk + 1)
+    sums, part = partials + chunk * HEADS + head, tl.num_programs(1) * HEADS
+    if first == end:  # no chunk has this number
+        tl.store(sums + part * tl.arange(0, 4), 0.0, tl.arange(0, 4) < 3)
+        return
     bias, skip = tl.load(step_bias + head).to(tl.float32), tl.load(skips + head).to(tl.float32)
-    rate, grad_state = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.zeros((STATE, SIZE), tl.float32)
-    columns, chunks = head * SIZE + tl.arange(0, SIZE)[None, :], tl.cdiv(end - start, CHUNK)
-    before = tl.arange(0, CHUNK)[:, None] < tl.arange(0, CHUNK)[None, :]
-    grad_bias, grad_rate, grad_skip = 0.0, 0.0, 0.0
-    for done in range(chunks):
-        first = start + (chunks - 1 - done) * CHUNK
-        tokens = (first + tl.arange(0, CHUNK)).to(tl.int64)
-        inside = tokens < end
-        x, write, read = _inputs(mixed, tokens, inside, HEADS, GROUPS, SIZE, STATE)
-        grad = tl.load(grads + tokens[:, None] * (HEADS * SIZE) + columns, inside[:, None], other=0)
-        state = tl.load(states + _state_at(first // CHUNK, HEADS, SIZE, STATE))
-        raw = tl.load(steps + tokens * STRIDE + head, inside, other=0).to(tl.float32) + bias
-        position = tl.load(positions + tokens, inside, other=0)
-        step, since, carried, lasting, kept = _decays(raw, rate, position, inside, CHUNK)
+    rate, tokens = -tl.exp(tl.load(a_log + head).to(tl.float32)), (first + place).to(tl.int64)
+    inside, columns, before = tokens < end, head * SIZE + tl.arange(0, SIZE)[None, :], place[:, None] < place[None, :]
+    x, write, read = _inputs(mixed, tokens, inside, HEADS, GROUPS, SIZE, STATE)
+    grad = tl.load(grads + tokens[:, None] * (HEADS * SIZE) + columns, inside[:, None], other=0)
+    raw = tl.load(steps + tokens * STRIDE + head, inside, other=0).to(tl.float32) + bias
+    position = tl.load(positions + tokens, inside, other=0)
+    step, since, carried, lasting, kept = _decays(raw, rate, position, inside, CHUNK)
+    tl.store(sums + 2 * part, tl.sum(grad.to(tl.float32) * x))
 
-        # A token's decay acts on every path from a write before it to a read from it on, or to the chunk's end.
-        # Each kind of path is summed as it stands: differences of running sums would cancel.
-        between, scores = _between(since, position, CHUNK), _dot(read, write.T)
-        grad_scores = _dot(grad, x.T) * between
-        mixing, flows = (scores * between * step[None, :]).to(x.dtype), grad_scores * scores
-        grad_step, grad_scores = tl.sum(flows, 0), (grad_scores * step[None, :]).to(x.dtype)
-        paths = _dot((flows * step[None, :]).to(x.dtype), before.to(x.dtype))
+    # A token's decay acts on every path from a write before it to a read from it on, or to the chunk's end.
+    # Each kind of path is summed as it stands: differences of running sums would cancel.
+    between, scores = _between(since, position, CHUNK), _dot(read, write.T)
+    grad_scores = _dot(grad, x.T) * between
+    mixing, flows = (scores * between * step[None, :]).to(x.dtype), grad_scores * scores
+    grad_step, grad_scores = tl.sum(flows, 0), (grad_scores * step[None, :]).to(x.dtype)
+    paths = _dot((flows * step[None, :]).to(x.dtype), before.to(x.dtype))
 
-        later = grad_state.to(x.dtype)
-        written = _dot(write, later) * lasting[:, None]
-        through_state = tl.sum(written * x, 1)
-        grad_x = _dot(mixing.T, grad, written * step[:, None] + skip * grad)
-        tl.store(grad_mixed + tokens[:, None] * (HEADS * SIZE + 2 * GROUPS * STATE) + columns, grad_x, inside[:, None])
-        from_state = tl.sum(_dot(read, state) * grad, 1) * carried
-        grad_decay = tl.sum(tl.where(before, (through_state * step)[:, None], paths + from_state[:, None]), 0)
-        grad_decay += kept * tl.sum(grad_state * state)
+    later = tl.load(states + _state_at(chunk, HEADS, SIZE, STATE) + STATE * SIZE)
+    written = _dot(write, later) * lasting[:, None]
+    through_state = tl.sum(written * x, 1)
+    grad_x = _dot(mixing.T, grad, written * step[:, None] + skip * grad)
+    tl.store(grad_mixed + tokens[:, None] * (HEADS * SIZE + 2 * GROUPS * STATE) + columns, grad_x, inside[:, None])
+    state = tl.load(states + _state_at(chunk, HEADS, SIZE, STATE))
+    from_state = tl.sum(_dot(read, state) * grad, 1) * carried
+    grad_decay = tl.sum(tl.where(before, (through_state * step)[:, None], paths + from_state[:, None]), 0)
+    grad_decay += kept * tl.sum(later.to(tl.float32) * state)
+    grad_raw = tl.where(inside, (grad_step + through_state + grad_decay * rate) * tl.sigmoid(raw), 0)
+    tl.store(grad_steps + tokens * STRIDE + head, grad_raw, inside)
+    tl.store(sums, tl.sum(grad_raw))
+    tl.store(sums + part, tl.sum(grad_decay * step) * rate)
 
-        mine = by_head + (tokens[:, None] * (2 * HEADS) + head) * STATE + tl.arange(0, STATE)[None, :]
-        tl.store(mine, _dot(grad_scores.T, read, _dot(x, later.T) * (step * lasting)[:, None]), inside[:, None])
-        grad_read = _dot(grad_scores, write, _dot(grad, state.T) * carried[:, None])
-        tl.store(mine + HEADS * STATE, grad_read, inside[:, None])
-        grad_raw = tl.where(inside, (grad_step + through_state + grad_decay * rate) * tl.sigmoid(raw), 0)
-        tl.store(grad_steps + tokens * STRIDE + head, grad_raw, inside)
-        grad_bias, grad_rate = grad_bias + tl.sum(grad_raw), grad_rate + tl.sum(grad_decay * step)
-        grad_skip += tl.sum(grad.to(tl.float32) * x)
-        grad_state = _dot(read.T, (grad * carried[:, None]).to(x.dtype), grad_state * kept)
-    mine, part = partials + tl.program_id(1) * HEADS + head, tl.num_programs(1) * HEADS
-    tl.store(mine, grad_bias)
-    tl.store(mine + part, grad_rate * rate)
-    tl.store(mine + 2 * part, grad_skip)
+    mine = by_head + (tokens[:, None] * (2 * HEADS) + head) * STATE + tl.arange(0, STATE)[None, :]
+    tl.store(mine, _dot(grad_scores.T, read, _dot(x, later.T) * (step * lasting)[:, None]), inside[:, None])
+    grad_read = _dot(grad_scores, write, _dot(grad, state.T) * carried[:, None])
+    tl.store(mine + HEADS * STATE, grad_read, inside[:, None])

@@ -27,8 +27,8 @@ class Tallies(NamedTuple):
     loads: Tensor | None = None
     """[experts]: gains the tokens that each expert was given."""
     sequences: Tensor | None = None
-    """[tokens]: each token's sequence, out of `count`. The auxiliary loss is taken for each."""
-    count: int = 0
+    """[tokens]: each token's sequence, out of `sequence_count`. The auxiliary loss is taken for each."""
+    sequence_count: int = 0
 
 
 def choose(logits: Tensor, bias: Tensor | None, scoring: Scoring, tallies: Tallies) -> tuple[Tensor, ...]:
@@ -38,10 +38,10 @@ def choose(logits: Tensor, bias: Tensor | None, scoring: Scoring, tallies: Talli
     """
     (tokens, width), sizes = logits.shape, _sizes(logits, scoring)
     experts = logits.new_empty(tokens, scoring.top_k, dtype=torch.int16)
-    weights, totals = logits.new_empty(experts.shape), logits.new_zeros(1 + 2 * tallies.count, width)
+    weights, totals = logits.new_empty(experts.shape), logits.new_zeros(1 + 2 * tallies.sequence_count, width)
     tensors = (logits, bias, *tallies[:3], experts, weights, totals)
-    _choose[(cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, tallies.count, scoring.scale, **sizes)
-    return experts, weights, totals[0], totals[1 : 1 + tallies.count], totals[1 + tallies.count :]
+    _choose[(cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, tallies.sequence_count, scoring.scale, **sizes)
+    return experts, weights, totals[0], *totals[1:].tensor_split(2)
 
 
 def choose_backward(

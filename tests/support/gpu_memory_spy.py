@@ -1,0 +1,43 @@
+"""A plugin with speedups for test_gpu_memory.py: one counts collectives, one fails, and one revises the estimate."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from core_hooks import Speedup, hookimpl
+
+
+def count_collectives(step):
+    """Writes how many collectives each group had run as each micro-batch's forward pass ended."""
+    from torch.distributed.distributed_c10d import _world
+
+    counts = []
+
+    def counting(*arguments):
+        result = step(*arguments)
+        counts.append(
+            {group.group_name: (group.group_desc, group._get_sequence_number_for_group()) for group in _world.pg_map}
+        )
+        Path(os.environ["SPY_OUT"], f"{os.environ['RANK']}.json").write_text(json.dumps(counts))
+        return result
+
+    return counting
+
+
+def run_out(step):
+    def failing(*arguments):
+        raise RuntimeError(os.environ["SPY_ERROR"])
+
+    return failing
+
+
+def hoard(machine, config, footprint):
+    return replace(footprint, kept={**footprint.kept, "hoard": 2**14}) if footprint.part == "mlp" else footprint
+
+
+@hookimpl
+def megaplug_speedups():
+    yield Speedup(name="count_collectives", wrap_step=count_collectives)
+    yield Speedup(name="run_out", wrap_step=run_out)
+    yield Speedup(name="hoard", memory=hoard)

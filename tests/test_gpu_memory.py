@@ -1,0 +1,47 @@
+"""What the host does about a GPU's memory, as far as CPU ranks can show it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SPY = ("--plugin", Path(__file__).parent / "support/gpu_memory_spy.py")
+TINY = ("qwen35_tiny_sft_thd_config", "train.train_iters=2", "model.seq_length=128", "checkpoint.save=null", *SPY)
+TWO_B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
+
+
+@pytest.mark.parametrize("layout", ["model=qwen35_tiny_moe -ep 2 -tp 2 model.sequence_parallel=true", "-pp 2"])
+def test_no_group_has_its_first_collective_once_activations_fill_the_card(megaplug, tmp_path, layout):
+    words = (*layout.split(), "--nproc", "4", "train.global_batch_size=2", "speedups=count_collectives")
+    megaplug.train(*TINY, *words, env={"SPY_OUT": str(tmp_path)})
+    for rank in range(4):
+        first, second = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert sum(second[name][1] > count for name, (_, count) in first.items()) > 2
+        assert not [what for name, (what, count) in first.items() if second[name][1] and not count]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "NCCL error: unhandled cuda error.\nLast error:\nFailed to CUDA calloc 6291456 bytes",
+        "CUDA out of memory. Tried to allocate 2.00 GiB.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_any_lack_of_memory_is_explained(megaplug, tmp_path, error):
+    message = megaplug("run", *TINY, "speedups=run_out", "--out", tmp_path, env={"SPY_ERROR": error}).error()
+    assert "Rank 0 ran out of GPU memory after step 0" in message and "model.recompute_granularity=full" in message
+
+
+def test_a_component_states_its_own_effect_on_the_estimate(megaplug):
+    stock, hoarding = (
+        megaplug("check", TWO_B, *SPY, f"speedups={name}", "--on", "h100:1", "--json").json()["memory"]
+        for name in ("none", "hoard")
+    )
+    assert hoarding["activations"] - stock["activations"] == pytest.approx(24 * 8192 * 2**14 / 2**30)
+
+
+def test_the_plan_cache_is_sized_for_experts_unless_the_user_did(megaplug):
+    name, experts = "CUBLASLT_HEURISTICS_CACHE_CAPACITY", "model=qwen35_35b_a3b_slice"
+    cases = [(), (experts,), (experts, f"env_vars.{name}=5")]
+    assert [megaplug.show(TWO_B, *words)["config"]["env_vars"].get(name) for words in cases] == [None, 1_000_000, 5]
