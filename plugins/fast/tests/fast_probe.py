@@ -62,7 +62,7 @@ def build(lora, config):
         model.moe_router_load_balancing_type = (
             "seq_aux_loss" if model.moe_router_enable_expert_bias else "global_aux_loss"
         )
-    model.gradient_accumulation_fusion = False
+    model.gradient_accumulation_fusion = model.moe_permute_fusion = False
     if lora:
         config.peft = LoRA(target_modules=TARGETS, dim=8, alpha=12)
         setup._load_checkpoint_from_path = lambda **unused: None  # `fill` makes the weights
