@@ -1,8 +1,11 @@
 """A plugin with the awkward cases of test_same_training.py."""
 
+import copy
 from dataclasses import replace
 
 from core_hooks import Dispatcher, Speedup, hookimpl
+
+chunks = []
 
 
 def small_chunks(chunk):
@@ -27,8 +30,19 @@ def doubled(step):
     return twice
 
 
+def copy_config(chunk):
+    """As for Qwen3.5 in BF16, where the wrappers have one config and the chunk a copy."""
+    chunks.append((chunk, copy.copy(chunk.config)))
+
+
+def swap_configs(optimizer):
+    for chunk, early in chunks:
+        chunk.config = early
+
+
 @hookimpl
 def megaplug_speedups():
+    yield Speedup(name="two_configs", install=copy_config, install_optimizer=swap_configs)
     yield Speedup(name="small_chunks", install=small_chunks)
     yield Speedup(name="doubled", wrap_step=doubled)
 

@@ -88,8 +88,6 @@ def fill(optimizer):
                 chance = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)}".encode()))
                 weight.data.copy_(values(name, weight, chance, chunk.config).bfloat16())
     optimizer.reload_model_params()
-    config = CHUNKS[0].config
-    config.finalize_model_grads_func = partial(record, config.finalize_model_grads_func)
 
 
 def owner(name, groups):
@@ -124,8 +122,10 @@ def values(name, weight, chance, config):
 
 
 def note_losses(step):
-    def noting(*arguments):
-        losses, loss = step(*arguments)
+    def noting(state, batches, model, *rest):
+        if (finalize := model.config.finalize_model_grads_func).func is not record:
+            model.config.finalize_model_grads_func = partial(record, finalize)
+        losses, loss = step(state, batches, model, *rest)
         if CHUNKS[-1].post_process:
             LOSSES.append((losses.detach().float() * loss.args[0]).flatten().cpu())
         return losses, loss

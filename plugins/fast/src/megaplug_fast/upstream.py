@@ -173,9 +173,15 @@ def unwrap_adapter(module: Any) -> tuple[Any, Any]:
     return (module.to_wrap, module.adapter) if isinstance(module, LoRALinear) else (module, None)
 
 
-def reduces_early(chunk: Any) -> bool:
+def schedule_config(model: Any) -> Any:
+    """Of the wrapped model that a step is given. Bridge puts the schedule's functions there alone: in BF16, a Qwen3.5
+    chunk and its layers hold a copy without them."""
+    return utils.get_model_config(model)
+
+
+def reduces_early(model: Any) -> bool:
     """Whether `ddp.overlap_grad_reduce` is in force. Only then does Bridge give the schedule a way to hold it off."""
-    return chunk.config.no_sync_func is not None
+    return schedule_config(model).no_sync_func is not None
 
 
 def whole_sequence(x: Tensor, group: Any) -> Tensor:

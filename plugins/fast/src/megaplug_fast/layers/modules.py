@@ -7,6 +7,7 @@ from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Adapter, Projection, Split
 from megaplug_fast.ops.weights import Dense, ExpertMatrices
+from megaplug_fast.step.overlap import may_reduce_early
 
 
 def norm(module: Any, config: Any) -> Norm:
@@ -30,7 +31,7 @@ def feed_forward(mlp: Any, config: Any, group: Any) -> FeedForward:
 def expert_layer(module: Any, chunk: Any) -> tuple[ExpertMatrices, Adapter | None]:
     base, adapter = upstream.unwrap_adapter(module)
     parameters = [getattr(base, f"weight{index}") for index in range(base.num_gemms)]
-    return ExpertMatrices(parameters, upstream.reduces_early(chunk)), _adapter(adapter)
+    return ExpertMatrices(parameters, may_reduce_early(chunk)), _adapter(adapter)
 
 
 def _adapter(module: Any) -> Adapter | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from core_hooks import Footprint
+from core_hooks import Footprint, lazy
 from megaplug_fast.speedups import layer, rules
 
 _REFUSED = """
@@ -66,4 +66,5 @@ SPEEDUP = layer.Kind(
     "fused_experts",
     "MoE layers with routing, grouped products, activation and adapters fused around the dispatcher",
     configure=_without_overlap,
+    wrap_step=lazy("megaplug_fast.step.overlap:wrap_step"),
 )

@@ -20,6 +20,7 @@ from megaplug_fast.rows import upload
 class _Step:
     """What the forward step knows and the model does not."""
 
+    config: Any
     batches: list[dict[str, Any]] = field(default_factory=list)
     micro_batches: int = 1
     ran_on: str | None = None
@@ -30,7 +31,7 @@ _STEPS: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()
 
 def install(chunk: Any) -> None:
     upstream.check()
-    _STEPS[chunk] = _Step()
+    _STEPS[chunk] = _Step(chunk.config)
     if chunk.post_process:
         upstream.check_output_layer(chunk)
         upstream.keep_tied_embedding_gradient(chunk)
@@ -45,7 +46,7 @@ def kernels(chunk: Any) -> list[str]:
 def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
     def with_fused_loss(state: Any, batches: Any, model: Any, *rest: Any) -> Any:
         known = _STEPS[upstream.unwrap(model)]
-        known.batches, known.micro_batches = [], upstream.micro_batches()
+        known.config, known.batches, known.micro_batches = upstream.schedule_config(model), [], upstream.micro_batches()
         with upstream.watching(known.batches.append), upstream.mtp_losses_by(_mtp_losses):
             return step(state, batches, model, *rest)
 
@@ -70,12 +71,12 @@ def _losses(
     labels: Tensor, **unused: Any,
 ) -> Tensor:  # fmt: skip
     hidden, head = _whole_sequence(hidden_states, output_layer, output_weight)
-    scales = None
+    scales, step = None, _STEPS[chunk]
     if torch.is_grad_enabled():
-        scales = mask.index_select(0, rows) * upstream.loss_factor(chunk.config, mask, _STEPS[chunk].micro_batches)
+        scales = mask.index_select(0, rows) * upstream.loss_factor(step.config, mask, step.micro_batches)
     if (offer := products.offered(chunk)) and len(head.weight) % 8 == 0:  # QuACK needs rows of whole 16 bytes
         head = replace(head, errors=offer.errors)
-    _STEPS[chunk].ran_on = hidden.device.type
+    step.ran_on = hidden.device.type
     losses = supervised_losses(hidden, labels.t().flatten(), head, rows, scales)
     return losses.view(-1, len(labels)).t().contiguous()
 
