@@ -45,7 +45,7 @@ def long_samples(options: argparse.Namespace) -> Path:
 
 def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
     job = JOBS[name]
-    words = [*job.words.split(), *(f"speedups=none {job.for_stock}".split() if side == "stock" else [])]
+    words = [*job.words.split(), *(f"speedups=none {job.for_stock}".split() if side == "stock" else ["speedups=auto"])]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
     if name == "long":
         texts["dataset.packed_train_data_path"] = long_samples(options)

@@ -25,19 +25,21 @@ def test_the_single_gpu_recipe_has_them_all_and_they_change_no_setting(megaplug)
 
 
 def test_a_parallel_recipe_has_the_fused_layers_and_hears_what_its_layout_rules_out(megaplug):
-    shown = megaplug.show(NANO)
+    assert not speedups(megaplug.show(NANO))
+    shown = megaplug.show(NANO, "speedups=auto")
     assert speedups(shown) == {*ANYWHERE, *NANO_LAYERS, "merged_rows"}
     assert shown["components"]["dispatcher"]["name"] == "deepep"
     assert "without fused_products: it does not support model.tensor_model_parallel_size=4." in str(shown["notices"])
 
 
-def test_every_hopper_recipe_has_its_fused_layers_by_default(megaplug):
+def test_every_hopper_recipe_can_have_its_fused_layers(megaplug):
     recipes = [each["name"] for each in megaplug("list", "recipes", "--json").json() if each["plugin"] != "bridge"]
     hopper = [name for name in recipes if "h100" in name or "16gpu" in name]
     assert len(hopper) == 11
     for name in hopper:
         layers = NANO_LAYERS if "nemotron" in name else {"fused_gdn", "fused_experts" if "a3b" in name else "fused_mlp"}
-        assert speedups(megaplug.show(name)) >= {*layers, "fused_attention", "fused_loss", "fused_adam"}, name
+        words = () if "1gpu" in name else ("speedups=auto",)
+        assert speedups(megaplug.show(name, *words)) >= {*layers, "fused_attention", "fused_loss", "fused_adam"}, name
 
 
 @pytest.mark.parametrize("words", ["speedups=-fused_mamba", "speedups=[auto,-fused_mamba]"])
@@ -49,7 +51,7 @@ def test_one_can_be_left_out_by_name(megaplug, words):
 
 
 def test_a_named_backend_is_blamed_only_when_nothing_else_stands_in_the_way(megaplug):
-    words = (NANO, "attention.mamba=mamba_ssm")
+    words = (NANO, "speedups=auto", "attention.mamba=mamba_ssm")
     assert "fused_scan: it does not support model.context" in " ".join(megaplug.show(*words, "-cp", "2")["notices"])
     assert "fused_scan: it would bypass attention.mamba=mamba_ssm" in " ".join(megaplug.show(*words)["notices"])
 

@@ -25,7 +25,7 @@ def test_within_a_hundredth(megaplug, words):
 
 @pytest.mark.parametrize("name", OF_JOBS)
 def test_the_benchmarks_jobs(megaplug, name):
-    words = JOBS[name].words
+    words = f"{JOBS[name].words} speedups=auto"
     if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
         words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
     assert estimate(megaplug, words, f"h100:{JOBS[name].ranks}")["total"] == pytest.approx(OF_JOBS[name], rel=0.01)
