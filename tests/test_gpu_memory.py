@@ -45,3 +45,15 @@ def test_the_plan_cache_is_sized_for_experts_unless_the_user_did(megaplug):
     name, experts = "CUBLASLT_HEURISTICS_CACHE_CAPACITY", "model=qwen35_35b_a3b_slice"
     cases = [(), (experts,), (experts, f"env_vars.{name}=5")]
     assert [megaplug.show(TWO_B, *words)["config"]["env_vars"].get(name) for words in cases] == [None, 1_000_000, 5]
+
+
+@pytest.mark.parametrize("name", ["forgetful", "negative"])
+def test_a_component_that_spoils_the_estimate_is_named(megaplug, name):
+    assert (
+        f"`memory` of {name} returned" in megaplug("check", TWO_B, *SPY, f"speedups={name}", "--on", "h100:1").error()
+    )
+
+
+def test_merged_rows_that_do_not_fit_are_told_to_lower_the_budget(megaplug):
+    result = megaplug("check", TWO_B, "max_tokens_per_gpu=65536", "--on", "h100:1")
+    assert result.status and "Lower max_tokens_per_gpu from 65536" in result.stdout + result.stderr

@@ -132,3 +132,4 @@ def test_ranks_that_share_cards_each_pose_as_a_host():
 def test_only_the_runners_own_ranks_can_share_cards(megaplug, tmp_path):
     result = megaplug("run", *RUN, "--share-gpus", "--out", tmp_path / "run", env={"RANK": "0", "WORLD_SIZE": "1"})
     assert "--share-gpus would not hold" in result.error() and not (tmp_path / "run").exists()
+    assert "uses no GPU" in megaplug("run", *RUN, "--share-gpus", "--out", tmp_path / "run").error()

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from core_hooks.api.errors import MegaplugError
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -27,3 +29,14 @@ class Footprint:
     def without(self, *terms: str) -> Self:
         kept, working = ({k: size for k, size in each.items() if k not in terms} for each in (self.kept, self.working))
         return replace(self, kept=kept, working=working)
+
+
+def checked(revised: object, component: str) -> Footprint:
+    """What a component's `memory` returned."""
+    if not isinstance(revised, Footprint):
+        raise MegaplugError(
+            f"The `memory` of {component} returned {revised!r}. It must return a Footprint for every part."
+        )
+    if not revised.tokens > 0 or any(not size >= 0 for size in (*revised.kept.values(), *revised.working.values())):
+        raise MegaplugError(f"The `memory` of {component} returned {revised}. Give it tokens, and no negative size.")
+    return revised

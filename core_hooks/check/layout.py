@@ -32,7 +32,7 @@ def layout_problems(config: Any, world_size: int) -> list[str]:
     model = config.model
     lengths = [] if config.validation.skip_train else ["train.train_iters", "train.train_samples"]
     bad_batch = _not_positive(config, _BATCH_SIZES)
-    problems = [*_not_positive(config, [*lengths, "peft.dim"]), *bad_batch]
+    problems = [*_not_positive(config, [*lengths, "peft.dim", "model.max_seqlen_per_dp_cp_rank"]), *bad_batch]
     if not hasattr(model, "num_attention_heads") or read(model, "dist_train.use_dist_train"):
         return problems  # several models, each with a layout of its own
 

@@ -60,8 +60,10 @@ def estimate_memory(config: Any, world_size: int, revise: Revise = lambda stock:
 
 def ways_to_save_memory(config: Any) -> str:
     model = config.model
-    batch = "model.max_seqlen_per_dp_cp_rank" if model.max_seqlen_per_dp_cp_rank else "train.micro_batch_size"
-    message = f"Shorten the rows, lower {batch}, or spread the model over more GPUs."
+    if (budget := model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size > model.seq_length:
+        message = f"Lower max_tokens_per_gpu from {budget}, or spread the model over more GPUs."
+    else:
+        message = "Shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
     if model.recompute_granularity != "full" or model.recompute_method == "block":
         graphs = model.cuda_graph_impl not in ("none", "full_iteration")  # Core refuses the pair
         message += f" Or turn on recompute: {_RECOMPUTE}{' model.cuda_graph_impl=none' * graphs}."

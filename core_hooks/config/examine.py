@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core_hooks import upstream
-from core_hooks.api.footprint import Footprint
+from core_hooks.api.footprint import Footprint, checked
 from core_hooks.api.machine import Hardware, Machine
 from core_hooks.api.records import Platform, PreparedData
 from core_hooks.builtin.datasets import prepare_unmanaged
@@ -91,7 +91,7 @@ class Examination:
     def _with_components(self, footprint: Footprint) -> Footprint:
         for choice in self.draft.backends.values():
             if choice.record.memory:
-                footprint = choice.record.memory(self.machine, self.config, footprint)
+                footprint = checked(choice.record.memory(self.machine, self.config, footprint), choice.record.name)
         return footprint
 
     def _new_draft(self) -> Draft:

@@ -33,8 +33,9 @@ def choose_speedups(
             "Choose from `megaplug list speedups`, and name them as 'speedups=[a,b]'."
         )
     if strays := [name for name in unwanted if name not in offered]:
+        hint = "" if strays[0] in BRIDGE_SPEEDUPS else suggest(strays[0], offered)
         raise MegaplugError(
-            f"speedups=-{strays[0]} would have no effect: auto does not offer that here.{suggest(strays[0], offered)} "
+            f"speedups=-{strays[0]} would have no effect: auto does not offer that here.{hint} "
             f"It offers {', '.join(offered)}."
         )
     choices: dict[str, Choice[Backend]] = {}

@@ -79,6 +79,8 @@ def launch(plan: Plan) -> None:
         )
     if variables and plan.share_gpus:
         raise MegaplugError("--share-gpus would not hold: another launcher started these ranks. Drop one of the two.")
+    if platform.device == "cpu" and plan.share_gpus:
+        raise MegaplugError(f"--share-gpus would have no effect: the platform {platform.name} uses no GPU. Drop it.")
     folder.create()
     if variables:
         from core_hooks.launch.joining import join

@@ -1,4 +1,4 @@
-"""A plugin with speedups for test_gpu_memory.py: one counts collectives, one fails, and one revises the estimate."""
+"""A plugin with speedups for test_gpu_memory.py: they count collectives, fail, or revise the estimate."""
 
 import json
 import os
@@ -41,3 +41,5 @@ def megaplug_speedups():
     yield Speedup(name="count_collectives", wrap_step=count_collectives)
     yield Speedup(name="run_out", wrap_step=run_out)
     yield Speedup(name="hoard", memory=hoard)
+    yield Speedup(name="forgetful", memory=lambda machine, config, footprint: None)
+    yield Speedup(name="negative", memory=lambda machine, config, footprint: replace(footprint, kept={"all": -1}))

@@ -16,7 +16,7 @@ class Job(NamedTuple):
     sharers: int = 1
     """The ranks that share each token: TP x CP."""
     for_stock: str | None = ""
-    """What `speedups=none` needs in order to fit. None if it cannot."""
+    """More overrides for `speedups=none`. None leaves that run out, where it has run out of memory."""
 
 
 JOBS = {

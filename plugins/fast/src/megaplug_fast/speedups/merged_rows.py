@@ -24,7 +24,7 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
     if not getattr(config.dataset, "enable_offline_packing", False):
         return "it needs rows that are packed offline"
     if _most(config) < 2:
-        return "model.max_seqlen_per_dp_cp_rank has no room for a second row; raise it, where memory allows"
+        return f"two rows take max_tokens_per_gpu={-(-2 * config.dataset.seq_length // model.context_parallel_size)}"
     if not model.calculate_per_token_loss:
         return "each row's loss is its own mean; set model.calculate_per_token_loss=true"
     if model.num_moe_experts:
