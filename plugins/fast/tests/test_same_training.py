@@ -99,8 +99,8 @@ def test_the_fused_layers_and_optimizer_with_a_pipeline_overlap_and_mtp(interpre
     words = (QWEN, "model=qwen35_tiny_moe", "model.mtp_num_layers=1", "train.global_batch_size=2")
     words += ("--plugin", HERE / "fast_interpreter.py", "-pp", "2", "--nproc", "4")
     words += ("ddp.overlap_grad_reduce=true", "ddp.overlap_param_gather=true")
-    words += ("model.seq_length=32", "dataset.overlong=truncate")
-    speedups = "[fused_loss,fused_adam,fused_gdn,fused_attention,fused_experts,two_configs]"
+    words += ("model.seq_length=64", "dataset.overlong=truncate", "--plugin", HERE / "fast_probe.py")
+    speedups = "[fused_loss,fused_adam,fused_gdn,fused_attention,fused_experts,two_configs,cpu_stand_ins]"
     manifest = same_training(interpreting_megaplug, speedups, *words, "--plugin", HERE / "fast_faults.py").manifest
     assert manifest["kernels"]["speedup.fused_experts"] and "speedup.fused_adam" in manifest["components"]
 
