@@ -1,0 +1,72 @@
+"""Keep tokens, keys and passwords out of whatever is printed or shared. The host's own; not public API."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_ANYWHERE = re.compile(
+    r"(^|_)(secrets?|passphrase|credentials?|authorization|(api|access|private|account)_?keys?)(_|$)|passw(or)?d"
+    r"|(^|(^|_)(hf|hub|auth|access|api|session|bearer|refresh)_)token$",
+    re.IGNORECASE,
+)
+# In a config `eos_token` and `input_key` are plain settings. In the environment such names hold credentials.
+_IN_THE_ENVIRONMENT = re.compile(
+    r"(?<!per_)(?<!eos_)(?<!bos_)(?<!pad_)token(_\d+|_read|_write)?$|(^|_)(key|pass|pwd|pat|auth|dsn|webhook)(_url)?$"
+    r"|connection_string$",
+    re.IGNORECASE,
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/@'\"]+(?=@)")
+_ASSIGNMENT = re.compile(r"([-+]{0,2}[\w.-]+)=(.*)", re.DOTALL)
+_ENTRY = re.compile(r"""[{,]\s*['"]?([\w.-]+)['"]?\s*[:=]""")
+
+
+def is_secret(key: str) -> bool:
+    """Whether the field or variable of this name, dotted or not, holds a secret."""
+    names = key.lstrip("+-").replace("-", "_").split(".")
+    return any(
+        _ANYWHERE.search(name) or ((name.isupper() or "env_vars" in names) and _IN_THE_ENVIRONMENT.search(name))
+        for name in names
+    )
+
+
+def without_secrets(tree: Any, key: str = "") -> Any:
+    """A copy of nested dictionaries and lists, found at `key`, with each secret value replaced by `HIDDEN`.
+
+    Keys may be dotted. A dictionary that names its field under "key" or "field", as an override or a difference
+    does, is read as being about that field. An unset secret stays unset.
+    """
+    if isinstance(tree, Mapping):
+        subject = next((name for name in ("key", "field") if isinstance(tree.get(name), str)), None)
+        return {
+            name: without_secrets(value, tree[subject] if subject and name in ("value", "a", "b") else f"{key}.{name}")
+            for name, value in tree.items()
+        }
+    if isinstance(tree, list | tuple):
+        items = [without_secrets(item, key) for item in tree]
+        return tuple(items) if isinstance(tree, tuple) else items
+    if tree is None or tree == "" or isinstance(tree, bool):
+        return tree
+    if is_secret(key):
+        return HIDDEN
+    return _hide_in_text(tree, key) if isinstance(tree, str) else tree
+
+
+def hide_secrets(words: Iterable[str]) -> list[str]:
+    """Command-line words, with `HIDDEN` for the value of each secret `key=value` and for the login in a URL."""
+    return [_hide_in_text(word, "") for word in words]
+
+
+def _hide_in_text(text: str, key: str) -> str:
+    if assignment := _ASSIGNMENT.fullmatch(text):
+        name, value = assignment.groups()
+        if value and (is_secret(name) or _holds_secret(value, name)):
+            return f"{name}={HIDDEN}"
+    return HIDDEN if _holds_secret(text, key) else _URL_LOGIN.sub(HIDDEN, text)
+
+
+def _holds_secret(text: str, key: str) -> bool:
+    """Whether `text` spells a mapping, such as {HF_TOKEN:abc}, with a secret in it."""
+    is_mapping = re.match(r"""\s*['"]?\{\s*['"]?\w""", text)
+    return bool(is_mapping) and any(is_secret(f"{key}.{name}") for name in _ENTRY.findall(text))
