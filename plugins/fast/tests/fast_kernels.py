@@ -24,7 +24,7 @@ from megaplug_fast.ops.permutation import Copies, collect, spread
 from megaplug_fast.ops.projection import Adapter, Output, Projection
 from megaplug_fast.ops.routing import route
 from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts
-from megaplug_nemotron.mamba.reference import mix
+from megaplug_nemotron.mamba.reference import convolve, scan
 
 ALONE = SimpleNamespace(size=lambda: 1)
 SCALE = 1.5
@@ -156,7 +156,8 @@ def gdn(bench, keys, values, size):
 
 def mamba(bench, heads, size, groups, state, runs):
     """The rates are slow enough for a state to outlast several chunks. The reference is in FP64: in FP32 its own
-    gradient of the rates cancels."""
+    gradient of the rates cancels. Its scan gets inputs of the bench's precision, as mamba_ssm's does: that rounding
+    alone can move the gradient of the steps' bias by 1%."""
     width, row = heads * size, bench.row
     channels = width + 2 * groups * state
 
@@ -165,8 +166,13 @@ def mamba(bench, heads, size, groups, state, runs):
 
     def plain(*tensors):
         projected, taps, bias, step_bias, a_log, skip, gain = (each.double() for each in tensors)
-        options = {"groups": groups, "samples": row.samples[None], "head_size": size, "chunk_size": 128}
-        gated = mix(projected[None], taps[:, 0], bias, step_bias, -a_log.exp(), skip, **options)
+        gate, mixed, step = projected[None].split([width, channels, heads], -1)
+        mixed = functional.silu(convolve(mixed, taps[:, 0], row.samples[None]) + bias)
+        mixed = mixed + (mixed.to(bench.dtype) - mixed).detach()
+        x, step = mixed[..., :width].unflatten(-1, (heads, size)), functional.softplus(step + step_bias)
+        write, read = mixed[..., width:].unflatten(-1, (2, groups, state)).unbind(-3)
+        y = scan(x * step[..., None], -step * a_log.exp(), write, read, row.samples[None], 128) + x * skip[:, None]
+        gated = y.flatten(-2) * functional.silu(gate)
         return [(rms(gated.view(len(projected), groups, -1), 1).flatten(1) * gain).float()]
 
     weights = [bench.weight(channels, 1, 4, std=0.5), bench.weight(channels, std=0.5), bench.weight(heads, std=1) - 2]

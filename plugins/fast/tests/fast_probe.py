@@ -15,6 +15,10 @@ from megaplug_qwen35 import plugin as qwen
 
 VOCABULARY = 384
 TARGETS = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj"]
+MAMBA = {"D": 1, "dt_bias": -3, "A_log": 0}
+"""Near Mamba's own start. With no skip and long steps, a few tokens' outputs cancel, and the norm magnifies their
+rounding until it is most of the error, for stock too."""
+
 CHUNKS, LOSSES = [], []
 
 
@@ -116,6 +120,8 @@ def values(name, weight, chance, config):
         return noise / 100 + torch.eye(*weight.shape) / 4
     if "norm" in name:
         return weight.data.float().cpu() + noise / 10
+    if (last := name.rpartition("mixer.")[2]) in MAMBA:
+        return noise / 2 + MAMBA[last]
     if "expert_bias" in name:
         return noise / 100
     return noise * 0.4 * weight.size(-1) ** -0.5 if weight.dim() == 2 else noise / 2 - float("A_log" in name)
