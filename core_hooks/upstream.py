@@ -13,6 +13,8 @@ from unittest import mock
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Hardware
 from core_hooks.api.seams import Seam, require_seams
+from core_hooks.api.secrets import without_secrets
+from core_hooks.config.tree import is_section, plain
 
 _PACKING_RULES = "_validate_thd_per_token_loss_mode"
 
@@ -32,6 +34,7 @@ SEAMS = (
     Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
     Seam("megatron.bridge.peft.utils:_expert_parallel_replicated_params", "rehearsing with a comparable gradient norm"),
     Seam(f"megatron.bridge.training.config:ConfigContainer.{_PACKING_RULES}", "global-batch packing in a pipeline"),
+    Seam("megatron.bridge.training.config:_get_key_config_values", "keeping secrets out of the log"),
     Seam("megatron.bridge.training.mixed_precision:MIXED_PRECISION_RECIPES", "precision recipes by name"),
     Seam("megatron.bridge.training.utils.checkpoint_utils:file_exists", "showing a config without its files"),
     Seam("megatron.bridge.utils.activation_map:str_to_callable", "activation functions by name"),
@@ -85,7 +88,10 @@ def resolve(config: Any) -> None:
                 raise
 
     with mock.patch.object(ConfigContainer, _PACKING_RULES, allowing_a_pipeline):
-        runtime_config_update(config)
+        try:
+            runtime_config_update(config)
+        except ModuleNotFoundError as error:  # of a logger that is asked for; the message has the remedy
+            raise MegaplugError(str(error)) from error
 
 
 def vocabulary_of(size: int) -> contextlib.AbstractContextManager[Any]:
@@ -267,6 +273,28 @@ def saving(
     with (
         mock.patch.multiple(loop, save_checkpoint_and_time=save, checkpoint_and_decide_exit=save_and_decide),
         mock.patch.object(checkpointing, "cleanup_old_non_persistent_checkpoint", clean_up_others),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Bridge writes its config into the log and every checkpoint, and sends it to W&B, MLflow and Comet."""
+    from megatron.bridge.training import config
+
+    to_dict, logged = config.ConfigContainer.to_dict, config._get_key_config_values
+
+    def hidden_dict(self: Any, **overrides: Any) -> Any:
+        return without_secrets(to_dict(self, **overrides))
+
+    def hidden_values(section: Any) -> Any:
+        return without_secrets(
+            {key: plain(each) if is_section(each) else each for key, each in logged(section).items()}
+        )
+
+    with (
+        mock.patch.object(config.ConfigContainer, "to_dict", hidden_dict),
+        mock.patch.object(config, "_get_key_config_values", hidden_values),
     ):
         yield
 

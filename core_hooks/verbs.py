@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
+from core_hooks.api.secrets import hide_secrets
 from core_hooks.cli.completion import completion
 from core_hooks.config.tree import flatten
 from core_hooks.contracts import split_differences
@@ -120,6 +121,13 @@ def sbatch(
     plan = Plan.create(recipe, overrides, out=out, **options)
     if plan.nproc:
         raise MegaplugError("Slurm starts the ranks, so --nproc would not hold. Use --nodes and --gpus-per-node.")
+    if secret := next(
+        (shown for word, shown in zip(overrides, hide_secrets(overrides), strict=True) if shown != word), ""
+    ):
+        raise MegaplugError(
+            f"{secret} would put a secret into the script, which Slurm stores. Export it as a variable in the shell "
+            "that runs sbatch, or move it to a YAML file and give that as --config."
+        )
     words = [*overrides, *["--ignore-memory"] * ignore_memory, *["--allow-changes"] * allow_changes]
     words += [f"--config={file}" for file in filter(None, [options.get("config")])]
     words += [f"--plugin={file}" for file in plan.plugin_files] + [f"--disable={name}" for name in plan.disable]

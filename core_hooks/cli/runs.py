@@ -94,6 +94,7 @@ def configure_export(parser: ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--step", default="latest", help="latest (the default), best, or a saved step")
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter instead of merging it")
+    parser.add_argument("--vllm-adapter", action="store_true", help="as --adapter, with the names that vLLM looks for")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as it was trained")
     parser.add_argument("--base", metavar="FOLDER_OR_NAME", help="the model it started from, if that has moved")
     json_flag(parser)
@@ -103,7 +104,10 @@ def export(arguments: Namespace) -> None:
     from core_hooks import verbs
 
     given = {name: getattr(arguments, name) for name in ("out", "step", "adapter", "dtype", "base", "disable")}
-    print_result(arguments, verbs.export(arguments.folder, plugins=arguments.plugin, **given), text.exported)
+    if arguments.vllm_adapter:
+        given["adapter"] = "vllm"
+    result = verbs.export(arguments.folder, plugins=arguments.plugin, **given)
+    print_result(arguments, result, lambda _: "\n".join([text.exported(result), *result["notes"]]))
 
 
 def configure_report(parser: ArgumentParser) -> None:

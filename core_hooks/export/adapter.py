@@ -3,6 +3,7 @@
 PEFT skips what it cannot place with a warning at most, so every tensor is placed here first.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.export.architecture import hf_config
+from core_hooks.export.request import on_the_hub
 
 type Pair = tuple[torch.Tensor, torch.Tensor]
 """LoRA's A and B."""
@@ -22,8 +24,8 @@ type Pair = tuple[torch.Tensor, torch.Tensor]
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 
 
-def save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: str) -> int:
-    """Returns the number of tensors."""
+def save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: str, text_model: str) -> int:
+    """`text_model` is the name that the adapter gives to `model`. Returns the number of tensors."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(hf_config(bridge), trust_remote_code=False)
     shapes = {name.removesuffix(".weight"): weight.shape for name, weight in skeleton.named_parameters()}
@@ -46,12 +48,21 @@ def save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: 
                 "PEFT refuses adapters on Mamba's out_proj, which its fused kernel would bypass. Drop --adapter, to "
                 "merge it instead, or train without out_proj in peft.target_modules."
             )
-        placed += [HFWeightTuple(f"{target}.lora_A.weight", a), HFWeightTuple(f"{target}.lora_B.weight", b)]
-    # Bridge refuses a nested base, but AutoModelForCausalLM loads one under just these text-only names.
+        named = re.sub(r"^model(?=\.)", text_model, target)
+        placed += [HFWeightTuple(f"{named}.lora_A.weight", a), HFWeightTuple(f"{named}.lora_B.weight", b)]
+    # Bridge refuses a nested base, but these names are already the ones that its loader looks for.
     bridge.text_only = False
     bridge.export_adapter_weights = lambda *model, **options: placed
     bridge.save_hf_adapter(chunks, folder, peft, base, show_progress=False)
+    _name_hub_base(folder / "adapter_config.json", base)
     return len(placed)
+
+
+def _name_hub_base(file: Path, base: str) -> None:
+    """A snapshot in the hub's cache goes by its name and revision, so that the adapter works on other machines."""
+    if snapshot := on_the_hub(base):
+        named = {"base_model_name_or_path": snapshot[0], "revision": snapshot[1]}
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | named, indent=2) + "\n")
 
 
 def _stacking_experts(pairs: dict[str, Pair], shapes: dict[str, Any]) -> Iterator[tuple[str, Pair]]:

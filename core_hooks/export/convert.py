@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -20,18 +21,24 @@ from core_hooks.config.tree import declared
 from core_hooks.export import files
 from core_hooks.export.adapter import save_adapter
 from core_hooks.export.architecture import conform, find_bridge, hf_config
+from core_hooks.export.carried import carry_licence, drop_missing_code
+from core_hooks.export.generation import write_generation_config
 from core_hooks.export.request import Request
 from core_hooks.export.weights import Source, write_shards
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.registry.catalog import Catalog
 from core_hooks.runs.checkpoints import Checkpoints
+from core_hooks.runs.checksums import require_intact
 from core_hooks.runs.folder import RunFolder
 
 
 def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
     """Write into `folder`, which becomes `request.out` once all has gone well."""
     manifest = RunFolder(Path(request.run)).require_manifest()
-    saved = Checkpoints(Path(request.checkpoint).parent).config(request.step)
+    require_intact(Path(request.checkpoint), "Export it with --step {step}.")
+    if request.frozen:
+        require_intact(Path(request.frozen), "But LoRA adapted the damaged one, so restore that from a copy.")
+    saved = Checkpoints.config_in(Path(request.checkpoint))
     tokenizer = files.load_tokenizer(manifest, request.source)
     named = manifest["components"].get("model")
     provider = catalog.find(ModelProvider, named["name"], "model").record if named else None
@@ -42,8 +49,13 @@ def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
     chunks, peft = _load(bridge, request, manifest, saved, catalog)
 
     kept: list[str] = []
+    notes = list(request.notes)
     if request.adapter:
-        count = save_adapter(bridge, chunks, peft, folder, _base_name(manifest, request))
+        nested = Source(Path(request.source)).text_model() if request.source else "model"
+        text_model = nested if request.adapter == "vllm" else "model"
+        count = save_adapter(bridge, chunks, peft, folder, str(request.source), text_model)
+        if text_model != nested:
+            notes.append("vLLM would ignore this adapter without a word. For vLLM, export with --vllm-adapter.")
     else:
         files.write_config(hf_config(bridge), edits, request.dtype, request.source, folder)
         tensors = ((each[0], each[1]) for each in bridge.export_hf_weights(chunks, cpu=True, show_progress=False))
@@ -66,6 +78,14 @@ def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
         kept = source.kept if source else []
     if tokenizer:
         tokenizer.save_pretrained(folder)
+        notes += write_generation_config(
+            hf_config(bridge), tokenizer, request.source, folder, adapter=bool(request.adapter)
+        )
+    if request.source:
+        notes += carry_licence(request.source, folder)
+    notes += drop_missing_code(folder)
+    for file in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
+        shutil.copymode(folder / ("adapter_config.json" if request.adapter else "config.json"), file)
     return {
         "out": request.out,
         "step": request.step,
@@ -75,6 +95,7 @@ def convert(request: Request, catalog: Catalog, folder: Path) -> dict[str, Any]:
         "kept": dict(Counter(".".join(name.split(".")[: 1 + name.startswith("model.")]) for name in kept)),
         "tokenizer": tokenizer is not None,
         "chat_template": bool(tokenizer and tokenizer.chat_template),
+        "notes": notes,
     }
 
 
@@ -127,11 +148,3 @@ def _load(
                 "to merge them too, or train with model.moe_router_bias_update_rate=0."
             )
     return chunks, peft
-
-
-def _base_name(manifest: dict[str, Any], request: Request) -> str:
-    """The hub's name where the run was given one, so that the adapter works on other machines."""
-    start = manifest["config"]["checkpoint"]["pretrained_checkpoint"]
-    names = [word.removeprefix("hf_model=") for word in manifest["overrides"] if word.startswith("hf_model=")]
-    from_hub = names and start == request.source and "snapshots" in Path(start).parts
-    return names[0].strip("'\"") if from_hub else str(request.source)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.export.request import Request
@@ -19,13 +19,16 @@ def export(
     *,
     out: str | Path,
     step: int | str = "latest",
-    adapter: bool = False,
+    adapter: bool | Literal["vllm"] = False,
     dtype: str | None = None,
     base: str | None = None,
     disable: Sequence[str] = (),
     plugins: Sequence[str | Path] = (),
 ) -> dict[str, Any]:
-    """Write a checkpoint of the run folder `run` as the Hugging Face folder `out`, and say what it holds."""
+    """Write a checkpoint of the run folder `run` as the Hugging Face folder `out`, and say what it holds.
+
+    `adapter="vllm"` writes the adapter under the names that vLLM looks for.
+    """
     run, out = (Path(each).expanduser().resolve() for each in (run, out))
     request = Request.create(run, out, step, adapter=adapter, dtype=dtype, base=base)
     plan = Plan("", [], disable=list(disable), plugin_files=[str(file) for file in plugins])

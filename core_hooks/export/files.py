@@ -1,24 +1,21 @@
 """The files of an exported folder beside its weights."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.export.carried import carry_model_files
 from core_hooks.export.request import located
-
-_CARRIED = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
 def write_config(config: Any, edits: dict[str, Any], dtype: str, source: str | None, folder: Path) -> None:
     """A source's own config is kept as it is written, with whatever else it describes."""
     if source:
         stored = json.loads(Path(source, "config.json").read_bytes())
-        for file in (file for pattern in _CARRIED for file in Path(source).glob(pattern) if file.is_file()):
-            shutil.copyfile(file, folder / file.name)
+        carry_model_files(source, folder)
     else:
         stored = json.loads(config.to_json_string())
     text = stored.get("text_config", stored)

@@ -30,15 +30,23 @@ class Source:
     def completing(self, trained: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         """The trained tensors under this folder's names, then its other ones as they are."""
         for name, tensor in trained:
-            # transformers nests the text model of a multimodal one in either of two ways.
-            names = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
-            if (stored := next((each for each in names if each in self._left), None)) is None:
+            if (stored := next((each for each in _nestings(name) if each in self._left), None)) is None:
                 raise MegaplugError(f"{self._folder} has no place for the trained {name}. Name another --base.")
             del self._left[stored]
             yield stored, tensor
         self.kept = sorted(self._left)
         for name in self.kept:
             yield name, self._left[name].get_tensor(name)
+
+    def text_model(self) -> str:
+        """The name here of what a text-only model calls `model`."""
+        stored = (name for name in _nestings("model.")[1:] if any(each.startswith(name) for each in self._left))
+        return next(stored, "model.").removesuffix(".")
+
+
+def _nestings(name: str) -> tuple[str, ...]:
+    """transformers nests the text model of a multimodal one in either of two ways."""
+    return name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
 
 
 def write_shards(tensors: Tensors, folder: Path, limit: int = _SHARD_BYTES) -> int:

@@ -83,7 +83,7 @@ def _page(runs: Sequence[Run], svg: str) -> str:
 def _settings(manifest: dict[str, Any]) -> dict[str, str]:
     settings = {"recipe": manifest["recipe"]} | names_by_slot(manifest["components"])
     settings["kernels"] = ", ".join(name for names in manifest["kernels"].values() for name in names)
-    settings["overrides"] = " ".join(word for word in manifest["overrides"] if "api_key" not in word.partition("=")[0])
+    settings["overrides"] = " ".join(manifest["overrides"])
     settings["resumed at steps"] = ", ".join(str(each["step"]) for each in manifest.get("resumes", ()))
     return {key: value for key, value in settings.items() if value}
 

@@ -21,6 +21,15 @@ def saved_step(checkpoints: str | None) -> int:
     return Checkpoints(Path(checkpoints)).latest() if checkpoints else 0
 
 
+def checkpoint_in(path: str | None, step: int | None = None) -> Path | None:
+    """The one Megatron checkpoint that `path` stands for: itself, or its `step` or latest. None if it holds none."""
+    if not path or "://" in path:
+        return None
+    if any(Path(path, name).is_file() for name in ("metadata.json", ".metadata", _STATE)):
+        return Path(path)
+    return Checkpoints(Path(path)).folder(number) if (number := step or saved_step(path)) else None
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     """Anyone may read. Only rank 0 of the run that holds the folder's lock changes it."""
@@ -31,13 +40,17 @@ class Checkpoints:
         return self.path / f"iter_{step:07d}"
 
     def latest(self) -> int:
-        marked, tracker = self._numbered(_SAVING), self.path / _TRACKER  # in this order, for a repair under way
-        if not tracker.is_file():
-            return 0
-        if (text := tracker.read_bytes().strip()).isdigit():
-            return int(text)
-        # Cut off between emptying the tracker and writing it, when the step's own folder was complete.
-        return max((step for step in marked if (self.folder(step) / "run_config.yaml").exists()), default=0)
+        """By the trackers, or if both are lost, the highest step: a checkpoint is never taken for absent."""
+        marked, named = self._numbered(_SAVING), self._named()  # in this order, for a repair under way
+        if marked and named:
+            return named
+        steps = self._numbered("iter_")
+        copied = next((step for step in reversed(steps) if self._state_is_of(step)), 0)
+        return copied or named or max((step for step in steps if step not in marked), default=0)
+
+    def has_tracker(self) -> bool:
+        """Whether Bridge would find a checkpoint here."""
+        return bool(self._named() or _content(self.path / f"latest_{_STATE}"))
 
     def steps(self) -> list[int]:
         """The complete checkpoints, oldest first."""
@@ -46,9 +59,13 @@ class Checkpoints:
 
     def config(self, step: int) -> dict[str, Any]:
         """Bridge's config when it saved that step; empty if the checkpoint has none."""
+        return self.config_in(self.folder(step))
+
+    @staticmethod
+    def config_in(folder: Path) -> dict[str, Any]:
         import yaml
 
-        file = self.folder(step) / "run_config.yaml"
+        file = folder / "run_config.yaml"
         return yaml.safe_load(file.read_bytes()) if file.is_file() else {}
 
     def best(self, losses: Mapping[int, float]) -> int | None:
@@ -82,9 +99,16 @@ class Checkpoints:
             for step in marked:
                 if step > latest:
                     self._delete(step)
-            self._point_to(latest)
+            if not latest or (self.folder(latest) / _STATE).exists():
+                self._point_to(latest)
             for step in marked:
                 (self.path / f"{_SAVING}{step}").unlink()
+
+    def restore_trackers(self, step: int) -> None:
+        """If a tracker is lost or damaged, point both to `step`, which has been verified."""
+        latest = self.latest()
+        if not (self._named() == latest and self._state_is_of(latest)) and (self.folder(step) / _STATE).exists():
+            self._point_to(step)
 
     def prune(self, count: int, spared: Collection[int | None]) -> None:
         """Keep the latest `count`, and at least one."""
@@ -105,9 +129,24 @@ class Checkpoints:
             state.unlink(missing_ok=True)
             tracker.unlink(missing_ok=True)
 
+    def _named(self) -> int:
+        return int(text) if (text := _content(self.path / _TRACKER).strip()[:18]).isdigit() else 0
+
+    def _state_is_of(self, step: int) -> bool:
+        """Bridge's first tracker is a copy of the step's train state, made when the step's folder is complete."""
+        state = _content(self.path / f"latest_{_STATE}")
+        return bool(state) and state == _content(self.folder(step) / _STATE)
+
     def _numbered(self, prefix: str) -> list[int]:
         numbers = (path.name.removeprefix(prefix) for path in self.path.glob(f"{prefix}*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def _content(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
 
 
 def write_whole(file: Path, content: bytes) -> None:

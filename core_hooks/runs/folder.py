@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.secrets import HIDDEN, is_secret, without_secrets
 from core_hooks.runs.checkpoints import write_whole
 
 FORMAT_VERSION = 1
 """Covers manifest.json, metrics.jsonl and the marker files among the checkpoints."""
 
 _LOCK = ".megaplug.lock"
+_SETTINGS = ("overrides", "convergence_changes", "platform_changes", "began_with", "resumes", "notices", "config")
+"""The manifest's keys that can hold a secret. Under the others, a name such as passwords.csv is a file's."""
+_FROM_FILE = re.compile(r"^([\w.-]+): .*( \(in .*\))$", re.DOTALL)
+"""An override from a YAML file."""
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,29 @@ class RunFolder:
             raise MegaplugError(
                 f"{self.path} has format {version}, and this megaplug reads up to {FORMAT_VERSION}. Upgrade megaplug."
             )
-        return manifest
+        return _shareable(manifest)  # early releases stored secrets
 
     def require_manifest(self) -> dict[str, Any]:
         if (manifest := self.read_manifest()) is None:
+            if self.metrics_file.exists() and (self.path / _LOCK).exists():
+                raise MegaplugError(f"{self.manifest_file} is missing, and it says what the run was. Restore it.")
             raise MegaplugError(f"{self.path} holds no run that has started. Give the --out of `megaplug run`.")
         return manifest
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **_shareable(manifest)}, indent=2)
         write_whole(self.manifest_file, f"{text}\n".encode())
+
+
+def _shareable(manifest: dict[str, Any]) -> dict[str, Any]:
+    shareable = {key: without_secrets(value) if key in _SETTINGS else value for key, value in manifest.items()}
+    if "overrides" in shareable:
+        shareable["overrides"] = [_FROM_FILE.sub(_without_value, word) for word in shareable["overrides"]]
+    return shareable
+
+
+def _without_value(override: re.Match[str]) -> str:
+    return f"{override[1]}: {HIDDEN!r}{override[2]}" if is_secret(override[1]) else override[0]
 
 
 @contextlib.contextmanager

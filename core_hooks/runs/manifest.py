@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from core_hooks.api.secrets import hide_secrets
 from core_hooks.config.components import names_by_slot
 from core_hooks.config.tree import plain
 from core_hooks.runs.resume import beginning
@@ -27,6 +28,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         "convergence_changes": draft.convergence_changes,
         "began_with": ready.earlier.get("began_with", beginning(draft.config.checkpoint)),
         "resumes": [*ready.earlier.get("resumes", []), *resumed],
+        "saved": bool(ready.earlier),
         "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{ready.world_size}",
         "components": draft.components,
         "notices": draft.notices,
@@ -37,7 +39,7 @@ def build_manifest(ready: Ready) -> dict[str, Any]:
         "platform_notes": list(draft.platform.record.notes),
         "data": {
             "fingerprint": plain(ready.data.fingerprint),
-            "report": list(ready.data.report),
+            "report": hide_secrets(ready.data.report),
             "shares": plain(ready.data.shares),
             "chat_template": ready.data.chat_template,
         },

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,17 @@ def read_metrics(path: Path) -> list[Row]:
 
 def validation_losses(rows: Iterable[Row]) -> dict[int, float]:
     return {row["step"]: loss for row in rows if (loss := row.get("validation", {}).get("loss")) is not None}
+
+
+def unsaved_best(losses: Mapping[int, float], best_saved: int | None) -> str | None:
+    """What to tell the user if the lowest validation loss belongs to no checkpoint."""
+    best = min(losses, key=losses.__getitem__, default=None)
+    if best is None or best_saved is None or losses[best] >= losses[best_saved]:
+        return None
+    return (
+        f"step {best} had the best validation loss, {losses[best]:.4f}, but has no checkpoint (--keep N saves the "
+        f"best step); of those saved, step {best_saved} is best, with {losses[best_saved]:.4f}"
+    )
 
 
 def _parse(line: bytes) -> Row | None:

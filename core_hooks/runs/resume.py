@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.secrets import without_secrets
 from core_hooks.config.tree import flatten
 from core_hooks.contracts import split_differences
 from core_hooks.runs.checkpoints import Checkpoints, saved_step
 from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.metrics import read_metrics
+
+GO_BACK = "Add checkpoint.ckpt_step={step} once, to resume from it."
 
 _WHERE_TO_START = {"checkpoint.load", "checkpoint.ckpt_step", "checkpoint.finetune", "validation.skip_train"}
 _RUN_LENGTH = {"train.train_iters", "train.train_samples", "train.num_epochs"}
@@ -28,7 +32,7 @@ def has_begun(checkpoint: Any, out: str | None) -> bool:
     """Whether this very `beginning` has led to a checkpoint in the run folder `out`, which is then resumed."""
     if not (out and beginning(checkpoint) and saved_step(checkpoint.save)):
         return False
-    return (RunFolder(Path(out)).read_manifest() or {}).get("began_with") == beginning(checkpoint)
+    return (RunFolder(Path(out)).read_manifest() or {}).get("began_with") == without_secrets(beginning(checkpoint))
 
 
 def checkpoint_problems(checkpoint: Any, *, pretrained: bool, out: str | None = None) -> Iterator[str]:
@@ -42,6 +46,8 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool, out: str | None = 
                 f"{checkpoint.save} already holds step {own}, and checkpoint.load={checkpoint.load} would start over "
                 "and overwrite it. Drop checkpoint.load to resume, or choose another --out."
             )
+        elif lost := _lost_trackers("checkpoint.load", checkpoint.load):
+            yield lost
         elif checkpoint.load is not None and not _holds_checkpoint(checkpoint.load):
             yield (
                 f"checkpoint.load={checkpoint.load} holds no checkpoint, so training would start from step 0. "
@@ -56,7 +62,9 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool, out: str | None = 
         steps = Checkpoints(Path(checkpoint.load)).steps()
         if not Checkpoints(Path(checkpoint.load)).folder(checkpoint.ckpt_step).is_dir():
             yield f"checkpoint.ckpt_step={checkpoint.ckpt_step} is not in {checkpoint.load}, which holds {steps}."
-    if pretrained and (path := checkpoint.pretrained_checkpoint) and not _holds_checkpoint(path):
+    if pretrained and (lost := _lost_trackers("checkpoint.pretrained_checkpoint", checkpoint.pretrained_checkpoint)):
+        yield lost
+    elif pretrained and (path := checkpoint.pretrained_checkpoint) and not _holds_checkpoint(path):
         inner = f" Did you mean {path}/checkpoints?" if saved_step(f"{path}/checkpoints") else " Fix the path."
         yield (
             f"checkpoint.pretrained_checkpoint={path} is neither a Megatron checkpoint nor a Hugging Face "
@@ -73,14 +81,61 @@ def checkpoint_problems(checkpoint: Any, *, pretrained: bool, out: str | None = 
 
 
 def earlier_manifest(checkpoint: Any, folder: RunFolder) -> dict[str, Any]:
-    """The manifest of the run that this one resumes; empty for a new run."""
-    manifest = folder.read_manifest()
-    if manifest and not saved_step(checkpoint.save) and saved_step(before := manifest["config"]["checkpoint"]["save"]):
+    """The manifest of the run that this one resumes; empty for a new run. Work that cannot be resumed is refused."""
+    manifest, saved = folder.read_manifest(), saved_step(checkpoint.save)
+    if manifest is None:
+        if saved:
+            raise MegaplugError(
+                f"{checkpoint.save} holds step {saved}, but {folder.manifest_file} is missing, so nothing shows that "
+                "the data and settings are the same. Restore it, or give the --out of the run that saved there. "
+                f"To go on unchecked, give checkpoint.load={checkpoint.save} to a new --out with its own checkpoints."
+            )
+        if _last_step(folder):
+            raise MegaplugError(
+                f"{folder.path} holds a run's metrics but no manifest.json, and this run would overwrite them. "
+                "Restore it, or choose another --out."
+            )
+        return {}
+    if not saved:
+        _require_nothing_saved(manifest, folder)
+        return {}
+    guessed = not (checkpoint.ckpt_step or Checkpoints(Path(checkpoint.save)).has_tracker())
+    if guessed and 0 < (last := _last_step(folder)) < saved:
         raise MegaplugError(
-            f"{folder.path} holds a run whose checkpoints are in {before}, and this one would overwrite its records. "
-            "Give that as checkpoint.save to resume, or choose another --out."
+            f"{checkpoint.save} has lost its latest_* files. It holds step {saved}, but the metrics end at step "
+            f"{last}, as when a run went back. Name the step to resume from with checkpoint.ckpt_step, once."
         )
-    return manifest if manifest and saved_step(checkpoint.save) else {}
+    return manifest
+
+
+def _require_nothing_saved(manifest: Mapping[str, Any], folder: RunFolder) -> None:
+    before = manifest["config"]["checkpoint"]
+    if saved_step(before["save"]):
+        raise MegaplugError(
+            f"{folder.path} holds a run whose checkpoints are in {before['save']}, and this one would overwrite its "
+            "records. Give that as checkpoint.save to resume, or choose another --out."
+        )
+    saved = manifest.get("saved")
+    if saved is None and before["save"] and "://" not in before["save"] and not manifest.get("began_with"):
+        # Early releases did not record it. But a run gets past its interval only by saving.
+        interval = not before["async_save"] and before["save_interval"]
+        saved = manifest.get("resumes") or (interval and _last_step(folder) > interval)
+    if saved:
+        raise MegaplugError(
+            f"The checkpoints of {folder.path} are gone from {before['save']}, and starting over would overwrite its "
+            "records. Restore them, or choose another --out."
+        )
+
+
+def _last_step(folder: RunFolder) -> int:
+    return max((row["step"] for row in read_metrics(folder.metrics_file)), default=0)
+
+
+def _lost_trackers(field: str, path: str | None) -> str | None:
+    """Another run's folder is only read, so its trackers are not restored."""
+    if not (step := saved_step(path)) or (checkpoints := Checkpoints(Path(str(path)))).has_tracker():
+        return None
+    return f"{field}={path} has lost its latest_* files. Name one checkpoint, as in {field}={checkpoints.folder(step)}"
 
 
 def starting_step(checkpoint: Any) -> int:
@@ -90,7 +145,7 @@ def starting_step(checkpoint: Any) -> int:
 
 def resume_changes(earlier: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, list[Any]]:
     """What makes this `config` learn otherwise than the `earlier` run would have, with the values before and after."""
-    before, now = flatten(earlier["config"]), flatten(config)
+    before, now = flatten(earlier["config"]), flatten(without_secrets(config))
     harmless = _WHERE_TO_START | _RUN_LENGTH
     if now["scheduler.lr_decay_style"] == "constant":
         harmless |= {"scheduler.lr_decay_iters", "scheduler.lr_decay_samples", "scheduler.lr_decay_steps"}

@@ -12,7 +12,9 @@ from megatron.bridge.training.callbacks import Callback
 from core_hooks.api.errors import MegaplugError
 from core_hooks.launch.signals import Signals
 from core_hooks.runs.checkpoints import Checkpoints, saved_step, sync
-from core_hooks.runs.metrics import read_metrics, validation_losses
+from core_hooks.runs.metrics import read_metrics, unsaved_best, validation_losses
+from core_hooks.training.collectives import gather
+from core_hooks.training.integrity import record_checksums
 from core_hooks.training.preflight import Ready
 
 
@@ -31,6 +33,7 @@ class Keeper(Callback):
         self.checkpoints = Checkpoints(Path(save)) if self.manages and rank == 0 else None
         self._losses: dict[int, float] = {}
         self._saved: int | None = None
+        self._unhashed: set[int] = set()
         self._improved = self._untidy = False
         self._schedule: tuple[Any, Any] | None = None
 
@@ -65,6 +68,11 @@ class Keeper(Callback):
         step = self.checkpoints.best(self._losses) if self.checkpoints else None
         return None if step is None else (step, self._losses[step])
 
+    def describe_best(self) -> str | None:
+        if not (best := self.best()):
+            return None
+        return unsaved_best(self._losses, best[0]) or f"step {best[0]} has the best validation loss, {best[1]:.4f}"
+
     def validated(self, step: int, loss: float, best: tuple[int, float] | None) -> None:
         """`best` is rank 0's."""
         if not math.isfinite(loss):
@@ -90,11 +98,18 @@ class Keeper(Callback):
             sync(self._ready.folder.metrics_file)
             self.checkpoints.begin(step)
         torch.distributed.barrier()
+        self._unhashed.add(step)
         write()
         self._saved = step
         if self.checkpoints:
             self.checkpoints.settle()
             self._untidy = True
+
+    def on_checkpoint_save(self, context: Any) -> None:
+        """Once Bridge has committed a checkpoint, which for an asynchronous save is steps later."""
+        if (step := gather(self.checkpoints and self.checkpoints.latest())[0]) in self._unhashed:
+            self._unhashed.remove(step)
+            record_checksums(Checkpoints(Path(self._ready.config.checkpoint.save)).folder(step))
 
     def tidy(self) -> int:
         if not self.checkpoints:

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from core_hooks.api.records import PreparedData
+from core_hooks.api.secrets import hide_secrets, without_secrets
 from core_hooks.config.describe import examine_here
 from core_hooks.config.tree import plain
 from core_hooks.launch.ranks import outside_rank
 from core_hooks.plan import Plan
+from core_hooks.runs.checkpoints import checkpoint_in
+from core_hooks.runs.checksums import require_intact
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.resume import (
+    GO_BACK,
     earlier_manifest,
     has_begun,
     refuse_changes,
@@ -85,6 +89,8 @@ def preflight(plan: Plan, terminal: TextIO | None, ranks: int | None) -> Ready:
     examination.check_memory()
     examination.problems += logger_problems(examination.config.logger)
     ready = Ready.of(examination)
+    if ready.complete and terminal and (last := checkpoint_in(ready.config.checkpoint.load, ready.start)):
+        require_intact(last, GO_BACK)  # no rank will load it
     say(terminal, *_summary(ready), *(f"warning: {warning}" for warning in examination.warnings))
     return ready
 
@@ -95,7 +101,7 @@ def _summary(ready: Ready) -> list[str]:
     draft, config = ready.draft, ready.config
     lines = [f"  {slot}: {each['name']} ({each['reason']})" for slot, each in draft.components.items()]
     lines += [*map(_wrapped, draft.notices), *platform_lines(draft), *(f"  {line}" for line in ready.data.report)]
-    changes = [f"{key} {before} -> {after}" for key, (before, after) in draft.convergence_changes.items()]
+    changes = [f"{key} {old} -> {new}" for key, (old, new) in without_secrets(draft.convergence_changes).items()]
     named = [str(each) for each in ready.plan.overrides if each.key in ("model", "dataset", "hf_model")]
     if changes or named:
         lines.append(_wrapped(f"overrides that change convergence: {'; '.join([*named, *changes])}"))
@@ -117,7 +123,7 @@ def _summary(ready: Ready) -> list[str]:
 def platform_lines(draft: "Draft") -> list[str]:
     platform = draft.platform.record
     lines = [f"  {platform.name}: {note}" for note in platform.notes]
-    if changes := ", ".join(f"{key}={after}" for key, (_, after) in draft.platform_changes.items()):
+    if changes := ", ".join(f"{key}={after}" for key, (_, after) in without_secrets(draft.platform_changes).items()):
         lines.append(_wrapped(f"{platform.name} set {changes}"))
     return lines
 
@@ -130,4 +136,4 @@ def _wrapped(text: str) -> str:
 
 def say(terminal: TextIO | None, *lines: str) -> None:
     if terminal and lines:
-        print(*lines, sep="\n", file=terminal, flush=True)
+        print(*hide_secrets(lines), sep="\n", file=terminal, flush=True)

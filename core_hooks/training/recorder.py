@@ -9,21 +9,15 @@ from megatron.bridge.training.callbacks import Callback
 from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.checkpoints import saved_step
 from core_hooks.runs.manifest import build_manifest
 from core_hooks.runs.metrics import MetricsFile
+from core_hooks.training.collectives import gather
 from core_hooks.training.keeper import Keeper
 from core_hooks.training.meter import Meter
 from core_hooks.training.preflight import Ready
 from core_hooks.training.progress import Progress
-
-
-def gather[T](value: T) -> list[T]:
-    """Every rank's `value`, on every rank."""
-    values = [value] * torch.distributed.get_world_size()
-    if len(values) > 1:
-        torch.distributed.all_gather_object(values, value)
-    return values
 
 
 class Recorder(Callback):
@@ -38,8 +32,12 @@ class Recorder(Callback):
         self._started = self._lr = 0.0
 
     def _open(self, context: Any) -> None:
+        if (step := context.state.train_state.step) < self._ready.start:
+            raise MegaplugError(
+                f"Bridge loaded step {step} instead of step {self._ready.start}, so the run stopped before it could "
+                f"overwrite anything. Restore the files of {self._ready.config.checkpoint.load}."
+            )
         if self._metrics is None and torch.distributed.get_rank() == 0:
-            step = context.state.train_state.step
             self._ready.folder.write_manifest(self._manifest)
             self._metrics = MetricsFile(self._ready.folder.metrics_file, step)
             self._progress = Progress(self._terminal, step, context.state.cfg.train.train_iters)
@@ -112,6 +110,11 @@ class Recorder(Callback):
         if loss is not None:
             self._keeper.validated(step, loss, best[0])
 
+    def on_checkpoint_save(self, context: Any) -> None:
+        if self._metrics and not self._manifest["saved"] and saved_step(self._ready.config.checkpoint.save):
+            self._manifest["saved"] = True
+            self._ready.folder.write_manifest(self._manifest)
+
     def on_test_end(self, context: Any) -> None:
         self._meter.source_losses.clear()
 
@@ -141,8 +144,8 @@ class Recorder(Callback):
         if self._progress:
             save = self._ready.config.checkpoint.save
             saved = f"step {step} is saved in {save}" if (step := saved_step(save)) else "no checkpoint was saved"
-            if best := self._keeper.best():
-                saved += f"; step {best[0]} has the best validation loss, {best[1]:.4f}"
+            if best := self._keeper.describe_best():
+                saved += f"; {best}"
             ended = (
                 "Stopped"
                 if self._keeper.step < self._ready.config.train.train_iters and not self._first_step

@@ -23,12 +23,15 @@ from core_hooks.launch.failures import full_disk
 from core_hooks.launch.signals import shield_forks
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import locked
+from core_hooks.training.collectives import gather
 from core_hooks.training.gpu_memory import Communicators, configure_allocator
+from core_hooks.training.integrity import verify_start
 from core_hooks.training.keeper import Keeper
 from core_hooks.training.loggers import continue_wandb
 from core_hooks.training.meter import Meter
 from core_hooks.training.preflight import Ready
-from core_hooks.training.recorder import Recorder, gather
+from core_hooks.training.recorder import Recorder
+from core_hooks.training.spawned import shielding_spawns
 
 _NOT_FINITE = re.compile(r"found (?:NaN|Inf) in local (forward loss|grad)")
 _NO_GPU_MEMORY = re.compile(
@@ -58,9 +61,9 @@ def train(
                 keeper.checkpoints.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(keeper.checkpoints.path, "checkpoint.save"))
             keeper.checkpoints.repair()  # the other ranks read nothing before they have met this one
-        if ready.start:
-            saved = Checkpoints(Path(ready.config.checkpoint.load)).config(ready.start).get("optimizer", {})
-            stack.enter_context(upstream.loading_other_rates(saved, ready.config.optimizer))
+        upstream.before_wrapping(ready.config, lambda chunks: _prepare_loading(ready, keeper, stack))
+        stack.enter_context(shielding_spawns())
+        stack.enter_context(upstream.hiding_secrets())
         stack.callback(recorder.close)
         stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
         try:
@@ -77,6 +80,18 @@ def train(
             keeper.tidy()
     recorder.finish()
     return keeper.stopped_by
+
+
+def _prepare_loading(ready: Ready, keeper: Keeper, stack: contextlib.ExitStack) -> None:
+    """When the ranks have met, and before Bridge reads a checkpoint."""
+    verify_start(ready.config)
+    if ready.earlier:
+        if keeper.checkpoints:
+            keeper.checkpoints.restore_trackers(ready.start)
+        torch.distributed.barrier()
+    if ready.start:
+        saved = Checkpoints(Path(ready.config.checkpoint.load)).config(ready.start).get("optimizer", {})
+        stack.enter_context(upstream.loading_other_rates(saved, ready.config.optimizer))
 
 
 def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseException:

@@ -1,6 +1,7 @@
 """A small run that faults can be brought on."""
 
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -49,6 +50,18 @@ class Small:
     def steps(self):
         return sorted(int(path.name[5:]) for path in self.checkpoints.glob("iter_*"))
 
+    def contents(self):
+        """Every file but the log."""
+        return {file: file.read_bytes() for file in self.out.rglob("*") if file.is_file() and file.suffix != ".log"}
+
+    def as_first_released(self):
+        """Take away what has been added to format 1 since."""
+        for file in self.checkpoints.glob("*/checksums.json"):
+            file.unlink()
+        manifest = self.manifest
+        del manifest["saved"]
+        (self.out / "manifest.json").write_text(json.dumps(manifest))
+
     def survivors(self):
         """The ranks that are still alive after a few seconds, which are then killed."""
         deadline = time.monotonic() + 5
@@ -70,6 +83,15 @@ class Small:
 @pytest.fixture
 def small(megaplug, tmp_path):
     return Small(megaplug, tmp_path)
+
+
+@pytest.fixture
+def finished(small, unbroken):
+    """A copy of the unbroken run, in another place."""
+    shutil.copytree(unbroken.out, small.out)
+    manifest = small.out / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(str(unbroken.out), str(small.out)))
+    return small
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors import safe_open
 
 from megaplug_qwen35.recipes.workloads import SAMPLE
 
@@ -20,6 +21,15 @@ SHORT = (
 )
 LORA = (f"dataset.raw_train_data_path={SAMPLE / 'sums.jsonl'}", "scheduler.lr_warmup_iters=0", "peft.dim=4")
 CLOSE = 1e-4
+END_OF_TEXT, END_OF_TURN = 256, 258
+
+
+def read_json(file):
+    return json.loads(file.read_text())
+
+
+def update_json(file, **values):
+    file.write_text(json.dumps(read_json(file) | values))
 
 
 @pytest.fixture
@@ -29,7 +39,12 @@ def flow(megaplug, tmp_path):
         assert result.status == 0, result.stderr
 
     def export(name, *words, run="run"):
-        return megaplug("export", tmp_path / run, "--out", tmp_path / name, "--json", *words).json()
+        result = megaplug("export", tmp_path / run, "--out", tmp_path / name, "--json", *words).json()
+        (tmp_path / "neighbour").touch()
+        assert {file.stat().st_mode for file in (tmp_path / name).iterdir()} == {
+            (tmp_path / "neighbour").stat().st_mode
+        }
+        return result
 
     def error(name, **options):
         error, missing = megaplug.call(MODELS, "logit_error", folder=tmp_path / name, spy=tmp_path / "spy", **options)
@@ -57,9 +72,10 @@ def test_a_model_trained_from_nothing_on_two_ranks_with_a_changed_shape(megaplug
     (tmp_path / "run").rename(tmp_path / "moved")
     assert flow.export("model", run="moved") | {"tensors": 0} == {
         **{"out": str(tmp_path / "model"), "step": 2, "kind": "full", "dtype": "float32"},
-        **{"tensors": 0, "kept": {}, "tokenizer": True, "chat_template": True},
+        **{"tensors": 0, "kept": {}, "tokenizer": True, "chat_template": True, "notes": []},
     }
     assert flow.error("model") < CLOSE
+    assert read_json(tmp_path / "model/generation_config.json")["eos_token_id"] == [END_OF_TURN]
     assert megaplug.call(MODELS, "chat", folder=tmp_path / "model").startswith("<|im_start|>user!\nhi")
     written, read, files = megaplug.call(MODELS, "shard_again", source=tmp_path / "model", folder=tmp_path / "shards")
     assert written == read and files > 2 and flow.error("shards") < CLOSE
@@ -73,25 +89,62 @@ def test_a_model_trained_from_nothing_on_two_ranks_with_a_changed_shape(megaplug
 
 def test_any_hugging_face_model_through_the_example_recipe(megaplug, flow, tmp_path):
     megaplug.call(MODELS, "save_llama", folder=tmp_path / "base")
-    flow.train("hf_sft", "--plugin", SUPPORT.parents[1] / "examples/hf_sft.py", f"hf_model={tmp_path}/base", LORA[0])
-    flow.export("model")
+    update_json(tmp_path / "base/generation_config.json", repetition_penalty=1.25)
+    update_json(tmp_path / "base/config.json", auto_map={"AutoConfig": "gone.Config"})
+    recipe = ("hf_sft", "--plugin", SUPPORT.parents[1] / "examples/hf_sft.py")
+    flow.train(*recipe, f"hf_model={tmp_path}/base", LORA[0], "env_vars.HF_TOKEN=hunter2")
+    no_licence, no_code = flow.export("model")["notes"]
+    assert "has no licence" in no_licence and "without gone.py" in no_code
     assert flow.compare("model")["dtypes"] == ["torch.float32"]  # as trained, not as the source stores it
-    assert flow.error("model") < CLOSE and (tmp_path / "model/generation_config.json").exists()
+    assert flow.error("model") < CLOSE
+    assert not [file for file in (tmp_path / "model").iterdir() if b"hunter2" in file.read_bytes()]
+
+    settings = read_json(tmp_path / "model/generation_config.json")
+    assert (settings["eos_token_id"], settings["repetition_penalty"]) == ([END_OF_TURN, END_OF_TEXT], 1.25)
+    update_json(tmp_path / "base/config.json", auto_map={})
+    assert megaplug.call(MODELS, "generated", folders=[tmp_path / "base", tmp_path / "model"], token=END_OF_TURN) == [
+        5,
+        1,
+    ]
+
+
+def test_the_end_of_a_turn_is_read_from_the_chat_template(megaplug):
+    ends = {
+        "<|im_end|>\n": "<|im_end|>",
+        " <|endoftext|>": "<|endoftext|>",
+        "<|im_end|>\n<|endoftext|>": "<|im_end|>",
+        "</answer><|im_end|>\n<|im_start|>": "<|im_end|>",
+        "</answer><eot>": "<eot>",
+        "{{ eos_token }}": "<|im_end|>",
+        "\n\n### ": None,
+        "{{ raise_exception('no') }}": None,
+    }
+    templates = ["{% for m in messages %}<|im_start|>{{ m.content }}" + end + "{% endfor %}" for end in ends]
+    assert megaplug.call(MODELS, "ends_of_turn", templates=templates) == list(ends.values())
 
 
 def test_nemotron_and_then_lora_on_its_export(megaplug, flow, tmp_path):
     flow.train("nemotron_3_nano_tiny_sft_config", out="first")
     flow.export("base", run="first")
     assert flow.error("base") < CLOSE
+    code = {"configuration_nano.py": "# a config", "modeling_nano.py": "# a model", "License.md": "terms"}
+    for name, text in code.items():
+        (tmp_path / "base" / name).write_text(text)
+    (tmp_path / "base/README.md").write_text("---\nlicense: other\nlicense_name: open\ntags: [base]\n---\nIts scores")
+    classes = {"AutoConfig": "configuration_nano.Config", "AutoModelForCausalLM": "modeling_nano.NemotronHForCausalLM"}
+    update_json(tmp_path / "base/config.json", auto_map=classes | {"AutoModel": "absent.Model"})
     here = ("model.expert_model_parallel_size=1", "dispatcher=alltoall", f"hf_model={tmp_path / 'base'}")
     flow.train("nemotron_3_nano_peft_config", *here, *LORA, out="all")
     assert "expert biases" in megaplug("export", tmp_path / "all", "--adapter", "--out", tmp_path / "no").error()
-    flow.export("merged", run="all")
+    (note,) = flow.export("merged", run="all")["notes"]
+    assert "without absent.py" in note and read_json(tmp_path / "merged/config.json")["auto_map"] == classes
+    assert {name: (tmp_path / "merged" / name).read_text() for name in code} == code
+    assert (tmp_path / "merged/README.md").read_text() == "---\nlicense: other\nlicense_name: open\n---\n"
     assert flow.error("merged") < CLOSE
     targets = "peft.target_modules=[linear_qkv,linear_proj,linear_fc1,linear_fc2,in_proj]"
     flow.train("nemotron_3_nano_peft_config", *here, *LORA, targets, "model.moe_router_bias_update_rate=0")
-    flow.export("adapter", "--adapter")
-    assert flow.error("adapter") < CLOSE
+    assert flow.export("adapter", "--vllm-adapter")["notes"] == []  # the same as --adapter, with no nested model
+    assert flow.error("adapter") < CLOSE and (tmp_path / "adapter/License.md").exists()
 
 
 def test_a_released_qwen_keeps_its_layout_and_every_tensor(flow, tmp_path):
@@ -101,6 +154,7 @@ def test_a_released_qwen_keeps_its_layout_and_every_tensor(flow, tmp_path):
     assert found["lost"] == found["added"] == []
     assert "mtp.fc.weight" in found["changed"] and not [name for name in found["changed"] if "visual" in name]
     assert flow.error("model", loader="AutoModelForImageTextToText") < CLOSE
+    assert read_json(tmp_path / "model/generation_config.json")["eos_token_id"] == [END_OF_TURN]
     for name in ("config.json", "preprocessor_config.json"):
         assert json.loads((tmp_path / "model" / name).read_text()) == json.loads((tmp_path / "base" / name).read_text())
 
@@ -112,14 +166,27 @@ def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
     found = flow.compare("merged")
     assert found["lost"] == found["added"] == []
     assert all(name.startswith("model.language_model.layers.") for name in found["changed"])
-    assert flow.export("adapter", "--adapter")["kind"] == "adapter"
+    adapter = flow.export("adapter", "--adapter")
+    assert adapter["kind"] == "adapter" and "export with --vllm-adapter" in adapter["notes"][0]
+    assert f"Generate with eos_token_id=[{END_OF_TURN}]" in adapter["notes"][1]
+    assert flow.export("served", "--vllm-adapter")["notes"] == adapter["notes"][1:]
+    with safe_open(tmp_path / "served/adapter_model.safetensors", "numpy") as file:
+        names = file.keys()
+    assert len(names) == adapter["tensors"]
+    assert all(name.startswith("base_model.model.model.language_model.layers.") for name in names)
+    assert flow.error("served", loader="AutoModelForImageTextToText") < CLOSE  # the class that vLLM follows
     assert flow.error("merged") < CLOSE and flow.error("adapter") < CLOSE
     if size == "qwen35_tiny":
         assert flow.error("base") > 1000 * CLOSE
-        (tmp_path / "base").rename(tmp_path / "elsewhere")
+        (cached := tmp_path / "hub/models--an-org--a-model/snapshots" / ("a" * 40)).parent.mkdir(parents=True)
+        (tmp_path / "base").rename(cached)
         assert "--base" in megaplug("export", tmp_path / "run", "--out", tmp_path / "half").error()
-        flow.export("half", "--base", tmp_path / "elsewhere", "--dtype", "bfloat16")
+        flow.export("half", "--base", cached, "--dtype", "bfloat16")
         assert CLOSE < flow.error("half") < 0.2
+        said = megaplug("export", tmp_path / "run", "--out", tmp_path / "named", "--adapter", "--base", cached).stdout
+        config = read_json(tmp_path / "named/adapter_config.json")
+        assert (config["base_model_name_or_path"], config["revision"]) == ("an-org/a-model", "a" * 40)
+        assert adapter["notes"][0] in said.splitlines()
 
 
 def test_mistakes_are_refused(megaplug, unbroken, tmp_path):

@@ -6,24 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from core_hooks.export.request import Request
 from core_hooks.runs.folder import RunFolder, locked
 
 SUPPORT = Path(__file__).parents[1] / "support"
-
-
-@pytest.fixture
-def finished(small, unbroken):
-    """A copy of the unbroken run, in another place."""
-    shutil.copytree(unbroken.out, small.out)
-    return small
-
-
-def contents(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.suffix != ".log"}
+RISING = ("scheduler.lr_warmup_iters=8", "optimizer.lr=0.5", "validation.eval_interval=1")
 
 
 def test_changed_convergence_settings_are_refused_unless_asked_for(finished, unbroken):
-    before = contents(finished.out)
+    before = finished.contents()
     error = finished("optimizer.lr=0.001", "train.train_iters=11").error()
     assert "optimizer.lr: was 0.005, is 0.001" in error and "--allow-changes" in error
     assert "scheduler.lr_decay_iters=9" in error
@@ -31,7 +22,7 @@ def test_changed_convergence_settings_are_refused_unless_asked_for(finished, unb
     assert "would overwrite its records" in finished(f"checkpoint.save={finished.out}/other").error()
     longer = ("train.train_iters=10", "scheduler.lr_decay_iters=9")
     assert "pipeline sizes, (1, 1)" in finished(*longer, "model.tensor_model_parallel_size=2").error()
-    assert contents(finished.out) == before
+    assert finished.contents() == before
 
     execution = ("--nproc", 2, "checkpoint.save_interval=50", "model.recompute_granularity=selective")
     finished.finish(*longer, *execution)
@@ -63,11 +54,11 @@ def test_a_run_that_began_from_anothers_checkpoint_resumes_from_its_own(small, u
 
 
 def test_two_runs_cannot_share_a_folder_or_their_checkpoints(finished, tmp_path):
-    before = contents(finished.out)
+    before = finished.contents()
     with RunFolder(finished.out).locked():
         assert "Another run is using" in finished().error()
         assert "Another run is using" in finished(env={"RANK": "0", "WORLD_SIZE": "1"}).error()
-    assert contents(finished.out) == before
+    assert finished.contents() == before
     shutil.rmtree(finished.out)
     (shared := tmp_path / "shared").mkdir()
     with locked(shared, ""):
@@ -103,16 +94,27 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
 
 def test_the_latest_checkpoints_and_the_best_are_kept(megaplug, small):
-    rising = ("scheduler.lr_warmup_iters=8", "optimizer.lr=0.5", "validation.eval_interval=1")
-    result = small.finish("--keep", 2, *rising, "checkpoint.save_interval=7")
+    result = small.finish("--keep", 2, *RISING, "checkpoint.save_interval=7")
     losses = {line["step"]: line["validation"]["loss"] for line in small.lines}
     best = min(losses, key=losses.get)
     assert best not in (1, 7, 8, 9), losses
     assert small.steps == [best, 7, 9] and f"step {best} has the best validation loss" in result.stderr
 
-    from core_hooks.export.request import Request
+    request = Request.create(small.out, small.out / "x", "best", adapter=False, dtype=None, base=None)
+    assert (request.step, request.notes) == (best, [])
 
-    assert Request.create(small.out, small.out / "x", "best", adapter=False, dtype=None, base=None).step == best
+
+def test_a_best_step_that_was_not_saved_is_not_passed_over(small):
+    result = small.finish(*RISING, "checkpoint.save_interval=7")
+    losses = {line["step"]: line["validation"]["loss"] for line in small.lines}
+    best, saved = min(losses, key=losses.get), min(small.steps, key=losses.get)
+    assert best not in small.steps == [7, 9]
+    request = Request.create(small.out, small.out / "x", "best", adapter=False, dtype=None, base=None)
+    assert request.step == saved
+    for said in (result.stderr.splitlines()[-1], *request.notes):
+        assert f"tep {best} had the best validation loss, {losses[best]:.4f}, but has no checkpoint" in said
+        assert f"of those saved, step {saved} is best, with {losses[saved]:.4f}" in said
+    assert len(request.notes) == 1
 
 
 def test_a_full_disk_stops_the_run_and_more_space_resumes_it(megaplug, small, unbroken):

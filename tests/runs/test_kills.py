@@ -56,3 +56,9 @@ def test_a_kill_at_every_change_to_a_file(megaplug, small, tmp_path):
         assert run.lines == small.lines, count
     print(count - 1, "kills")
     assert count > 30
+
+
+def test_a_spawned_checkpoint_writer_outlives_slurms_signal_but_not_its_rank(small, tmp_path):
+    result = small(at="^step", do="term group", env={"FAULT_WRITER": str(alive := tmp_path / "alive")})
+    assert (result.status, small.steps, alive.read_text()) == (143, [1], "True"), result.stderr
+    assert len(list(small.pids.iterdir())) == 2 and not small.survivors()

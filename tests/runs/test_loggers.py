@@ -43,11 +43,14 @@ def wandb_records(file):
 def test_wandb_gets_every_loss_in_one_run_across_a_resume(small, unbroken, tmp_path):
     project = "it's a b"
     env = OFFLINE | {f"WANDB_{name}_DIR": str(tmp_path / "wandb") for name in ("DATA", "CACHE", "CONFIG")}
-    assert small("--wandb", project, env=env, at="^step", count=5, do="SIGTERM").status == 143
-    small.finish("--wandb", project, env=env)
+    words = ("--wandb", project, "env_vars.HF_TOKEN=hunter2")
+    assert small(*words, env=env, at="^step", count=5, do="SIGTERM").status == 143
+    small.finish(*words, env=env)
     records = [record for file in small.out.glob("wandb/offline-run-*/*.wandb") for record in wandb_records(file)]
     runs = {(each.run.project, each.run.display_name, each.run.run_id) for each in records if each.HasField("run")}
     assert runs == {(project, "run", small.manifest["wandb_run_id"])}
+    sent = "".join(map(str, records))
+    assert "HF_TOKEN" in sent and "hunter2" not in sent
     rows = [{item.key or item.nested_key[0]: item.value_json for item in each.history.item} for each in records]
     logged = {int(row["_step"]): float(row["lm loss"]) for row in rows if "lm loss" in row}
     assert logged == pytest.approx({line["step"]: line["loss"] for line in unbroken.lines})
@@ -55,3 +58,4 @@ def test_wandb_gets_every_loss_in_one_run_across_a_resume(small, unbroken, tmp_p
 
 def test_a_logger_that_is_not_installed_is_named_before_training(small):
     assert "pip install comet_ml" in small("logger.comet_project=x").error()
+    assert "The run failed" not in (error := small("logger.comet_api_key=x").error()) and "pip install comet" in error

@@ -42,9 +42,12 @@ def save_released(size, folder):
 
 
 def save_llama(folder):
+    """A base model: neither its config nor its tokenizer ends a text with the token that ends a turn."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     shutil.copytree(SAMPLE / "tokenizer", folder)
-    config = transformers.LlamaConfig(vocab_size=384, initializer_range=0.2, **sizes)
+    tokenizer = Path(folder, "tokenizer_config.json")
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()) | {"eos_token": "<|endoftext|>"}))
+    config = transformers.LlamaConfig(vocab_size=384, initializer_range=0.2, eos_token_id=256, **sizes)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
@@ -54,7 +57,14 @@ def logit_error(folder, spy, loader="AutoModelForCausalLM"):
     tokens, theirs = shards[0]["tokens"], torch.cat([shard["logits"] for shard in shards], -1)
     if Path(folder, "adapter_config.json").exists():
         peft.tuners.lora.te.is_te_pytorch_available = lambda: False  # it would take the CPU's stand-in for it
-        model, missing = peft.AutoPeftModelForCausalLM.from_pretrained(folder), []
+        if loader == "AutoModelForCausalLM":
+            model, missing = peft.AutoPeftModelForCausalLM.from_pretrained(folder), []
+        else:
+            base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+            model, missing = (
+                peft.PeftModel.from_pretrained(getattr(transformers, loader).from_pretrained(base), folder),
+                [],
+            )
     else:
         model, found = getattr(transformers, loader).from_pretrained(folder, output_loading_info=True)
         missing = sorted(found["missing_keys"])
@@ -73,6 +83,26 @@ def compare(before, after):
         "changed": [name for name in old if name in new and not torch.equal(old[name], new[name])],
         "dtypes": sorted({str(tensor.dtype) for tensor in new.values()}),
     }
+
+
+def generated(folders, token):
+    """How many of five tokens each model generates, when it is made to say `token` every time."""
+    counts = []
+    for folder in folders:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+        said = model.generate(torch.tensor([[7]]), max_new_tokens=5, sequence_bias=[[[token], 1e4]])
+        counts.append(said.shape[1] - 1)
+    return counts
+
+
+def ends_of_turn(templates):
+    from core_hooks.export.generation import end_of_turn
+
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(SAMPLE / "tokenizer"), []
+    tokenizer.add_tokens(["</answer>", "<eot>"])
+    for tokenizer.chat_template in templates:
+        found.append(None if (token := end_of_turn(tokenizer)) is None else tokenizer.convert_ids_to_tokens(token))
+    return found
 
 
 def chat(folder):

@@ -5,12 +5,15 @@ FAULT is JSON: {"at": REGEX, "count": N, "do": ACTION}. A moment is "step", or a
 """
 
 import json
+import multiprocessing
 import os
 import re
 import signal
 import sys
 import time
+import types
 from pathlib import Path
+from unittest import mock
 
 from core_hooks import Recipe, hookimpl
 
@@ -60,12 +63,28 @@ def audit(event, arguments):
         moment(f"{event} {arguments[0]}", arguments[0])
 
 
+def spawn_writer(file):
+    """Spawn a process as `checkpoint.async_save` does, and note in `file` whether it is alive at each save."""
+    writer = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,), daemon=True)
+    with mock.patch.dict(sys.modules, __main__=types.ModuleType("main")):  # or it would import the test server
+        writer.start()
+    Path(os.environ["FAULT_PIDS"], str(writer.pid)).touch()
+
+    def note(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("distcp") and arguments[2] & os.O_WRONLY:
+            Path(file).write_text(str(writer.is_alive()))
+
+    sys.addaudithook(note)
+
+
 def watch(chunks):
     def forward(layer, inputs, output):
         if layer.training and moment("step") == "nan":
             return output[0] * float("nan"), *output[1:]
         return None
 
+    if file := os.environ.get("FAULT_WRITER"):
+        spawn_writer(file)
     if folder := os.environ.get("FAULT_PIDS"):
         Path(folder, str(os.getpid())).touch()
     sys.addaudithook(audit)
