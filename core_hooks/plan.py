@@ -10,11 +10,12 @@ from typing import Self
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import DatasetSource, ModelProvider, Recipe, Record
 from core_hooks.config.overrides import Override, read_overrides
+from core_hooks.config.scalars import unescaped
 from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import discover
 
 SLOTS = ("attention.softmax", "attention.gdn", "attention.mamba", "dispatcher")
-SELECTORS = (*SLOTS, "model", "dataset", "platform", "hf_model", "speedups")
+SELECTORS = (*SLOTS, "model", "dataset", "platform", "hf_model", "hf_revision", "speedups")
 """Keys that choose a component rather than set one of Bridge's fields."""
 
 
@@ -99,9 +100,10 @@ class Plan:
         """The name that the user gave for one of `SELECTORS`."""
         for override in self.overrides:
             if override.key == selector:
-                if not isinstance(override.value, str) or not override.value:
+                name = override.text or override.value
+                if not isinstance(name, str) or not name.strip("'\""):
                     raise MegaplugError(f"{override} is wrong: {selector} takes a name.")
-                return override.value.strip("'\"")
+                return unescaped(name.strip("'\""))
         return None
 
     def to_json(self) -> str:

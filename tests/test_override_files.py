@@ -1,10 +1,13 @@
 """Reading `--config FILE`."""
 
+from pathlib import Path
+
 import pytest
 
 from core_hooks import MegaplugError
 from core_hooks.config.overrides import read_overrides
 
+INPUTS = Path(__file__).parent / "config_files"
 TEXT = "# café\ntrain:\n  train_iters: 20\noptimizer.lr: 1e-4\nlogger: {wandb_exp_name: naïve}\n"
 VALUES = {"train.train_iters": 20, "optimizer.lr": 1e-4, "logger.wandb_exp_name": "naïve"}
 
@@ -37,7 +40,9 @@ def test_nested_and_dotted_keys_as_editors_save_them(read, encoding, newline):
         ("no", False),
         ("null", None),
         ("[[a, b], [3, 1]]", [["a", "b"], [3, 1]]),
-        ("${HOME}/$(date)", "${HOME}/$(date)"),
+        ("$HOME/$(date)", "$HOME/$(date)"),
+        ("\\${HOME}", "${HOME}"),
+        ("=", "="),
     ],
 )
 def test_a_value_is_what_it_looks_like(read, text, value):
@@ -64,11 +69,47 @@ def test_anchors_and_merges(read):
         ("a: !!python/name:os.getcwd ''", "is not valid YAML"),
         ("a: &loop {b: *loop}", "contains itself"),
         (TEXT.encode("cp1252"), "Save it as UTF-8"),
+        ((INPUTS / "bad_tag.yaml").read_bytes(), "line 1 is not valid YAML: the value is no !!int"),
+        ("a: 1\nb: !!bool maybe", "line 2 is not valid YAML: the value is no !!bool"),
+        ("a: !!float ''", "the value is no !!float"),
+        ("a: !!int [1]", "line 1 is not valid YAML"),
+        ("a: !!binary aGk=", "line 1 is not valid YAML"),
+        ('a: 1\nb: "\\U99999999"', "line 2 is not valid YAML"),
+        ("? [a, b]\n: 1", "line 1 is not valid YAML"),
+        ("a: ${HOME}/data", r"has a \$\{...\}, which nothing would fill in"),
+        ("a: [[x, '${oc.env:B}'], [1, 2]]", "which nothing would fill in"),
     ],
 )
 def test_a_bad_file_names_the_cause(read, content, message):
     with pytest.raises(MegaplugError, match=message):
         read(content)
+
+
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+TOO_LARGE = {
+    "aliases of lists": ((INPUTS / "aliases.yaml").read_bytes(), "line 1: with its aliases written out.* 2 MB"),
+    "merges": (MERGES, "limit of"),
+    "aliases of a long text": (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 200}]", "line 2: with its aliases.* 2 MB"),
+    "bytes": ("#" * 2_000_001, "over the limit of 2 MB"),
+    "brackets": (f"a: {'[' * 33}{']' * 33}", "line 1: this is nested beyond the limit of 32 levels"),
+    "indents": ("".join(f"{' ' * n}a:\n" for n in range(600)), "nested beyond the limit of 32 levels"),
+    "settings": ("".join(f"a{n}: 1\n" for n in range(2001)), "over the limit of 2,000 settings"),
+}
+
+
+@pytest.mark.parametrize("case", TOO_LARGE)
+def test_a_file_beyond_a_limit_is_refused_with_that_limit(read, case):
+    content, message = TOO_LARGE[case]
+    with pytest.raises(MegaplugError, match=message):
+        read(content)
+
+
+def test_aliases_within_the_limit_are_written_out(read):
+    assert read(f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 190}]")["b"] == ["x" * 10_000] * 190
+
+
+def test_keys_are_text(read):
+    assert read("env_vars: {ON: a, 007: b, 7: c}") == {"env_vars.ON": "a", "env_vars.007": "b", "env_vars.7": "c"}
 
 
 def test_a_missing_file(tmp_path):

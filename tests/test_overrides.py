@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from core_hooks import MegaplugError
+from core_hooks.config.overrides import read_overrides
+
 TINY = "qwen35_tiny_sft_thd_config"
 DENSE, MOE = "qwen35_text_9b_pretrain_config", "qwen35_text_35b_a3b_pretrain_config"
 FAULTY = ("--plugin", Path(__file__).parent / "support/faulty_recipes.py")
@@ -28,6 +31,18 @@ def test_values_of_every_type_hold(megaplug):
         "+train.manual_gc=false": False,
         "logger.wandb_exp_name='a b, $(c)'": "a b, $(c)",
         "env_vars.NCCL_DEBUG=INFO": "INFO",
+        "env_vars.A=1.10": "1.10",
+        "env_vars.B=true": "true",
+        "env_vars.C=8": 8,
+        "checkpoint.save=2024_01": "2024_01",
+        "logger.wandb_entity=1e3": "1e3",
+        "logger.wandb_project=TRUE": "TRUE",
+        "logger.wandb_save_dir='\\${HOME}'": "${HOME}",
+        "logger.memory_keys.version=1.10": "1.10",
+        "logger.modules_to_filter=[007, nan,false]": ["007", "nan", "false"],
+        "checkpoint.save_interval=1_000": 1000,
+        "train.exit_interval=int(7.0)": 7,
+        "tokenizer.hf_tokenizer_kwargs={legacy:false,model_max_length:1e3}": {"legacy": False, "model_max_length": 1e3},
     }
     config = megaplug.show(DENSE, *cases)["config"]
     assert {word: read(config, word.lstrip("+").partition("=")[0]) for word in cases} == cases
@@ -49,11 +64,22 @@ def test_the_command_line_wins_over_the_file_and_says_so(megaplug, tmp_path):
     assert shown["notices"] == [f"train.train_iters=9 replaces train.train_iters: 7 (in {file})."]
 
 
-def test_a_file_can_choose_a_component_and_set_its_fields(megaplug, tmp_path):
+def test_a_file_can_choose_a_component_and_set_its_fields_and_text_keeps_its_text(megaplug, tmp_path):
     file = tmp_path / "run.yaml"
-    file.write_text("dataset: mock\ndataset.random_seed: 5\n")
+    retyped = (Path(__file__).parent / "config_files/retyped.yaml").read_text()
+    file.write_text(f"dataset: mock\ndataset.random_seed: 005\ntrain.manual_gc: off\n{retyped}")
     shown = megaplug.show(DENSE, "--config", file)
-    assert (shown["components"]["dataset"]["name"], shown["config"]["dataset"]["random_seed"]) == ("mock", 5)
+    config = shown["config"]
+    assert (shown["components"]["dataset"]["name"], config["dataset"]["random_seed"]) == ("mock", 5)
+    assert config["train"]["manual_gc"] is False
+    assert [config["env_vars"][name] for name in ("NCCL_X", "V", "N")] == ["off", "1.10", "007"]
+    assert config["logger"]["wandb_exp_name"] == "007"
+
+
+@pytest.mark.parametrize("word", ["checkpoint.save=${HOME}/a", "hf_model='${MODEL}'", "a=[x,${b.c}]", "a={b:${c}}"])
+def test_interpolation_is_refused(word):
+    with pytest.raises(MegaplugError, match="which nothing would fill in"):
+        read_overrides([word])
 
 
 def test_every_mistyped_override_is_reported_at_once(megaplug, tmp_path):
@@ -67,6 +93,10 @@ def test_every_mistyped_override_is_reported_at_once(megaplug, tmp_path):
         "train.manual_gc=maybe": "the field takes true or false",
         "model.recompute_granularity=ful": "Did you mean full?",
         "optimizer.lr=1,2": "is a sweep",
+        f"optimizer.min_lr={'9' * 400}": "the field takes a number",
+        f"rng.seed={'[' * 2000}{']' * 2000}": "nested too deeply",
+        "env_vars.A=[1]": "env_vars.A=[1] is wrong: the field takes",
+        "env_vars.B.c=1": "env_vars.B.c=1 is wrong: the field takes",
         "peft.dim=4": "this recipe has no peft",
         "mixed_precision=bf16_mixd": "Did you mean bf16_mixed?",
     }
@@ -120,6 +150,7 @@ def test_a_wrong_choice_of_component(megaplug, words, message):
         ("stray_profile", "sets ddp.overlap_grad_reduction, but .* Did you mean ddp.overlap_grad_reduce"),
         ("declared dispatcher=stray", "dispatcher=stray sets train.pigeons, but"),
         ("denied", "optimizer.lr goes from 0.005 to 0.1, which no profile may do"),
+        ("no_adapter", 'Recipe no_adapter has task="peft" but no adapter, and would train every weight'),
         ("undeclared", "train.global_batch_size goes from 4 to 8, which changes convergence"),
     ],
 )

@@ -61,7 +61,7 @@ def hide_secrets(words: Iterable[str]) -> list[str]:
 def _hide_in_text(text: str, key: str) -> str:
     if assignment := _ASSIGNMENT.fullmatch(text):
         name, value = assignment.groups()
-        if value and (is_secret(name) or _holds_secret(value, name)):
+        if value and not value.startswith(HIDDEN) and (is_secret(name) or _holds_secret(value, name)):
             return f"{name}={HIDDEN}"
     return HIDDEN if _holds_secret(text, key) else _URL_LOGIN.sub(HIDDEN, text)
 

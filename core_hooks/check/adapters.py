@@ -1,13 +1,17 @@
-"""What LoRA and its relatives demand of the parallel sizes."""
+"""What LoRA and its relatives demand of the model and the parallel sizes."""
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from core_hooks.check.linears import all_linears, is_adapted, is_lora
 from core_hooks.check.parallel import Parallel
 from core_hooks.check.rules import nearest_multiples
-from core_hooks.check.shape import Shape
+from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape
+
+_OTHER_TARGETS = re.compile(r"router|output_layer|embedding|eh_proj|latent|conv|experts|mtp")
+"""Modules and paths that `all_linears` leaves out, or may spell otherwise."""
 
 
 def rank_problems(peft: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
@@ -17,6 +21,21 @@ def rank_problems(peft: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
         return
     if any(each.column and not each.experts and is_adapted(peft, each) for each in all_linears(shape)):
         yield f"peft.dim ({peft.dim}) does not divide by TP {tp}. Set it to {nearest_multiples(peft.dim, tp)}."
+
+
+def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
+    """Bridge only logs targets that match nothing, and goes on with nothing to train."""
+    model = shape.model
+    known = shape.symbols <= {ATTENTION, GDN, MAMBA, MLP, MOE} and not model.multi_latent_attention
+    if not (known and is_lora(peft)) or any(map(_OTHER_TARGETS.search, peft.target_modules)):
+        return
+    linears = list(all_linears(shape))
+    if not any(is_adapted(peft, each) for each in linears):
+        names = dict.fromkeys(each.path.rpartition(".")[2] for each in linears)
+        yield (
+            f"peft.target_modules ({', '.join(peft.target_modules)}) match no layer, so nothing would be trained. "
+            f"Use Megatron's names: {', '.join(names)}."
+        )
 
 
 def expert_problems(peft: Any, model: Any, parallel: Parallel) -> Iterator[str]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from core_hooks.check.adapters import expert_problems, rank_problems
+from core_hooks.check.adapters import expert_problems, rank_problems, target_problems
 from core_hooks.check.batches import batch_problems, packing_problems, sequence_problems
 from core_hooks.check.model_rules import head_rules, stage_rules, width_rules
 from core_hooks.check.parallel import FIELDS, Parallel
 from core_hooks.check.rules import Rule, broken, nearest_multiples
-from core_hooks.check.shape import GDN, MAMBA, MOE, Shape, read_shape
+from core_hooks.check.shape import GDN, MAMBA, MLP, MOE, Shape, read_shape
 from core_hooks.config.tree import read
 
 _MODEL_SIZES = [
@@ -23,32 +23,34 @@ _BATCH_SIZES = [
 _LAYER_SIZES = {
     GDN: ["linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"],
     MAMBA: ["mamba_num_heads", "mamba_num_groups", "mamba_head_dim", "mamba_state_dim"],
+    MLP: ["ffn_hidden_size"],
     MOE: ["num_moe_experts", "moe_router_topk", "moe_ffn_hidden_size"],
 }
+_OTHER_SIZES = ["peft.dim", "model.max_seqlen_per_dp_cp_rank"]
+_LENGTHS = ["train.train_iters", "train.train_samples"]
+
+SIZES = {*_MODEL_SIZES, *_BATCH_SIZES, *_OTHER_SIZES, *_LENGTHS}
+SIZES |= {f"model.{name}" for names in [["num_layers"], *_LAYER_SIZES.values()] for name in names}
+"""The fields that these rules hold to be positive, where the run uses them."""
 
 
 def layout_problems(config: Any, world_size: int) -> list[str]:
     """Each problem's cause and remedy. `config` is Bridge's container, which need not be resolved."""
     model = config.model
-    lengths = [] if config.validation.skip_train else ["train.train_iters", "train.train_samples"]
+    lengths = [] if config.validation.skip_train else _LENGTHS
     bad_batch = _not_positive(config, _BATCH_SIZES)
-    problems = [*_not_positive(config, [*lengths, "peft.dim", "model.max_seqlen_per_dp_cp_rank"]), *bad_batch]
-    if not hasattr(model, "num_attention_heads") or read(model, "dist_train.use_dist_train"):
-        return problems  # several models, each with a layout of its own
-
-    shape = read_shape(model)
-    keys = [
-        f"model.{name}" for symbol in sorted(shape.symbols if shape else ()) for name in _LAYER_SIZES.get(symbol, ())
-    ]
-    keys += [] if hasattr(model, "hybrid_stack_spec") else ["model.num_layers"]
-    if bad_model := _not_positive(config, _MODEL_SIZES + keys):
+    problems = [*_not_positive(config, lengths + _OTHER_SIZES), *bad_batch]
+    if not _is_one_model(model):
+        return problems
+    if bad_model := model_size_problems(config):
         return [*bad_model, *problems]  # every other rule divides by these
 
-    parallel = Parallel.of(model, world_size)
+    shape, parallel = read_shape(model), Parallel.of(model, world_size)
     rules = [*_world_rules(parallel), *head_rules(model, parallel)]
     if shape:
         rules += [*width_rules(config, shape, parallel), *stage_rules(shape, parallel)]
         problems += [*_architecture_problems(config, shape, parallel), *rank_problems(config.peft, shape, parallel)]
+        problems += target_problems(config.peft, shape)
     problems += expert_problems(config.peft, model, parallel)
     if not bad_batch and _fills_world(parallel):
         problems += batch_problems(config, parallel)
@@ -58,6 +60,24 @@ def layout_problems(config: Any, world_size: int) -> list[str]:
         *sequence_problems(config, parallel),
         *packing_problems(config, parallel),
     ]
+
+
+def model_size_problems(config: Any) -> list[str]:
+    """The parallel sizes, and the widths of the kinds of layer that the model has."""
+    if not _is_one_model(model := config.model):
+        return []
+    shape = read_shape(model)
+    keys = [
+        f"model.{name}" for symbol in sorted(shape.symbols if shape else ()) for name in _LAYER_SIZES.get(symbol, ())
+    ]
+    keys += [] if hasattr(model, "hybrid_stack_spec") else ["model.num_layers"]
+    unset = [key for key in keys if key.startswith("model.linear_") and read(config, key) is None]
+    return [*_not_positive(config, _MODEL_SIZES + keys), *(f"{key} is null. Set it to 1 or more." for key in unset)]
+
+
+def _is_one_model(model: Any) -> bool:
+    """Not several, each with a layout of its own."""
+    return hasattr(model, "num_attention_heads") and not read(model, "dist_train.use_dist_train")
 
 
 def _not_positive(config: Any, keys: Iterable[str]) -> list[str]:

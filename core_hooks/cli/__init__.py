@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.records import Command
+from core_hooks.api.secrets import hide_secrets
 from core_hooks.cli.commands import COMMANDS
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
@@ -17,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except MegaplugError as error:
-        print(f"error: {error}", file=sys.stderr)
+        # Word by word, for whatever a library or a plugin has quoted.
+        print("error:", "".join(hide_secrets(re.split(r"(\s+)", str(error)))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
@@ -58,8 +61,11 @@ def _dispatch(words: list[str]) -> int:
     )
     command.configure(parser)
     # Overrides may stand on both sides of a flag, which argparse allows only without subcommands.
-    parse = parser.parse_intermixed_args if verb in COMMANDS else parser.parse_args
-    return command.run(parse(words[1:], options)) or 0
+    parse = parser.parse_known_intermixed_args if verb in COMMANDS else parser.parse_known_args
+    arguments, unknown = parse(words[1:], options)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(hide_secrets(unknown))}")
+    return command.run(arguments) or 0
 
 
 def _overview(commands: dict[str, Command]) -> str:

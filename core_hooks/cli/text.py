@@ -90,7 +90,9 @@ def verdict(report: Row) -> str:
         parts = ", ".join(f"{name} {memory[name]:.1f}" for name in names)
         lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.1f} GiB ({parts})")
     lines += [f"warning: {warning}" for warning in report["warnings"]]
-    return "\n".join([*lines, _problems(report, "No problems found.")])
+    count = len(report["warnings"])
+    passed = f"Passed as far as it was checked, with {count} warning{'s' * (count > 1)} above."
+    return "\n".join([*lines, _problems(report, passed if count else "No problems found.")])
 
 
 def rehearsal(report: Row) -> str:

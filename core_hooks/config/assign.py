@@ -5,7 +5,8 @@ from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
-from core_hooks.config.coerce import MismatchError, coerce_field
+from core_hooks.api.secrets import without_secrets
+from core_hooks.config.coerce import MismatchError, as_variables, coerce_entry, coerce_field
 from core_hooks.config.overrides import Override
 from core_hooks.config.problems import Problems
 from core_hooks.config.tree import declared, is_section, no_such_field, plain, read
@@ -53,42 +54,40 @@ class Assigned:
         Problems(self.refusal(override, winner, remedy) for override in self.lost()).raise_if_any()
 
     def refusal(self, override: Override, winner: str, remedy: str = "") -> str:
-        final = plain(read(self._config, override.key))
+        final = without_secrets(plain(read(self._config, override.key)), override.key)
         outcome = "replaces it" if isinstance(final, dict) else f"sets it to {final}"
         return f"{override} would not hold: {winner} {outcome}. {remedy or 'Change that, or drop this.'}"
 
 
 def _assign(config: Any, override: Override) -> None:
     *path, name = override.key.replace("model.transformer.", "model.").split(".")
-    section = config
+    section, field, levels = config, None, 0  # the last field on the path, and how far the key goes into its value
     for depth, part in enumerate(path):
         if isinstance(section, dict):
-            section = section.setdefault(part, {})
-            continue
-        if part not in declared(section):
+            section, levels = section.setdefault(part, {}), levels + 1
+        elif part not in declared(section):
             raise MegaplugError(no_such_field(config, override.key, SELECTORS))
-        if getattr(section, part) is None:
-            setattr(section, part, _empty(section, part, ".".join(path[: depth + 1]), override))
-        section = getattr(section, part)
+        else:
+            if getattr(section, part) is None:
+                setattr(section, part, _empty(section, part, ".".join(path[: depth + 1]), override))
+            section, field, levels = getattr(section, part), declared(section)[part], 1
         if not (is_section(section) or isinstance(section, dict)):
             raise MegaplugError(
                 f"Cannot set {override.key}: {'.'.join(path[: depth + 1])} has no fields. Set it whole."
             )
-    value = override.parsed()
-    if isinstance(section, dict):
-        section[name] = value
-    elif name not in declared(section):
-        raise MegaplugError(no_such_field(config, override.key, SELECTORS))
-    elif override.key == "mixed_precision" and isinstance(value, str):
-        config.mixed_precision = upstream.named_precision(value)
-    else:
-        try:
+    value = as_variables(override.typed()) if override.key.split(".")[0] == "env_vars" else override.typed()
+    try:
+        if field and isinstance(section, dict):
+            section[name] = coerce_entry(*field, levels, value)
+        elif name not in declared(section):
+            raise MegaplugError(no_such_field(config, override.key, SELECTORS))
+        elif override.key == "mixed_precision" and isinstance(value, str):
+            config.mixed_precision = upstream.named_precision(value)
+        else:
             setattr(section, name, coerce_field(*declared(section)[name], value))
-        except MismatchError as mismatch:
-            expected = str(mismatch)
-            raise MegaplugError(
-                f"{override} is wrong: the field takes {expected}{'.' * ('?' not in expected)}"
-            ) from None
+    except MismatchError as mismatch:
+        expected = str(mismatch)
+        raise MegaplugError(f"{override} is wrong: the field takes {expected}{'.' * ('?' not in expected)}") from None
 
 
 def _empty(section: Any, name: str, key: str, override: Override) -> dict[str, Any]:

@@ -7,11 +7,13 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware, Machine
 from core_hooks.api.records import Platform
+from core_hooks.api.secrets import hide_secrets, without_secrets
 from core_hooks.config.components import choose_platform
 from core_hooks.config.tree import plain
 from core_hooks.plan import Plan
 from core_hooks.stack.doctor import stack_problems
 from core_hooks.stack.probe import this_machine
+from core_hooks.training.loggers import logger_problems
 
 if TYPE_CHECKING:
     from core_hooks.config.examine import Examination
@@ -21,12 +23,13 @@ def describe_recipe(plan: Plan) -> dict[str, Any]:
     """The final config as on the recipe's own hardware, whatever this machine lacks."""
     examination = examine_on(plan, own_hardware(plan), plan.nproc)
     examination.problems.raise_if_any()
-    return {**_heading(examination), "config": plain(examination.config)}
+    return {**_heading(examination), "config": without_secrets(plain(examination.config))}
 
 
 def check_recipe(plan: Plan, on: str | None) -> dict[str, Any]:
     if on is None:
         examination = examine_here(plan, plan.nproc, download=False)
+        examination.problems += logger_problems(examination.config.logger)
     else:
         hardware = Hardware.parse(on)
         examination = examine_on(plan, hardware, plan.nproc or (hardware.count if ":" in on else None))
@@ -39,7 +42,7 @@ def check_recipe(plan: Plan, on: str | None) -> dict[str, Any]:
         "ok": not examination.problems,
         "problems": examination.problems,
         "warnings": examination.warnings,
-        "data": list(examination.data.report),
+        "data": hide_secrets(examination.data.report),
         "memory": examination.memory and {**examination.memory, "available": examination.machine.hardware.memory_gib},
     }
 

@@ -1,5 +1,6 @@
 """Build the config that a plan describes, up to the point where Bridge resolves it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import Backend, DatasetSource, ModelProvider, Platform, Record
+from core_hooks.api.secrets import without_secrets
+from core_hooks.check.ranges import is_sound_model
 from core_hooks.config import hub
 from core_hooks.config.assign import Assigned
 from core_hooks.config.components import Choice, choose_backends
@@ -15,6 +18,7 @@ from core_hooks.config.problems import Problems
 from core_hooks.config.recipe import run_recipe
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.config.tree import read, refuse_strays, snapshot, stray_attributes
+from core_hooks.config.weights import find_weights
 from core_hooks.contracts import classify
 from core_hooks.plan import Plan
 
@@ -25,6 +29,7 @@ _FOLLOWERS = [
     ("checkpoint.save", "checkpoint.load"),
 ]
 _RUN_LENGTHS = ("train_iters", "train_samples", "num_epochs")
+_NO_WARMUP = {"lr_warmup_fraction": None, "lr_warmup_iters": 0, "lr_warmup_samples": 0}
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Draft:
     platform_changes: dict[str, list[Any]]
 
     notices: list[str]
-    """Why speedups were left out."""
+    """Why speedups were left out, and the revision of a model from the hub."""
 
     @property
     def components(self) -> dict[str, dict[str, Any]]:
@@ -81,9 +86,9 @@ def build_draft(
     model = _select(plan, ModelProvider, "model", plan.recipe.record.model)
     dataset = _select(plan, DatasetSource, "dataset", plan.recipe.record.dataset)
     provider, source = model.record if model else None, dataset.record if dataset else None
-    weights = _weights(plan, download)
-    config = run_recipe(plan, provider, weights if hub.is_model_folder(weights) else None)
-    _prefill(plan, config, source, weights)
+    weights = find_weights(plan, download=download)
+    config = run_recipe(plan, provider, weights.folder)
+    _prefill(plan, config, source, weights.folder)
     strays, before = frozenset(stray_attributes(config)), snapshot(config)
 
     assigned = _override(plan, config, source)
@@ -99,9 +104,13 @@ def build_draft(
     changes = _changes(before, config)
     assigned.require_held(f"platform={platform.record.name}", "Drop the override, or run on another platform.")
 
+    if not is_sound_model(config):  # the examination says which size is wrong
+        return Draft(config, assigned, platform, model, dataset, {}, problems, {"dataset"}, epochs, {}, changes, [])
+
     backends = choose_backends(plan, config, machine, provider, platform.record, problems, strict=not rehearsal)
     speedups, notices = choose_speedups(plan, config, machine, provider, backends, problems, strict=not rehearsal)
     backends |= speedups
+    notices += filter(None, [weights.notice])
     configurers: dict[str, Any] = {**backends, "dataset": dataset}
     misconfigured = set()
     for slot, choice in configurers.items():
@@ -118,7 +127,8 @@ def build_draft(
 
 
 def _changes(before: dict[str, Any], config: Any) -> dict[str, list[Any]]:
-    return {key: [before.get(key), value] for key, value in snapshot(config).items() if before.get(key) != value}
+    changed = {key: [before.get(key), value] for key, value in snapshot(config).items() if before.get(key) != value}
+    return without_secrets(changed)
 
 
 def _select[R: Record](plan: Plan, record_type: type[R], key: str, default: str | None) -> Choice[R] | None:
@@ -126,16 +136,6 @@ def _select[R: Record](plan: Plan, record_type: type[R], key: str, default: str 
     if (name := named or default) is None:
         return None
     return Choice(plan.catalog.find(record_type, name, key), "named by the user" if named else "named by the recipe")
-
-
-def _weights(plan: Plan, download: bool) -> str | None:
-    """The Hugging Face model to start from: `hf_model`, or Bridge's own field when it names such a folder."""
-    given = [each.parsed() for each in plan.overrides if each.key == "checkpoint.pretrained_checkpoint"]
-    if name := plan.selected("hf_model"):
-        if given:
-            raise MegaplugError(f"hf_model={name} and checkpoint.pretrained_checkpoint both name weights. Keep one.")
-        return hub.fetch(name) if download else hub.cached(name)
-    return next((path for path in given if isinstance(path, str) and hub.is_model_folder(path)), None)
 
 
 def _prefill(plan: Plan, config: Any, source: DatasetSource | None, weights: str | None) -> None:
@@ -146,7 +146,7 @@ def _prefill(plan: Plan, config: Any, source: DatasetSource | None, weights: str
         config.logger.tensorboard_dir = str(out / "tensorboard")
     if weights:
         config.checkpoint.pretrained_checkpoint = weights
-        if hub.has_tokenizer(weights) or not hub.is_model_folder(weights):
+        if hub.has_tokenizer(weights):
             config.tokenizer.tokenizer_type, config.tokenizer.tokenizer_model = "HuggingFaceTokenizer", weights
         config.tokenizer.use_tokenizer_vocab_size = False  # the weights fix the vocabulary
     if source is None:
@@ -172,7 +172,19 @@ def _override(plan: Plan, config: Any, source: DatasetSource | None) -> Assigned
         section, _, name = follower.partition(".")
         if leader in assigned and follower not in assigned and hasattr(getattr(config, section), name):
             setattr(getattr(config, section), name, read(config, leader))
+    _replace_warmup(config.scheduler, assigned)
     return assigned
+
+
+def _replace_warmup(schedule: Any, assigned: Assigned) -> None:
+    """The user's warm-up replaces the recipe's, in whichever unit that is given."""
+    given = {name: getattr(schedule, name) for name in _NO_WARMUP if f"scheduler.{name}" in assigned}
+    # A null fraction, or 0 of one count, may only be there to make room for another unit.
+    if any(given.values()) or given.get("lr_warmup_fraction") is not None:
+        for name in _NO_WARMUP.keys() - given.keys():
+            setattr(schedule, name, _NO_WARMUP[name])
+    elif given:
+        schedule.lr_warmup_fraction = None
 
 
 def _take_epochs(config: Any, assigned: Assigned) -> float | None:
@@ -182,8 +194,11 @@ def _take_epochs(config: Any, assigned: Assigned) -> float | None:
         return None
     if train.train_iters is not None or train.train_samples is not None:
         raise MegaplugError("train.num_epochs, train.train_iters and train.train_samples are alternatives. Keep one.")
-    if not epochs > 0:
+    if not 0 < epochs < math.inf:
         raise MegaplugError(f"train.num_epochs must be positive, not {epochs}.")
+    for name in ("rampup_batch_size", "step_batch_size_schedule"):
+        if getattr(train, name):
+            raise MegaplugError(f"Epochs cannot be counted in steps while train.{name} is set. Set train.train_iters.")
     train.num_epochs = None
     assigned.release("train.num_epochs")
     return epochs

@@ -1,16 +1,17 @@
 """Read overrides from the command line and from YAML files."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.secrets import hide_secrets, without_secrets
+from core_hooks.config.scalars import as_text, as_values, has_interpolation, paired, unescaped
 
 _KEY = re.compile(r"\+{0,2}([A-Za-z_]\w*(?:\.\w+)*)")
-_TAG = "tag:yaml.org,2002:"
 _SYNONYMS = {"max_tokens_per_gpu": "model.max_seqlen_per_dp_cp_rank"}  # verl's name
 
 
@@ -21,24 +22,35 @@ class Override:
     key: str
     value: Any
     file: str | None = None
+    text: Any = None
+    """From a file, `value` with its numbers and booleans as they were typed."""
 
     def __str__(self) -> str:
-        return f"{self.key}={self.value}" if self.file is None else f"{self.key}: {self.value!r} (in {self.file})"
+        """For messages and manifests, and so without a secret."""
+        if self.file is None:
+            return hide_secrets([f"{self.key}={self.value}"])[0]
+        shown = without_secrets(self.value, self.key)
+        return f"{self.key}: {self.typed() if shown == self.value else shown!r} (in {self.file})"
 
     def parsed(self) -> Any:
+        return as_values(self.typed())
+
+    def typed(self) -> Any:
+        """The value with its numbers and booleans `Unquoted`, for a field's type to settle."""
         if self.file is not None:
-            return self.value
-        from hydra.core.override_parser.overrides_parser import OverridesParser
-        from hydra.errors import HydraException
+            return unescaped(self.value if self.text is None else paired(self.text, self.value))
+        from core_hooks.config.grammar import GrammarError, SweepError, parse_value
 
         quote = f"Quote text that has special characters: \"{self.key}='...'\"."
         try:
-            (override,) = OverridesParser.create().parse_overrides([f"key={self.value}"])
-        except HydraException as error:
-            raise MegaplugError(f"Cannot read {self}: {str(error).splitlines()[0]}. {quote}") from None
-        if override.is_sweep_override():
-            raise MegaplugError(f"{self} is a sweep, and a run takes one value. Write a list as [a,b]. {quote}")
-        return override.value()
+            return unescaped(parse_value(self.value))
+        except GrammarError as error:
+            cause = f": {error}" if str(self) == f"{self.key}={self.value}" else ""  # it would quote the secret
+            raise MegaplugError(f"Cannot read {self}{cause}. {quote}") from None
+        except SweepError:
+            raise MegaplugError(
+                f"{self} is a sweep, and a run takes one value. Write a list as [a,b]. {quote}"
+            ) from None
 
 
 def read_overrides(words: Sequence[str], files: Sequence[str | Path] = ()) -> tuple[list[Override], list[str]]:
@@ -47,9 +59,14 @@ def read_overrides(words: Sequence[str], files: Sequence[str | Path] = ()) -> tu
     notices = []
     for override in [*(override for file in files for override in _from_yaml(Path(file))), *map(_from_word, words)]:
         earlier = latest.pop(override.key, None)
-        if earlier and str(earlier.value) != str(override.value):
+        if earlier and str(earlier.text or earlier.value) != str(override.text or override.value):
             notices.append(f"{override} replaces {earlier}.")
         latest[override.key] = override
+    if unfilled := next((override for override in latest.values() if has_interpolation(override.value)), None):
+        raise MegaplugError(
+            f"{unfilled} has a ${{...}}, which nothing would fill in. Write the value itself, or let the shell "
+            "expand it on the command line. For those very characters, write \\${...}."
+        )
     return list(latest.values()), notices
 
 
@@ -57,56 +74,19 @@ def _from_word(word: str) -> Override:
     key, equals, value = word.partition("=")
     match = _KEY.fullmatch(key)
     if not equals or not match:
-        raise MegaplugError(f"{word!r} is not an override. Write key=value, as in train.train_iters=20 or key=null.")
+        raise MegaplugError(
+            f"{hide_secrets([word])[0]!r} is not an override. Write key=value, as in train.train_iters=20 or key=null."
+        )
     return Override(_SYNONYMS.get(match[1], match[1]), value)
 
 
 def _from_yaml(file: Path) -> list[Override]:
-    import yaml
+    from core_hooks.config.override_files import read_settings
 
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            seen = set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    raise MegaplugError(f"{file}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one.")
-                seen.add(str(key.value))
-            return super().construct_mapping(node, deep)
-
-    # YAML 1.1 takes 1e-4 for text, 2026-01-01 for a date, 010 for eight and 1:30 for ninety.
-    def number(kind: type, stock: Any, loader: Any, node: yaml.ScalarNode) -> Any:
-        if ":" in node.value:
-            return node.value
-        return kind(node.value) if node.value.lstrip("+-").isdecimal() else stock(loader, node)
-
-    Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
-    Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
-    Loader.add_constructor(f"{_TAG}int", partial(number, int, Loader.construct_yaml_int))
-    Loader.add_constructor(f"{_TAG}float", partial(number, float, Loader.construct_yaml_float))
-    try:
-        document = yaml.load(file.read_bytes(), Loader)
-    except OSError as error:
-        raise MegaplugError(f"Cannot read {file}: {error.strerror}.") from None
-    except yaml.reader.ReaderError:
-        raise MegaplugError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MegaplugError(f"{file}{line} is not valid YAML: {error.problem}.") from None
-    if not isinstance(document, Mapping | None):
-        raise MegaplugError(f"{file} must map fields to values, as in `train: {{train_iters: 20}}`.")
-    try:
-        overrides = [Override(_SYNONYMS.get(key, key), value, str(file)) for key, value in _leaves(document or {})]
-    except RecursionError:
-        raise MegaplugError(f"{file} has a section that contains itself. Remove that alias.") from None
-    keys = [override.key for override in overrides]
-    if twice := next((key for key in keys if keys.count(key) > 1), None):
-        raise MegaplugError(f"{file}: {twice} is set twice. Keep one.")
+    overrides = [
+        Override(_SYNONYMS.get(key, key), as_values(value), str(file), as_text(value))
+        for key, value in read_settings(file)
+    ]
+    if twice := [key for key, count in Counter(override.key for override in overrides).items() if count > 1]:
+        raise MegaplugError(f"{file}: {twice[0]} is set twice. Keep one.")
     return overrides
-
-
-def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -18,7 +18,7 @@ def run_recipe(plan: Plan, provider: ModelProvider | None, folder: str | None) -
     """The recipe's config, around the model of `provider` or of the Hugging Face `folder`."""
     recipe, from_bridge = plan.recipe.record, plan.recipe.plugin.name == BRIDGE
     config = default_config(recipe.task)
-    model = config.model = provider.build(folder) if provider else None
+    model = config.model = _build_model(provider, folder) if provider else None
     if recipe.dataset:
         config.dataset = plan.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
     if model is not None and hasattr(config.dataset, "seq_length"):
@@ -43,7 +43,24 @@ def run_recipe(plan: Plan, provider: ModelProvider | None, folder: str | None) -
         require_contract(recipe.name, before, snapshot(config), recipe.differences)
     elif not from_bridge:  # some of Bridge's own leave attributes for their own forward steps
         refuse_strays(config, f"Recipe {recipe.name}", strays)
+    if recipe.task == "peft" and config.peft is None and not from_bridge:  # whose task is only read from its name
+        raise MegaplugError(
+            f'Recipe {recipe.name} has task="peft" but no adapter, and would train every weight. Have its builder '
+            'set config.peft, as to megatron.bridge.peft.lora.LoRA(), or declare task="sft".'
+        )
     return config
+
+
+def _build_model(provider: ModelProvider, folder: str | None) -> Any:
+    try:
+        return provider.build(folder)
+    except Exception as error:  # transformers' validators raise classes of their own
+        if folder is None or isinstance(error, MegaplugError):
+            raise
+        raise MegaplugError(
+            f"model={provider.name} cannot be built from {folder}/config.json ({one_line(error)[:300]}). "
+            "Give a model that Bridge supports, as transformers saved it."
+        ) from error
 
 
 def _call(recipe: Recipe, function: Callable[[Any], Any], config: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.secrets import without_secrets
 from core_hooks.config.draft import Draft
 from core_hooks.config.problems import Problems
 from core_hooks.config.tree import read
@@ -16,12 +17,9 @@ def resolve(draft: Draft, redraft: Callable[[], Draft], world_size: int) -> None
     """Resolve `draft.config` in place. `redraft` builds it anew, to find out why an override was lost."""
     os.environ["WORLD_SIZE"] = str(world_size)
     _refuse_dead_overrides(draft)
-    rates = draft.config.optimizer
-    if rates.lr is not None and (rates.min_lr or 0) > rates.lr:
-        raise MegaplugError(f"optimizer.lr={rates.lr} is below optimizer.min_lr={rates.min_lr}. Lower that too.")
     try:
         upstream.resolve(draft.config)
-    except (AssertionError, ValueError, NotImplementedError) as error:
+    except (AssertionError, ValueError, RuntimeError, TypeError, ArithmeticError, ImportError) as error:
         raise MegaplugError(f"Bridge refuses this config: {upstream.explain(error)}") from error
     Problems(
         draft.assigned.refusal(override, find_winner(redraft().config, override.key, upstream.resolve))
@@ -68,7 +66,8 @@ def _refuse_shadowed_variables(config: Any, assigned: Any) -> None:
     for name, value in config.env_vars.items():
         given = "env_vars" in assigned or f"env_vars.{name}" in assigned
         if given and os.environ.get(name, str(value)) != str(value):
+            ours, theirs = without_secrets([value, os.environ[name]], f"env_vars.{name}")
             raise MegaplugError(
-                f"env_vars.{name}={value} would not hold: the environment has {name}={os.environ[name]}, "
+                f"env_vars.{name}={ours} would not hold: the environment has {name}={theirs}, "
                 "which Bridge keeps. Unset it."
             )

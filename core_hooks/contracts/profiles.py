@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.secrets import without_secrets
 from core_hooks.contracts.classes import is_denied, owning_field
 from core_hooks.contracts.differences import split_differences
 
@@ -25,7 +26,8 @@ def require_contract(
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any], differences: Mapping[str, str]) -> Iterator[str]:
     for each in split_differences(before, after)["convergence"]:
         key = each["field"]
-        change = f"{key} goes from {json.dumps(each['a'])} to {json.dumps(each['b'])}"
+        old, new = map(json.dumps, without_secrets([each["a"], each["b"]], key))
+        change = f"{key} goes from {old} to {new}"
         if is_denied(key):
             yield f"{change}, which no profile may do, declared or not. Set it in the recipe's `build`."
         elif key not in differences and owning_field(key) not in differences:

@@ -42,7 +42,7 @@ def rehearse(plan: Plan, folder: Path, terminal: TextIO, train: Train) -> dict[s
     started = time.monotonic()
     say(terminal, *plan.all_notices(), f"{plan.recipe.exact_name}: importing Megatron")
     real = examine_on(plan, own_hardware(plan), plan.nproc)
-    real.check_data()
+    real.check_data(epochs=False)  # a rehearsal has a length of its own
     real.problems.raise_if_any()
 
     from core_hooks.config.examine import Examination

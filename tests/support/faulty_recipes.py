@@ -22,6 +22,7 @@ def megaplug_recipes():
         "stray_section": {"build": setting("optimiser", None, tiny)},
         "stray_profile": {"profile": setting("ddp.overlap_grad_reduction", True)},
         "denied": {"profile": setting("optimizer.lr", 0.1), "differences": {"optimizer.lr": "it is faster"}},
+        "no_adapter": {"task": "peft"},
         "undeclared": {"profile": batch},
         "declared": {"profile": batch, "differences": {"train.global_batch_size": "it fills the card"}},
     }.items():
