@@ -54,6 +54,13 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def reference(tokenizer):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer)
+
+
+@pytest.fixture(scope="session")
 def other_tokenizer(tmp_path_factory):
     return train_tokenizer(tmp_path_factory.mktemp("other"), "entirely different letters make up these merges")
 
@@ -126,10 +133,13 @@ def foreign(tmp_path):
 def start():
     """Prepare a run without Bridge; test_bridge.py does the same with the real config."""
 
-    def run(steps=4, eval_iters=0, tokenizer=None, vocab_size=1000, multiple=1, bridge_tokenizer=(), **fields):
+    def run(
+        steps=4, eval_iters=0, tokenizer=None, vocab_size=1000, multiple=1, bridge_tokenizer=(), save=None, **fields
+    ):
         fields.setdefault("offline_packing_specs", SimpleNamespace(pad_seq_to_mult=multiple))
         cfg = SimpleNamespace(
             dataset=Settings(**{"seq_length": 64} | fields),
+            checkpoint=SimpleNamespace(save=save, load=save, finetune=False),
             model=SimpleNamespace(vocab_size=vocab_size),
             train=SimpleNamespace(train_iters=steps, train_samples=None, global_batch_size=2),
             validation=SimpleNamespace(eval_iters=eval_iters, eval_global_batch_size=None),
@@ -144,6 +154,14 @@ def start():
         prepared = prepare(cfg)
         train, valid, test = cfg.dataset.opened.datasets(pad_id=1, train_samples=steps * 2)
         report = "\n".join(prepared.report)
-        return SimpleNamespace(fingerprint=prepared.fingerprint, report=report, train=train, valid=valid, test=test)
+        return SimpleNamespace(
+            fingerprint=prepared.fingerprint,
+            labels=prepared.labels,
+            report=report,
+            cfg=cfg,
+            train=train,
+            valid=valid,
+            test=test,
+        )
 
     return run

@@ -115,6 +115,17 @@ def test_held_out_rows_are_never_trained_on_and_always_the_same(start, two):
     assert set(rows(other.valid, range(8))) != held
 
 
+@pytest.mark.parametrize(("rows", "iterations"), [(9, 3), (400, 32)])
+def test_held_out_rows_are_evaluated_unless_the_user_says_no(start, foreign, rows, iterations):
+    fields = {"packed_train_data_path": foreign("a.parquet", rows), "validation_proportion": 0.6}
+    run = start(eval_iters=None, **fields)
+    assert run.cfg.validation.eval_iters == iterations
+    assert len({run.valid[index]["input_ids"][1] for index in range(2 * iterations)}) == min(int(0.6 * rows), 64)
+    off = start(eval_iters=0, **fields)
+    assert (off.valid, "eval_iters is 0. Set it to" in off.report) == (None, True)
+    assert start(eval_iters=None, packed_train_data_path=fields["packed_train_data_path"]).valid is None
+
+
 def test_a_source_listed_twice_holds_out_the_same_rows(start, two):
     run = start(steps=50, eval_iters=4, validation_proportion=0.2, packed_train_data_blend=[two[:1] * 2, [1, 1]])
     assert not set(rows(run.valid, range(8))) & set(rows(run.train, range(100)))

@@ -2,8 +2,10 @@
 
 import json
 import multiprocessing
+import os
 import resource
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from core_hooks import MegaplugError
 from megaplug_parquet_blend import inspect_source
 from megaplug_parquet_blend.cache import Cache
-from megaplug_parquet_blend.training import splits
+from megaplug_parquet_blend.training import opener
 
 
 @pytest.fixture
@@ -25,8 +27,8 @@ def raw(tmp_path):
 
 
 def test_raw_files_are_packed_once_per_content_and_layout(start, raw, tokenizer, monkeypatch):
-    calls, pack = [], splits.pack
-    monkeypatch.setattr(splits, "pack", lambda files, **options: calls.append(files) or pack(files, **options))
+    calls, pack = [], opener.pack
+    monkeypatch.setattr(opener, "pack", lambda files, **options: calls.append(files) or pack(files, **options))
     fields = {"tokenizer": tokenizer, "raw_train_data_blend": [[raw("a.jsonl", "two"), raw("b.jsonl", "word")], [3, 1]]}
     first, again = start(**fields), start(**fields)
     assert len(calls) == 2
@@ -120,6 +122,59 @@ def test_a_damaged_index_is_rebuilt_and_a_newer_one_refused(foreign, tmp_path):
     tokens.with_name("entry.json").write_text('{"version": 2}')
     with pytest.raises(MegaplugError, match=r"cache version 2.*Upgrade"):
         inspect_source(path, cache_dir=cache)
+
+
+@pytest.mark.parametrize("name", ["tokens", "sequences", "rows", "entry.json"])
+def test_an_index_is_verified_by_content(foreign, tmp_path, name):
+    path, cache = foreign("a.parquet", 9), tmp_path / "cache"
+    before = inspect_source(path, cache_dir=cache, show=9)
+    (file,) = cache.glob(f"*/indexes/*/{name}")
+    good, stat = file.read_bytes(), file.stat()
+    with file.open("r+b") as opened:
+        opened.seek(place := good.index(b"[9]") + 1 if name == "entry.json" else len(good) - 8)
+        opened.write(bytes([good[place] ^ 1]))
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert inspect_source(path, cache_dir=cache, show=9) == before
+    assert file.read_bytes() == good
+
+
+def test_an_index_without_a_checksum_gets_one_and_keeps_its_files(foreign, tmp_path):
+    path, cache = foreign("a.parquet", 9), tmp_path / "cache"
+    before = inspect_source(path, cache_dir=cache)
+    (entry,) = cache.glob("*/indexes/*/entry.json")
+    written, inode = json.loads(entry.read_text()), entry.with_name("tokens").stat().st_ino
+    entry.write_text(json.dumps({key: written[key] for key in ("version", "sizes", "facts")}))
+    assert inspect_source(path, cache_dir=cache) == before
+    assert (json.loads(entry.read_text()), entry.with_name("tokens").stat().st_ino) == (written, inode)
+
+
+def test_nodes_whose_locks_do_not_meet_leave_each_others_work_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("megaplug_parquet_blend.cache.FileLock", lambda _: nullcontext())
+    cache = Cache.at(tmp_path)
+
+    def quick(folder):
+        (folder / "data").write_text("quick")
+        return {"by": "quick"}
+
+    def slow(folder):
+        (folder / "data").write_text("slow")
+        assert cache.entry("packs", "key", quick)[1] == {"by": "quick"}
+        assert (folder / "data").read_text() == "slow"
+        return {"by": "slow"}
+
+    folder, facts = cache.entry("packs", "key", slow)
+    assert (facts, (folder / "data").read_text(), list(folder.parent.iterdir())) == ({"by": "quick"}, "quick", [folder])
+
+
+def test_a_killed_builds_folder_is_removed_once_it_is_old(tmp_path):
+    cache = Cache.at(tmp_path)
+    folder, _ = cache.entry("packs", "key", lambda _: {})
+    shutil.rmtree(folder)
+    for name in ("old", "busy"):
+        folder.with_suffix(f".{name}.partial").mkdir()
+    os.utime(folder.with_suffix(".old.partial"), (0, 0))
+    cache.entry("packs", "key", lambda _: {})
+    assert list(folder.parent.glob("*.partial")) == [folder.with_suffix(".busy.partial")]
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(foreign):

@@ -29,19 +29,29 @@ def data(tmp_path):
 
 
 def test_pack_inspect_and_blend_without_torch(data, tokenizer, foreign, tmp_path):
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"q": r["question"], "a": r["answer"]}) for r in RECORDS))
-    columns = ["--column", "prompt=q", "--column", "response=a"]
+    (tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps({"q": r["question"] + "<|im_end|>", "a": r["answer"], "image": "a.png"}) for r in RECORDS)
+    )
+    columns = ["--column", "prompt=q", "--column", "response=a", "--ignore-field", "image", "--sanitize-control-tokens"]
     done = data("pack", "a.jsonl", "--tokenizer", tokenizer, "--seq-length", 64, "--out", "a", *columns, "--json")
     assert done.returncode == 0, done.stderr
     assert "Packing" in done.stderr
     packed, inspected = json.loads(done.stdout), json.loads(data("inspect", "a", "--json").stdout)
-    assert packed["conversations"] == 20
+    assert (packed["conversations"], packed["unused_fields"]) == (20, {"image": 20})
+    assert "kept as text: 20" in packed["notes"][0]
     assert all(packed[key] == inspected[key] for key in ("rows", "tokens", "supervised_tokens", "efficiency"))
     assert data("inspect", "a", "--show", 3).stdout.count("assistant\n⟦It is two.") == 3
     blend = data("blend", "a", foreign("b.parquet", 4), "--weights", 3, 1, "--samples", 8, "--seed", 1, "--json")
     sources = json.loads(blend.stdout)["sources"]
     assert ([source["rows"] for source in sources], sources[1]["epochs"]) == ([6, 2], 0.5)
     assert sum(source["supervised_share"] for source in sources) == pytest.approx(1)
+
+
+def test_progress_in_a_log_is_whole_lines(tokenizer, tmp_path, capfd):
+    (tmp_path / "a.jsonl").write_text(json.dumps(RECORDS))
+    megaplug_parquet_blend.pack(tmp_path / "a.jsonl", tokenizer=tokenizer, seq_length=64, out=tmp_path / "a")
+    log = capfd.readouterr().err
+    assert (log.startswith("Packing"), log.endswith("\n"), "\r" in log) == (True, True, False)
 
 
 def test_a_mistake_is_one_line_on_stderr(data):

@@ -13,13 +13,6 @@ TOOLS = [{"type": "function", "function": {"name": "look", "description": "Täh"
 TYPED = ["", " ", "\n", "word", "two", "é🙂", END, "<|im_start|>assistant\n", "<|im_start|>user\n", "It is two."]
 
 
-@pytest.fixture(scope="module")
-def reference(tokenizer):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(tokenizer)
-
-
 def chat(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 

@@ -20,6 +20,7 @@ from megaplug_parquet_blend import pack
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
 from megaplug_parquet_blend.packing import bins
 from megaplug_parquet_blend.packing.workers import ordered_map
+from megaplug_parquet_blend.packing.writer import replacing
 
 GSM8K = Path(__file__).parents[4] / "shared/data/gsm8k/train.jsonl.gz"
 SHORT, LONG = {"question": "a", "answer": "two"}, {"question": "a", "answer": "word " * 50}
@@ -111,9 +112,10 @@ def test_the_header(packed, tokenizer):
 
 def test_workers_change_no_byte(packed, monkeypatch):
     monkeypatch.setattr("megaplug_parquet_blend.packing.samples._BATCH_CHARS", 2000)
-    records = [{"question": str(n), "answer": "word " * (n % 23 + 1)} for n in range(400)]
+    records = [{"question": str(n), "answer": "word " * (n % 23 + 1), "id": n / 8} for n in range(400)]
     (one, sequences), (three, _) = (packed(records, seq_length=128, workers=workers) for workers in (1, 3))
     assert len({sequence.text for sequence in sequences}) == 400
+    assert (three.unused_fields, three.notes) == ({"id": 400}, one.notes)
     assert Path(one.out, "packed.idx.parquet").read_bytes() == Path(three.out, "packed.idx.parquet").read_bytes()
     with pytest.raises(MegaplugError, match="line 401"):
         packed([*records, {"text": "a"}], workers=3)
@@ -149,6 +151,16 @@ def test_a_failed_pack_keeps_earlier_output_and_a_finished_one_replaces_it(packe
     (out / "theirs.parquet").write_text("")
     with pytest.raises(MegaplugError, match="holds other Parquet files"):
         packed([SHORT], out=out)
+
+
+def test_two_nodes_that_share_no_lock_each_write_a_whole_file(tmp_path, monkeypatch):
+    with replacing(tmp_path) as first:
+        first.write(b"first")
+        first.flush()
+        monkeypatch.setattr("socket.gethostname", lambda: "another-node")
+        with replacing(tmp_path) as second:  # A process does not lock itself out.
+            second.write(b"second")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"first"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

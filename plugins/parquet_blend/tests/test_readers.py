@@ -6,23 +6,27 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 import zipfile
+from datetime import date
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend import pack
-from megaplug_parquet_blend.raw.record import MAX_RECORD_CHARS
+from megaplug_parquet_blend.raw.record import MAX_PYTHON_SYNTAX, MAX_RECORD_CHARS
 
 PAIRS = [("Où est le café, déjà?", 'Là; "près" de\nla gare.'), ("What is 6 x 7?", "42")]
+HEADER = ("question", "answer")
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 TEXTS = [f"<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n{a}<|im_end|>\n" for q, a in PAIRS]
 
 
-def table(delimiter=",", header=("question", "answer")):
+def table(delimiter=",", header=HEADER):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([header, *PAIRS])
     return text.getvalue()
@@ -30,6 +34,23 @@ def table(delimiter=",", header=("question", "answer")):
 
 def parquet(records):
     pq.write_table(pa.Table.from_pylist(records), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def feather(records):
+    table, buffer = pa.Table.from_pylist(records), io.BytesIO()
+    with pa.ipc.new_file(buffer, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
+        writer.write_table(table, max_chunksize=1)
+    return buffer.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer := io.BytesIO())
     return buffer.getvalue()
 
 
@@ -61,6 +82,14 @@ FILES = {
     "titled.csv.gz": gzip.compress(("[draft] My data\n\n" + table("|")).encode()),
     "a.parquet": parquet(RECORDS),
     "a.parquet.gz": gzip.compress(parquet(RECORDS)),
+    "unpacked_by_a_browser.jsonl.gz": LINES,
+    "compressed_without_a_suffix.jsonl": lzma.compress(LINES.encode()),
+    "a.feather": feather(RECORDS),
+    "feather.arrow.gz": gzip.compress(feather(RECORDS)),
+    "a.xlsx": workbook(Data=[HEADER, *PAIRS]),
+    "titled.xlsx": workbook(
+        About=[["Read me"]], Data=[["Title"], [], [None, *HEADER], *([None, *p] for p in PAIRS), []]
+    ),
 }
 
 
@@ -77,6 +106,79 @@ def test_records_may_cross_the_read_buffer(packed, monkeypatch, name):
 
 def test_a_cell_keeps_its_indentation(packed):
     assert packed("question,answer\ndef f():,    pass\n", "a.csv")[1][0].learned == ["    pass<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "notes"),
+    [
+        ("comma.csv", []),
+        ("spaced.csv", ["unquoted cells lose their first spaces"]),
+        ("titled.csv.gz", ["above the header in line 3 was skipped"]),
+        ("titled.xlsx", ["above the header in row 3 was skipped", "only the sheet Data was read, not About"]),
+    ],
+)
+def test_what_a_table_reader_passes_over_is_reported(packed, name, notes):
+    report, _ = packed(FILES[name], name)
+    assert all(note in line for note, line in zip(notes, report.notes, strict=True))
+
+
+def test_a_quote_that_may_be_stray(packed):
+    report, (sequence,) = packed('question,answer\n"To be,a1\nq2,a2\nA 5",a3\n', "a.csv")
+    assert "line 2: a quote joins this line with the next" in str(report)
+    report, (sequence,) = packed('question\tanswer\nq\t"if a:\n\tpass"\n', "a.tsv")
+    assert (report.notes, sequence.learned) == ([], ["if a:\n\tpass<|im_end|>"])
+
+
+def test_a_workbooks_cells(packed):
+    rows = [[*HEADER, "added"], ["a", 42, date(2024, 1, 2)], ["b", 0.25], ["c", "007"], ["d", "x_x000D_y", None, "z"]]
+    report, sequences = packed(workbook(Data=rows), "a.xlsx")
+    assert [sequence.learned for sequence in sequences] == [[f"{x}<|im_end|>"] for x in ("42", "0.25", "007", "x\ry")]
+    assert report.unused_fields == {"added": 1, "column_4": 1}
+
+
+def test_a_workbook_that_unpacks_beyond_the_limit(packed, monkeypatch):
+    monkeypatch.setattr("megaplug_parquet_blend.raw.workbook.MAX_WORKBOOK_BYTES", 1000)
+    with pytest.raises(MegaplugError, match="over the limit of 1,000 bytes"):
+        packed(FILES["a.xlsx"], "a.xlsx")
+
+
+def test_skipped_files_are_named_and_a_workbook_is_read_only_alone(packed, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "a.xlsx").write_bytes(FILES["a.xlsx"])
+    assert (packed(folder)[0].records, packed(folder)[0].notes) == (2, [])
+    (folder / "more").mkdir()
+    for name in ("a.jsonl", "b.txt", ".hidden"):
+        (folder / name).write_text(LINES)
+    report, _ = packed(folder)
+    assert report.records == 2
+    assert report.notes == [f"Files and folders skipped in {folder}: 3 (a.xlsx, b.txt, more/). Name one to read it."]
+
+
+def test_pythons_syntax_costs_memory_in_proportion_or_is_refused(packed):
+    def cell(messages):
+        return f'messages\n"{messages!r}"\n'
+
+    long = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it, " * MAX_PYTHON_SYNTAX}]
+    assert packed(cell(long), "a.csv", overlong="truncate", seq_length=32)[0].truncated == 1
+    dense = cell(["", *[[1]] * MAX_PYTHON_SYNTAX])
+    tracemalloc.start()
+    try:
+        with pytest.raises(MegaplugError, match=r"line 2: .*limit for Python's syntax of 262,144 characters"):
+            packed(dense, "a.csv")
+        assert tracemalloc.get_traced_memory()[1] < 30 * len(dense)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("word", ["café", "ą", "🙂"])
+def test_one_damaged_byte_does_not_make_another_code_page(packed, word):
+    with pytest.raises(MegaplugError, match="line 3: the bytes are not utf-8"):
+        packed(f"question,answer\nq,{word}\n".encode() + b"q,s\xe9\n", "a.csv")
+
+
+def test_windows_1252_may_hold_what_looks_like_utf_8(packed):
+    text = "Der Bär ist „groß“, müde und schön."
+    assert packed(f'question,answer\nq,"{text}"\n'.encode("cp1252"), "a.csv")[1][0].learned == [f"{text}<|im_end|>"]
 
 
 def test_a_guessed_encoding_is_reported_and_another_can_be_named(packed):
@@ -104,6 +206,13 @@ BAD_FILES = {
     "quote.csv": (table() + 'a,"b\n', "line 5: not valid CSV"),
     "columns.csv": ("question,answer,Answer\n", "line 1: two columns are called 'answer'"),
     "unknown.csv": ("left,right\n1,2\n", "line 1: .*--column"),
+    "date.xlsx": (workbook(Data=[HEADER, ["a", date(2024, 1, 2)]]), "sheet Data, row 2: answer must be text.*format"),
+    "error.xlsx": (workbook(Data=[HEADER, ["a", "#DIV/0!"]]), "row 2: answer must be text.*#DIV/0!"),
+    "unknown.xlsx": (workbook(Data=[["left", "right"]]), "no sheet has a header.*--column"),
+    "broken.xlsx": (zipped("xl/workbook.xml", "b"), "Save it again"),
+    "cut.xlsx": (FILES["a.xlsx"][:-40], "damaged"),
+    "old.xls": (b"\xd0\xcf\x11\xe0" + bytes(99), "old or encrypted Excel"),
+    "cut.feather": (FILES["a.feather"][:-40], "damaged"),
     "two.zip": (zipped("a", "b"), "archive of 2 files"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "packed.parquet": (parquet([{"seq_start_id": [0]}]), "packed already"),

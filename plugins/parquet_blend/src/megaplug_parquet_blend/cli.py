@@ -20,7 +20,9 @@ def configure(parser: ArgumentParser) -> None:
         return sub.add_argument
 
     add = verb("pack", "Turn conversations into packed Parquet.")
-    add("files", nargs="+", metavar="FILE", help="JSONL, JSON, CSV or Parquet: a file, folder, glob or hf://NAME")
+    add(
+        "files", nargs="+", metavar="FILE", help="JSON, CSV, Excel, Parquet or Arrow: a file, folder, glob or hf://NAME"
+    )
     add("--tokenizer", required=True, help="a Hugging Face folder or name")
     add("--seq-length", required=True, type=int, metavar="N", help="tokens in a row")
     add("--out", required=True, metavar="DIR")
@@ -28,6 +30,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokenizer's template")
     add("--template-arg", type=_setting, action="append", metavar="NAME=VALUE", help="a variable for the template")
     add("--column", type=_pair, action="append", metavar="PART=NAME", help="as in prompt=problem, or messages=chat")
+    add("--ignore-field", action="append", metavar="NAME", help="leave a field unread, though it seems to matter")
+    add("--sanitize-control-tokens", action="store_true", help="keep control tokens that are typed in the text as text")
     add("--overlong", choices=["drop", "truncate", "error"], default="drop", help="default: drop, and count")
     add("--encoding", help="of text files; default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found")
     add("--subset", help="of a Hugging Face dataset")
@@ -69,6 +73,8 @@ def _report(args: Namespace) -> Any:
     return api.pack(
         args.files,
         columns=dict(args.column or ()),
+        ignore_fields=args.ignore_field or (),
+        sanitize_control_tokens=args.sanitize_control_tokens,
         chat_template_kwargs=dict(args.template_arg or ()),
         **options("tokenizer seq_length out pad_multiple chat_template overlong encoding subset split workers"),
     )

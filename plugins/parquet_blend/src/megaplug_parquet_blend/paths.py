@@ -7,21 +7,27 @@ from pathlib import Path
 from core_hooks import MegaplugError, suggest
 
 
+def listing(spec: str | Path) -> list[Path]:
+    """All that a glob matches, or a folder's top level without hidden files. Nothing for a file."""
+    path = Path(spec).expanduser()
+    if path.is_dir():
+        found = [file for file in path.iterdir() if not file.name.startswith(".")]
+    else:
+        found = [] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    return sorted(found, key=str)
+
+
 def expand(spec: str | Path, wanted: Callable[[Path], bool], kind: str) -> list[Path]:
     """The file itself, or the sorted `wanted` files of a glob or of a folder's top level."""
     if not str(spec).strip():
         raise MegaplugError(f"A source's path is empty. Name a file, a folder or a glob of {kind}.")
     path = Path(spec).expanduser()
-    if path.is_dir():
-        found = [file for file in path.iterdir() if not file.name.startswith(".")]
-    elif path.exists():
+    if path.exists() and not path.is_dir():
         return [path]
-    elif glob.has_magic(str(path)):
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207 (may be absolute)
-    else:
+    if not (path.is_dir() or glob.has_magic(str(path))):
         near = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
         raise MegaplugError(f"{spec} does not exist.{suggest(path.name, near) or ' Check the path.'}")
-    files = sorted((file for file in found if wanted(file) and not file.is_dir()), key=str)
+    files = [file for file in listing(spec) if wanted(file) and not file.is_dir()]
     if not files:
         raise MegaplugError(f"{spec} holds no {kind}. Check the path; subfolders are not searched.")
     for file in files:

@@ -1,29 +1,34 @@
 """Tokenize a conversation whole, and mark the tokens of the assistant's turns."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from tokenizers import Encoding
 
 from core_hooks import MegaplugError, suggest
+from megaplug_parquet_blend.chat.control_tokens import ControlTokens
+from megaplug_parquet_blend.chat.omissions import Omissions
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
 from megaplug_parquet_blend.chat.turns import TurnFinder
-from megaplug_parquet_blend.raw.record import BadRecord, Conversation
-from megaplug_parquet_blend.store.format import LEARNED
+from megaplug_parquet_blend.raw.record import BadRecord, Conversation, Message
+from megaplug_parquet_blend.raw.usage import Usage
+from megaplug_parquet_blend.store.format import ID, LEARNED
 
 _MARGIN = 256  # Cutting a text changes its last few tokens.
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None, variables: Mapping[str, Any], sanitize: bool = False
+    ) -> None:
         self.templates = tokenizer.templates if template is None else {"default": template}
         if "default" not in self.templates:
             raise MegaplugError(f"The tokenizer {tokenizer.name} has no chat template. Pass one with --chat-template.")
         self._backend = tokenizer.backend()
         control = [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        self._control = ControlTokens(self._backend, sanitize)
         self._finders = {
             name: TurnFinder(source, {**tokenizer.special_tokens, **variables}, control)
             for name, source in self.templates.items()
@@ -37,28 +42,35 @@ class Encoder:
                     f"The chat template has no variable {name!r} to set.{suggest(name, settable) or ' Leave it out.'}"
                 )
 
-    def encode(self, conversation: Conversation, counts: Counter[str], limit: int) -> np.ndarray | None:
+    def encode(self, conversation: Conversation, usage: Usage, limit: int) -> np.ndarray | None:
         """The ids, with `LEARNED` set on each whose successor is learned; None if there is no target.
 
-        What the template leaves out is added to `counts`. Beyond twice `limit` tokens, the ids may stop short.
+        What the template leaves out is added to `usage`. Beyond twice `limit` tokens, the ids may stop short.
         """
-        messages = conversation.messages
-        targets = [number for number, message in enumerate(messages) if _is_target(message)]
-        if not any(_says_something(messages[number]) for number in targets):
+        if not any(_is_target(message) and _says_something(message) for message in conversation.messages):
             return None
+        conversation, usage.counts["typed_control_tokens"] = self._control.mark(conversation)
         finder = self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]
         text, turns = finder.find(conversation)
         try:
-            encoding, covered = self._opening(text, 2 * limit + _MARGIN)
+            encoding, covered = self._opening(self._control.swap(text), 2 * limit + _MARGIN)
         except TypeError as error:
             raise BadRecord("the text holds half of a \\uD800-\\uDFFF surrogate pair. Remove it.") from error
-        tokens = np.array(encoding.ids, dtype=np.uint32)
-        for number in targets:
+        tokens = self._control.ids(encoding.ids)
+        usage.counts["tools_dropped"] += bool(conversation.tools) and not finder.writes_tools
+        omissions, role = Omissions(text, finder.keys, usage), None
+        for number, message in enumerate(conversation.messages):
             start, end = turns.get(number, (0, 0))
-            _count_omissions(messages[number], text[start:end], counts)
-            if start < min(end, covered):
-                first, stop = _tokens_touching(encoding, start, end)
-                tokens[max(first - 1, 0) : max(stop - 1, 0)] |= LEARNED
+            usage.counts["adjacent_turns"] += role == message["role"] == "assistant"
+            role = message["role"]
+            # Searching a record that is far too long for each of its pieces would take quadratic time.
+            searched = covered >= len(text) or 0 < end <= covered
+            shown = not searched or omissions.count(message, text[start:end])
+            if _is_target(message) and shown and start < min(end, covered):
+                tokens[_predicting(encoding, start, end)] |= LEARNED
+                for first, stop in _unlearned(message, number, text[start:end]):
+                    if start + first < covered:
+                        tokens[_predicting(encoding, start + first, start + stop)] &= ID
         return tokens
 
     def _opening(self, text: str, enough: int) -> tuple[Encoding, int]:
@@ -91,12 +103,26 @@ def _tokens_touching(encoding: Encoding, start: int, end: int) -> tuple[int, int
     return bisect_right(offsets, start, key=lambda pair: pair[1]), bisect_left(offsets, end, key=lambda pair: pair[0])
 
 
-def _count_omissions(message: Mapping[str, Any], turn: str, counts: Counter[str]) -> None:
-    answer, reasoning = message["content"], message.get("reasoning_content", "")
-    if not reasoning and "</think>" in answer:
-        thought, _, answer = answer.partition("</think>")
-        reasoning = thought.rpartition("<think>")[2]
-    if (reasoning := reasoning.strip()) and reasoning not in "".join(turn.rsplit(answer.strip() or "\0", 1)):
-        counts["reasoning_dropped"] += 1
-    for call in message.get("tool_calls", ()):
-        counts["tool_calls_dropped"] += call["function"]["name"] not in turn
+def _predicting(encoding: Encoding, start: int, end: int) -> slice:
+    """The tokens whose successors touch these characters."""
+    first, stop = _tokens_touching(encoding, start, end)
+    return slice(max(first - 1, 0), max(stop - 1, 0))
+
+
+def _unlearned(message: Message, number: int, turn: str) -> Iterator[tuple[int, int]]:
+    """Where the parts of a message that are not to be learned stand in its turn."""
+    places: dict[str, tuple[int, int, int]] = {}
+    for key, start, end in message.get("unlearned", ()):
+        if key not in places:
+            whole = message.get(key, "")
+            text = whole.strip()  # Templates often trim it.
+            if text and turn.count(text) != 1 and (key == "content" or text in turn):
+                raise BadRecord(
+                    f"part of turn {number + 1} is not to be learned, and the chat template's text does not show where "
+                    "that part is. Mark the whole turn, or remove the part."
+                )
+            places[key] = turn.find(text), len(whole) - len(whole.lstrip()), len(text)
+        found, blank, length = places[key]
+        start, end = max(start - blank, 0), min(end - blank, length)
+        if found >= 0 and start < end:
+            yield found + start, found + end

@@ -34,6 +34,9 @@ class TracedTemplate:
         )
         tree = _ReportLoops().visit(environment.parse(source))
         self.settable = {name.name for name in tree.find_all(nodes.Name)} - _GIVEN
+        constants = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+        self.keys = frozenset([*constants, *(node.attr for node in tree.find_all(nodes.Getattr))])
+        """Every name by which the template could read a field."""
         self._template = environment.from_string(tree.set_environment(environment))
         self._variables = {"documents": None, **variables}
         self._numbers: dict[int, int] = {}
@@ -59,7 +62,10 @@ class TracedTemplate:
     def _begin(self, _: Any) -> None:
         self._owners.append(self._owners[-1])
 
-    def _at(self, item: Any) -> None:
+    def _at(self, item: Any, indexed: Any = None) -> None:
+        # Within a message, a loop over positions only looks at its neighbours.
+        if isinstance(indexed, list) and self._owners[-2] is None and item in range(len(indexed)):
+            item = indexed[item]
         self._owners[-1] = self._numbers.get(id(item), self._owners[-2])
 
     def _end(self, _: Any) -> None:
@@ -72,13 +78,23 @@ class _ReportLoops(NodeTransformer):
         if not isinstance(node.target, nodes.Name):
             return node
 
-        def report(event: str, name: str) -> nodes.Node:
-            call = nodes.Filter(nodes.Name(name, "load"), event, [], [], None, None)
+        def report(event: str, *names: str) -> nodes.Node:
+            value, *arguments = (nodes.Name(name, "load") for name in names)
+            call = nodes.Filter(value, event, arguments, [], None, None)
             return nodes.ExprStmt(call).set_lineno(node.lineno)
 
-        node.body.insert(0, report("loop_at", node.target.name))
+        node.body.insert(0, report("loop_at", node.target.name, *_indexed_by(node, node.target)[:1]))
         # Passing a variable keeps Jinja from folding the calls away as constants.
         return [report("loop_begins", "messages"), node, report("loop_ends", "messages")]
+
+
+def _indexed_by(loop: nodes.For, position: nodes.Name) -> list[str]:
+    """The lists from which a loop takes the item at `position`, as in `messages[i]`."""
+    return [
+        item.node.name
+        for item in loop.find_all(nodes.Getitem)
+        if isinstance(item.node, nodes.Name) and item.arg == nodes.Name(position.name, "load")
+    ]
 
 
 class _GenerationTag(Extension):

@@ -20,6 +20,10 @@ _TOOL_CHAT: list[dict[str, Any]] = [
     {"role": "tool", "content": "Probe2", "name": "probe", "tool_call_id": "call00001"},
     _CHAT[3],
 ]
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "Probe4", "parameters": {"type": "object", "properties": {}}},
+}
 _REMEDY = "Pass --chat-template with a template that writes each message in one loop over `messages`."
 
 
@@ -36,7 +40,7 @@ class TurnFinder:
                 f"The chat template fails on a plain conversation: {error}. "
                 "Fix it, or pass another with --chat-template."
             ) from error
-        self.settable = self._template.settable
+        self.settable, self.keys = self._template.settable, self._template.keys
         turns = [text[slice(*spans.get(number, (0, 0)))] for number in (1, 3)]
         if "Probe1" not in turns[0] or "Probe3" not in turns[1] or any(f"Probe{n}" in "".join(turns) for n in (0, 2)):
             raise MegaplugError(f"The assistant's turns cannot be told from the rest in this chat template. {_REMEDY}")
@@ -51,6 +55,13 @@ class TurnFinder:
         self._separator = after[max(ends) :] if ends else ""
         self.has_end_token = bool(ends)
         self._separates_tools = self._tool_results_stand_apart()
+        self.writes_tools = self._writes_tools()
+
+    def _writes_tools(self) -> bool:
+        try:
+            return "probe" in self._template.render(_CHAT, [_TOOL])[0]
+        except _RENDER_ERRORS:
+            return True  # Only a template that reads the tools can fail on them.
 
     def _tool_results_stand_apart(self) -> bool:
         try:
@@ -60,7 +71,7 @@ class TurnFinder:
         return not any("Probe2" in text[slice(*spans[number])] for number in (1, 3) if number in spans)
 
     def find(self, conversation: Conversation) -> tuple[str, Spans]:
-        """The text, and the span of each assistant message that it shows."""
+        """The text, and the span of each message that it shows. An assistant's is without its header."""
         messages = conversation.messages
         if not self._separates_tools and any(message["role"] == "tool" for message in messages):
             raise BadRecord(f"the chat template writes tool results inside the assistant's turn. {_REMEDY}")
@@ -70,7 +81,6 @@ class TurnFinder:
             raise BadRecord(
                 f"the chat template refuses this conversation ({error}). Fix the record, or pass --chat-template."
             ) from error
-        turns = {}
         for number, (start, end) in spans.items():
             if messages[number]["role"] == "assistant":
                 header = self._header
@@ -78,8 +88,8 @@ class TurnFinder:
                     header = _common_start([header, text[start:end]])
                 start += len(header)
                 end -= len(self._separator) if text.endswith(self._separator, start, end) else 0
-                turns[number] = (start, end)
-        return text, turns
+                spans[number] = (start, end)
+        return text, spans
 
 
 def _common_start(texts: Sequence[str]) -> str:

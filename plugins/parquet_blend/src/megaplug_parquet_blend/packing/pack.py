@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
@@ -14,11 +13,14 @@ from megaplug_parquet_blend.chat.encoder import Encoder
 from megaplug_parquet_blend.chat.template_file import read_template
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
 from megaplug_parquet_blend.packing.bins import fill_rows
-from megaplug_parquet_blend.packing.report import PackReport, describe_losses
+from megaplug_parquet_blend.packing.report import PackReport, describe_losses, describe_unused
 from megaplug_parquet_blend.packing.samples import Overlong, Sampler, Tally, in_batches
 from megaplug_parquet_blend.packing.workers import all_cores, ordered_map
 from megaplug_parquet_blend.packing.writer import FILE_NAME, replacing, write_rows
-from megaplug_parquet_blend.raw.files import Reader, has_splits, mixed_splits, raw_files
+from megaplug_parquet_blend.progress import progress_bar
+from megaplug_parquet_blend.raw.files import Reader
+from megaplug_parquet_blend.raw.inputs import has_splits, mixed_splits, raw_files, skipped_files
+from megaplug_parquet_blend.raw.record import plain_name
 from megaplug_parquet_blend.raw.shapes import check_columns
 from megaplug_parquet_blend.raw.tables import HUB
 from megaplug_parquet_blend.store.format import Header
@@ -34,6 +36,8 @@ def pack(
     chat_template: str | Path | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
+    ignore_fields: Sequence[str] = (),
+    sanitize_control_tokens: bool = False,
     overlong: Overlong = "drop",
     encoding: str | None = None,
     subset: str | None = None,
@@ -49,12 +53,14 @@ def pack(
     columns, out = dict(columns or {}), Path(out).expanduser()
     _check_options(seq_length, pad_multiple, overlong, encoding, workers)
     check_columns(columns)
-    inputs = _inputs([files] if isinstance(files, str | Path) else files, subset, split)
+    specs = [files] if isinstance(files, str | Path) else files
+    inputs = _inputs(specs, subset, split)
+    ignored = [plain_name(name) for name in ([ignore_fields] if isinstance(ignore_fields, str) else ignore_fields)]
     template = None if chat_template is None else read_template(chat_template)
     vocabulary = load_tokenizer(tokenizer, Cache.at(cache_dir))
     if vocabulary.eos_id is None:
         raise MegaplugError(f"The tokenizer {tokenizer} has no eos_token to pad with. Set one in its config.")
-    encoder = Encoder(vocabulary, template, chat_template_kwargs or {})
+    encoder = Encoder(vocabulary, template, chat_template_kwargs or {}, sanitize_control_tokens)
     header = Header(
         tokenizer=vocabulary.name,
         tokenizer_digest=vocabulary.digest,
@@ -67,20 +73,18 @@ def pack(
     reader, tally = Reader(columns, encoding, subset, split), Tally()
     notes = reader.notes
     notes += mixed_splits(inputs)
+    notes += [note for spec in specs if not str(spec).startswith(HUB) for note in skipped_files(spec, split)]
     if not encoder.has_end_token:
         notes.append("The chat template ends the assistant's turns with no special token, so none is learned.")
     replaces = (out / FILE_NAME).exists()
     sizes = [source.stat().st_size for source in inputs if isinstance(source, Path)]
     total = sum(sizes) if len(sizes) == len(inputs) else None
-    with (
-        replacing(out) as file,
-        tqdm(desc="Packing", total=total, unit="B", unit_scale=True, leave=False, disable=not progress) as bar,
-    ):
+    with replacing(out) as file, progress_bar("Packing", total, progress) as bar:
         batches = in_batches(reader.records(inputs, bar.update))
-        sampler = Sampler(encoder, header, columns, overlong)
+        sampler = Sampler(encoder, header, columns, overlong, ignored)
         with closing(ordered_map(sampler, batches, workers or all_cores())) as results:
             rows = write_rows(file, fill_rows(_sequences(results, tally), seq_length), header)
-        notes += describe_losses(tally.counts, tally.first)
+        notes += describe_losses(tally.counts, tally.first, sanitize_control_tokens) + describe_unused(tally.unused)
         if not rows:
             remedy = "Raise the sequence length." if tally.counts["overlong_dropped"] else "Check the input."
             raise MegaplugError(" ".join([f"Nothing usable in {tally.counts['records']:,} records.", *notes, remedy]))
@@ -90,7 +94,13 @@ def pack(
         notes.append("Replaced the earlier pack in that folder.")
     efficiency = tally.counts["tokens"] / (rows * seq_length)
     return PackReport(
-        out=str(out), seq_length=seq_length, rows=rows, efficiency=efficiency, notes=notes, **tally.counts
+        out=str(out),
+        seq_length=seq_length,
+        rows=rows,
+        efficiency=efficiency,
+        unused_fields={name: count for name, (count, _) in tally.unused.items()},
+        notes=notes,
+        **tally.counts,
     )
 
 

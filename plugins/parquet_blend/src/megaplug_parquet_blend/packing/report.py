@@ -1,19 +1,49 @@
 """What a pack did, and what it left out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _LOSSES = {
     "overlong_dropped": "Dropped as longer than the sequence length",
     "truncated": "Truncated to the sequence length",
     "without_target": "Dropped for having no assistant text to learn",
+    "flagged_dropped": "Dropped for a false label or flag, as on the bad answers of preference data "
+    "(--ignore-field NAME keeps them)",
+    "system_dropped": "System messages that the chat template leaves out or alters",
+    "text_dropped": "Questions and answers whose text the chat template leaves out or alters",
     "reasoning_dropped": "Turns whose reasoning the chat template leaves out",
     "tool_calls_dropped": "Tool calls that the chat template leaves out",
+    "tool_results_dropped": "Tool results that the chat template leaves out or alters",
+    "tools_dropped": "Conversations whose list of tools the chat template leaves out",
+    "null_arguments": "Tool calls with a null argument, which is kept as typed",
+    "adjacent_turns": "Assistant turns right after another, each with its own end token",
+    "messages_as_text": "Prompts and answers that resemble a list of messages, and were taken as text",
 }
+_CONTROL = {
+    False: "Control tokens typed in the text, which act as real ones (--sanitize-control-tokens keeps them as text)",
+    True: "Control tokens typed in the text, which were kept as text",
+}
+_SHOWN = 20
 
 
-def describe_losses(counts: Mapping[str, int], first: Mapping[str, str]) -> list[str]:
-    return [f"{text}: {counts[key]:,} (first at {first[key]})." for key, text in _LOSSES.items() if counts.get(key)]
+def describe_losses(counts: Mapping[str, int], first: Mapping[str, str], sanitized: bool) -> list[str]:
+    texts = _LOSSES | {"typed_control_tokens": _CONTROL[sanitized]}
+    return [f"{text}: {counts[key]:,} (first at {first[key]})." for key, text in texts.items() if counts.get(key)]
+
+
+def describe_unused(unused: Mapping[str, tuple[int, str]]) -> list[str]:
+    """A line for each place where unused fields first occur."""
+    places: dict[str, list[str]] = {}
+    for name, (count, where) in unused.items():
+        places.setdefault(where, []).append(f"{name if name.isprintable() else ascii(name)} ({count:,})")
+    lines = [
+        f"Fields not used, with the records that have them: {', '.join(names[:_SHOWN])}"
+        f"{f' and {len(names) - _SHOWN:,} more' * (len(names) > _SHOWN)} (first at {where})."
+        for where, names in places.items()
+    ]
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = ["More fields were not used; `data pack --json` lists them."]
+    return lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +63,17 @@ class PackReport:
     without_target: int = 0
     reasoning_dropped: int = 0
     tool_calls_dropped: int = 0
+    flagged_dropped: int = 0
+    system_dropped: int = 0
+    text_dropped: int = 0
+    tool_results_dropped: int = 0
+    tools_dropped: int = 0
+    null_arguments: int = 0
+    adjacent_turns: int = 0
+    messages_as_text: int = 0
+    typed_control_tokens: int = 0
+    unused_fields: dict[str, int] = field(default_factory=dict)
+    """For each non-empty field that had no effect, the number of records that have it."""
     notes: list[str]
 
     def __str__(self) -> str:

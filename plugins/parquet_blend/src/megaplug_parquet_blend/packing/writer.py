@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import batched
@@ -24,7 +25,8 @@ def replacing(folder: Path) -> Iterator[IO[bytes]]:
     """A hidden file that becomes the folder's packed file when the block ends without an error."""
     if is_parquet(folder) or (folder.exists() and not folder.is_dir()):
         raise MegaplugError(f"--out names a folder, and {folder} is a file's name. Choose another.")
-    partial, created = folder / ".packing.partial", not folder.exists()
+    # The lock below may hold only within a node, so each node has a file of its own.
+    partial, created = folder / f".packing.{socket.gethostname()}.partial", not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if others := sorted(file.name for file in folder.iterdir() if is_parquet(file) and file.name != FILE_NAME):

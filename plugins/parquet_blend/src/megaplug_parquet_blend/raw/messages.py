@@ -1,113 +1,182 @@
-"""Bring OpenAI's and ShareGPT's messages into the one form that chat templates take."""
+"""Bring the messages of OpenAI, ShareGPT, Anthropic and others into the one form that chat templates take."""
 
-import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from megaplug_parquet_blend.raw.record import BadRecord, nested, plain_keys, plain_name
+from megaplug_parquet_blend.raw.content import REASONING, Content, as_result, as_text, read_content
+from megaplug_parquet_blend.raw.flags import refuse_unknown_flags, take_flag
+from megaplug_parquet_blend.raw.record import (
+    REASONING_COPIES,
+    BadRecord,
+    Message,
+    OverLimit,
+    nested,
+    plain_keys,
+    plain_name,
+)
+from megaplug_parquet_blend.raw.tool_calls import as_calls
+from megaplug_parquet_blend.raw.usage import Usage, is_empty, refuse_media
 
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", *_CALLERS], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "function_response", "tool_response", "ipython"], "tool"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_LEARN_FLAGS = ("weight", "loss", "train", "training")  # OpenAI's, ms-swift's and Axolotl's.
-_FLAG_VALUES = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_PAIR = {  # An item without a role may hold a whole exchange, as in ms-swift and XTuner.
+    "system": ("system",),
+    "user": ("user", "human", "input", "prompt", "question"),
+    "assistant": ("assistant", "gpt", "bot", "output", "response", "answer"),
+}
 _MESSAGES_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)\s*["'](role|from|content|value)["']""", re.I | re.S
+    rf"""\s*(\[\s*)?\{{(?=.*["'](role|from)["']\s*:\s*["']\s*({"|".join(_ROLES)})\s*["'])""", re.I | re.S
 )
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.S)
 
 
-def looks_like_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value))
-    first = value[0] if isinstance(value, list) and value else None
+def is_messages(value: Any) -> bool:
+    """Whether a value is a message or a list of them, rather than text or parts."""
+    first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and not {"role", "from"}.isdisjoint(plain_keys(first))
 
 
-def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
+def resembles_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value))
+
+
+def parse_messages(value: Any, name: str, single: bool = False) -> Any:
+    """The list of messages, or if allowed the `single` one, that a cell spells out. Other values stay as they are."""
+    if not resembles_messages(value):
+        return value
+    try:
+        parsed = nested(value, name)
+    except OverLimit:
+        raise
+    except BadRecord:
+        return value
+    first: Any = parsed[0] if isinstance(parsed, list) else parsed if single else None
+    return parsed if is_messages(first) and plain_keys(first).keys() & {"content", "value", "tool_calls"} else value
+
+
+def as_messages(value: Any, name: str, usage: Usage) -> list[Message]:
     value = nested(value, name)
     if value is None:
         return []
     if not isinstance(value, list):
         raise BadRecord(f"{name} must be a list of messages, not {repr(value)[:40]}. Fix the record.")
-    return [_message(nested(item, f"message {n}"), f"message {n}") for n, item in enumerate(value, 1)]
+    messages: list[Message] = []
+    for number, item in enumerate(value, 1):
+        owner = f"message {number}"
+        for fields in _unpaired(nested(item, owner), owner, usage):
+            for message in read_message(fields, owner, usage):
+                if messages and _continues(messages[-1], message):
+                    _join(messages[-1], message, owner, usage)
+                else:
+                    messages.append(message)
+    return messages
 
 
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:  # pandas writes NaN for an empty cell.
-        return ""
-    if isinstance(value, int | float):
-        return str(value)
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
-        return "".join(_text_part(plain_keys(part), name) for part in value)
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        return value[0]
-    raise BadRecord(f"{name} must be text or a list of text parts, not {repr(value)[:40]}. Fix the record.")
-
-
-def _text_part(part: dict[str, Any], name: str) -> str:
-    kind = plain_name(part.get("type", "text"))
-    if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-        raise BadRecord(f"{name} has a part of type {kind!r} without text, and only text can be packed. Remove it.")
-    return part["text"]
-
-
-def _message(item: Any, name: str) -> dict[str, Any]:
+def _unpaired(item: Any, owner: str, usage: Usage) -> list[dict[str, Any]]:
     if not isinstance(item, dict):
-        raise BadRecord(f"{name} must be an object with a role and content, not {repr(item)[:40]}. Fix the record.")
-    message = {key: value for key, value in plain_keys(item).items() if value is not None}
+        raise BadRecord(f"{owner} must be an object with a role and content, not {repr(item)[:40]}. Fix the record.")
+    fields = {key: value for key, value in usage.fields(item, "message.").items() if value is not None}
+    if "role" in fields or "from" in fields:
+        return [fields]
+    keys = {role: next((key for key in names if key in fields), "") for role, names in _PAIR.items()}
+    if not (keys["user"] and keys["assistant"]):
+        return [fields]
+    texts = {role: fields.pop(key, "") for role, key in keys.items()}
+    *before, answer = ({"role": role, "content": text} for role, text in texts.items() if text or role != "system")
+    usage.leave({"content": fields.pop("content", None)}, "message.")
+    return [*before, fields | answer]
+
+
+def read_message(message: dict[str, Any], owner: str, usage: Usage) -> Iterator[Message]:
+    """The tool results that a message holds, then the message. Keys that are not known stay, for the template."""
     speaker = plain_name(message.pop("role", None) or message.pop("from", ""))
     if speaker not in _ROLES:
         found = f"the unknown role {speaker!r}" if speaker else "no role"
-        raise BadRecord(f"{name} has {found}. Use system, user, assistant or tool.")
-    role = message["role"] = _ROLES[speaker]
-    content = message.pop("content" if "content" in message else "value", None)
-    calls = nested(message.pop("tool_calls", None) or message.pop("function_call", None), f"{name}'s tool_calls")
-    if speaker in ("function_call", "tool_call"):
-        calls, content = nested(content, name), None
-    thoughts = [as_text(message[key], f"{name}'s {key}") for key in _REASONING if key in message][:1]
-    if content is None and not (calls or thoughts) and (others := message.keys() - {"role", "name", *_LEARN_FLAGS}):
-        raise BadRecord(f"{name} has no content, only {', '.join(sorted(others))}. Put its text under `content`.")
-    if role == "tool" and (isinstance(content, dict) or (isinstance(content, list) and not _are_parts(content))):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    if isinstance(content, list) and _are_parts(content):
-        inner = [part for part in content if part.get("type") in _REASONING]
-        thoughts += [as_text(part.get(part["type"]) or part.get("text"), name) for part in inner]
-        content = [part for part in content if part not in inner]
-    message["content"] = as_text(content, name)
-    message.pop("reasoning_content", None)
-    if (reasoning := "".join(thoughts)).strip():
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = [_tool_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
-    if flags := [_flag(message[key], key, name) for key in _LEARN_FLAGS if key in message]:
-        message["weight"] = min(flags)
-    return message
+        raise BadRecord(f"{owner} has {found}. Use system, user, assistant or tool.")
+    role, flag = _ROLES[speaker], take_flag(message, owner)
+    refuse_media(message, owner)
+    if role == "assistant":
+        refuse_unknown_flags(message, owner)
+    elif flag:
+        usage.leave({"weight": flag}, f"{role} message.")
+    content = _take_content(message, speaker, owner, usage)
+    yield from content.results
+    if content.results and not (content.pieces or content.calls):
+        usage.leave(message, "message.")
+        return
+    message.update(role=role, content=content.text())
+    if (reasoning := content.text("reasoning_content")).strip():
+        set_reasoning(message, reasoning)
+    if content.calls:
+        message["tool_calls"] = content.calls
+    if flag is not None:
+        message["weight"] = flag
+    if role == "assistant" and (unlearned := content.unlearned()):
+        message["unlearned"] = unlearned
+        if not content.calls and len(unlearned) == sum(map(len, content.pieces.values())):
+            message["weight"] = 0
+    yield message
 
 
-def _flag(value: Any, key: str, name: str) -> int:
-    if (flag := _FLAG_VALUES.get(str(value).strip().lower())) is None:
-        raise BadRecord(f"{name} has the {key} {repr(value)[:40]}. Use 1 to learn a turn, or 0 not to.")
-    return flag
+def set_reasoning(message: Message, reasoning: str) -> None:
+    message["reasoning_content"] = message["thinking"] = reasoning  # transformers gives templates both names.
+    if "reasoning" in message:
+        message["reasoning"] = reasoning
 
 
-def _are_parts(content: list[Any]) -> bool:
-    return all(isinstance(part, dict) and "type" in part for part in content)
+def _take_content(message: dict[str, Any], speaker: str, owner: str, usage: Usage) -> Content:
+    content = Content()
+    thoughts = {key: as_text(message.pop(key), f"{owner}'s {key}", usage) for key in REASONING if key in message}
+    thought = next(filter(str.strip, thoughts.values()), "")
+    usage.leave({key: text for key, text in thoughts.items() if text != thought}, "message.")
+    content.add("reasoning_content", thought)
+    if thought and "reasoning" in thoughts:
+        message["reasoning"] = thought
+    calls = as_calls(message.pop("tool_calls", None) or message.pop("function_call", None), owner, usage)
+    value = message.pop("content" if "content" in message else "value", None)
+    if value is None and not (calls or thought):
+        known = ("name", "tool_call_id")
+        others = sorted(key for key, item in message.items() if key not in known and not is_empty(item))
+        if others:
+            raise BadRecord(f"{owner} has no content, only {', '.join(others)}. Put its text under `content`.")
+    if speaker in _CALLERS:
+        if isinstance(value, str) and (match := _THOUGHT.match(value)):
+            content.add("reasoning_content", match[1])
+            value = value[match.end() :]
+        content.calls += as_calls(value, owner, usage)
+    elif _ROLES[speaker] == "tool":
+        content.add("content", as_result(value, owner, usage))
+    else:
+        read_content(value, owner, usage, content)
+    content.calls += calls
+    return content
 
 
-def _tool_call(call: Any, name: str) -> dict[str, Any]:
-    call = nested(call, f"{name}'s tool call")
-    function = nested(call.get("function", call), f"{name}'s function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRecord(f"{name} has a tool call without a function name. Add it.")
-    arguments = nested(function.get("arguments"), f"the arguments field of {name}'s call to {function['name']}")
-    if not isinstance(arguments, dict | None):
-        raise BadRecord(f"the arguments of {name}'s call to {function['name']} must be a JSON object. Fix them.")
-    outer = call if "function" in call else {}
-    return {**outer, "type": "function", "function": {**function, "arguments": arguments or {}}}
+def _continues(turn: Message, message: Message) -> bool:
+    """Agent data often gives each of a turn's calls, or its reasoning, a message of its own."""
+    if not turn["role"] == message["role"] == "assistant":
+        return False
+    only_thinks = "reasoning_content" in turn and not (turn["content"].strip() or "tool_calls" in turn)
+    return only_thinks or ("tool_calls" in message and not message["content"].strip())
+
+
+def _join(turn: Message, message: Message, owner: str, usage: Usage) -> None:
+    if turn.get("weight", 1) != message.pop("weight", 1) or "unlearned" in message:
+        raise BadRecord(
+            f"{owner} is one turn with the message before it, but they differ in what is to be learned. "
+            "Give both the same weight, or join them."
+        )
+    if (text := message.pop("content")).strip():
+        turn["content"] = text
+    if reasoning := message.pop("reasoning_content", None):
+        turn |= {key: message.pop(key) for key in REASONING_COPIES if key in message}
+        set_reasoning(turn, "\n".join(filter(None, [turn.get("reasoning_content"), reasoning])))
+    if calls := message.pop("tool_calls", None):
+        turn.setdefault("tool_calls", []).extend(calls)
+    usage.leave({key: value for key, value in message.items() if turn.get(key) != value}, "message.")

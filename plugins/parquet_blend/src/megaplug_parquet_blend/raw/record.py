@@ -2,16 +2,44 @@
 
 import ast
 import json
-from typing import Any, NamedTuple
+import re
+from typing import Any, NamedTuple, Self
 
 MAX_RECORD_CHARS = 16 * 2**20
 MAX_NESTING = 64
+MAX_PYTHON_SYNTAX = 2**18
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. Split or remove it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten or remove it."
+_PYTHON_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.S)
+
+REASONING_COPIES = ("thinking", "reasoning")
+"""Other keys under which templates look for a message's `reasoning_content`."""
+
+type Message = dict[str, Any]
+"""As chat templates take it. `weight` is 0 if it is not learned, and `unlearned` lists spans that are not."""
 
 
 class BadRecord(Exception):
     """A cause and a remedy, to which the caller adds the file and the line."""
+
+
+class OverLimit(BadRecord):
+    """The value may be well formed, but is too costly to read."""
+
+
+class Number(float):
+    """A JSON number that remembers how it was typed, in case it is an answer."""
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Number, (self.text,)
 
 
 class Record(NamedTuple):
@@ -22,7 +50,7 @@ class Record(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Any] | None = None
 
 
@@ -37,7 +65,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object)
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Number)
 
 
 def check_nesting(value: Any) -> None:
@@ -47,7 +75,7 @@ def check_nesting(value: Any) -> None:
         if not containers:
             return
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    raise BadRecord(TOO_DEEP)
+    raise OverLimit(TOO_DEEP)
 
 
 def nested(value: Any, name: str) -> Any:
@@ -59,8 +87,14 @@ def nested(value: Any, name: str) -> Any:
     try:
         parsed = DECODER.decode(value)
     except RecursionError:
-        raise BadRecord(TOO_DEEP) from None
+        raise OverLimit(TOO_DEEP) from None
     except ValueError as error:
+        # Python's parser takes hundreds of bytes for each character that is not in a string.
+        if len(_PYTHON_STRING.sub("'", value, count=MAX_PYTHON_SYNTAX + 1)) > MAX_PYTHON_SYNTAX:
+            raise OverLimit(
+                f"{name} is not valid JSON ({error}), and is over the limit for Python's syntax of "
+                f"{MAX_PYTHON_SYNTAX:,} characters outside strings. Save it as JSON."
+            ) from None
         try:
             parsed = json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -1,13 +1,13 @@
-"""Stream the rows of Parquet files, Arrow files and Hugging Face datasets."""
+"""Stream the rows of Parquet, Arrow and Feather files, and of Hugging Face datasets."""
 
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,20 +20,42 @@ HUB = "hf://"
 _BATCH = 128
 
 
-def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
-    """Each record with the share of the file that is done."""
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Parquet and Feather are read from their end, which a compressed stream cannot seek to."""
     with ExitStack() as stack:
         content, stored = stack.enter_context(unpacked(path))
-        if content is not stored:  # Parquet is read from its end, which a compressed stream cannot seek to.
+        if content is not stored:
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(content, copy)
             content = copy
-        file = stack.enter_context(pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False))
+        yield content
+
+
+def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
+    """Each record with the share of the file that is done."""
+    with _seekable(path) as content, pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False) as file:
         if "seq_start_id" in file.schema_arrow.names:
             raise MegaplugError(f"{path} is packed already. Train on it with dataset.packed_train_data_path.")
         rows = (row for batch in file.iter_batches(_BATCH, use_threads=False) for row in batch.to_pylist())
         for number, record in enumerate(_records(rows, str(path)), 1):
             yield record, number / file.metadata.num_rows
+
+
+def read_feather(path: Path) -> Iterator[tuple[Record, float]]:
+    with _seekable(path) as content, pa.ipc.open_file(content) as file:
+        done = 0.0
+
+        def rows() -> Iterator[dict[str, Any]]:
+            nonlocal done
+            for number in range(file.num_record_batches):
+                batch = file.get_batch(number)
+                for start in range(0, len(batch), _BATCH):
+                    done = (number + start / len(batch)) / file.num_record_batches
+                    yield from batch.slice(start, _BATCH).to_pylist()
+
+        for record in _records(rows(), str(path)):
+            yield record, done
 
 
 def read_arrow(path: Path) -> Iterator[tuple[Record, float]]:

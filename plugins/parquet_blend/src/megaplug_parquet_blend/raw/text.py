@@ -7,11 +7,12 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
+import filetype
 import pyarrow as pa
 
 from core_hooks import MegaplugError
@@ -22,29 +23,33 @@ _HEAD = 1 << 20
 
 
 @contextmanager
+def _only_member(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(file) as archive:
+        members = [each for each in archive.infolist() if not each.is_dir() and "__MACOSX" not in each.filename]
+        if len(members) != 1:
+            raise MegaplugError(f"{file.name} is an archive of {len(members)} files. Unpack it.")
+        try:
+            content = archive.open(members[0].filename)
+        except RuntimeError as error:  # It needs a password, or a method that Python lacks.
+            raise MegaplugError(f"Cannot open the archive {file.name} ({error}). Unpack it.") from error
+        with content:
+            yield content
+
+
+_OPENERS: dict[str, Callable[[Any], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
+    "zip": _only_member,
+}
+
+
+@contextmanager
 def unpacked(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The content, and the file beneath it, whose position measures progress."""
-    with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb"))
-        magic = file.read(6)
-        file.seek(0)
-        content: Any = file
-        if magic.startswith(b"\x1f\x8b"):
-            content = stack.enter_context(gzip.open(file))
-        elif magic.startswith(b"BZh"):
-            content = stack.enter_context(bz2.open(file))
-        elif magic.startswith(b"\xfd7zXZ"):
-            content = stack.enter_context(lzma.open(file))
-        elif magic.startswith(b"\x28\xb5\x2f\xfd"):
-            content = io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
-        elif magic.startswith(b"PK\x03\x04"):
-            archive = stack.enter_context(zipfile.ZipFile(file))
-            names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-            if len(names) != 1:
-                raise MegaplugError(
-                    f"{path} is an archive of {len(names)} files. Unpack it or, if it is a workbook, save it as CSV."
-                )
-            content = stack.enter_context(archive.open(names[0]))
+    kind = filetype.archive_match(path)
+    with path.open("rb") as file, _OPENERS.get(kind and kind.extension, nullcontext)(file) as content:
         yield content, file
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
+from megaplug_parquet_blend.progress import progress_bar
 from megaplug_parquet_blend.store.format import ID, LEARNED, Header
 from megaplug_parquet_blend.store.shard import Rows, open_shard, read_rows
 
@@ -34,9 +34,7 @@ def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any
         out["sequences"].write(totals.tobytes())
         out["rows"].write(np.int64(0).tobytes())
         sizes = [file.stat().st_size for file in files]
-        bar = stack.enter_context(
-            tqdm(desc=f"Indexing {name}", total=sum(sizes), unit="B", unit_scale=True, delay=2, leave=False)
-        )
+        bar = stack.enter_context(progress_bar(f"Indexing {name}", sum(sizes), delay=2))
         for number, path in enumerate(files):
             with open_shard(path) as file:
                 header = Header.read(file.metadata.metadata, path)

@@ -104,6 +104,7 @@ def open_source(spec: str | Path, cache: Cache, name: str | None = None) -> Sour
         )
     name = name or str(spec)
     folder, facts = cache.entry("indexes", cache.content(files), partial(build_index, files, name))
+    _mapped.cache_clear()  # A damaged file of the index may just have been replaced.
     if not facts["shard_ends"][-1]:
         raise MegaplugError(f"{spec} is empty: it has no rows. Pack it again, or leave it out.")
     headers = {files[number]: Header(**values) for number, values in facts["headers"]}

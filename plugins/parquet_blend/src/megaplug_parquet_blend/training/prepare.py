@@ -1,6 +1,6 @@
 """Open and check a run's data, and build its datasets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from typing import Any, Self
 
@@ -14,10 +14,13 @@ from megaplug_parquet_blend.store import checks
 from megaplug_parquet_blend.store.source import Source
 from megaplug_parquet_blend.training.collate import Collator
 from megaplug_parquet_blend.training.datasets import BlendDataset, Cycle, unit_of
+from megaplug_parquet_blend.training.opener import Opener
+from megaplug_parquet_blend.training.packer_version import PACKER_VERSION, UNRECORDED, began_with
 from megaplug_parquet_blend.training.settings import Settings
-from megaplug_parquet_blend.training.splits import Opener, choose_splits
+from megaplug_parquet_blend.training.splits import choose_splits
 
-_FOR_RAW_FILES = ("chat_template_kwargs", "columns", "overlong", "encoding")
+_FOR_RAW_FILES = ("chat_template_kwargs", "columns", "ignore_fields", "sanitize_control_tokens", "overlong", "encoding")
+_MOST_EVAL_ITERS = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Run:
     evaluations: int = 0
     template: str | None = None
     """The text of the chat template that Bridge's tokenizer config sets."""
+    packer_version: int = PACKER_VERSION
 
     @classmethod
     def of(cls, cfg: Any) -> Self:
@@ -41,15 +45,19 @@ class Run:
         if name and (revision := (tokenizer.hf_tokenizer_kwargs or {}).get("revision")):
             name = locate(str(name), revision)
         path = tokenizer.chat_template_path
-        batch = validation.eval_global_batch_size or cfg.train.global_batch_size
         return cls(
             tokenizer=str(name) if name else None,
             vocab_size=None if tokenizer.use_tokenizer_vocab_size else cfg.model.vocab_size,
-            evaluation_size=(validation.eval_iters or 0) * (batch or 0),
+            evaluation_size=(validation.eval_iters or 0) * _evaluation_batch(cfg),
             # A generous bound, since the loader must not run dry whatever intervals earlier runs had.
             evaluations=2 * ((cfg.train.train_iters or 0) + 1),
             template=read_template(path) if path else tokenizer.chat_template,
+            packer_version=began_with(cfg.checkpoint),
         )
+
+
+def _evaluation_batch(cfg: Any) -> int:
+    return cfg.validation.eval_global_batch_size or cfg.train.global_batch_size or 0
 
 
 class Data:
@@ -64,8 +72,9 @@ class Data:
         if settings.chat_template and run.template:
             raise MegaplugError("Competing chat templates: the dataset and the tokenizer each set one. Keep one.")
         self.template = read_template(settings.chat_template) if settings.chat_template else run.template
-        opener = Opener(settings, cache, tokenizer, self.template)
-        self.unit, self.notes = unit_of(settings.row_format), opener.notes
+        opener = Opener(settings, cache, tokenizer, self.template, run.packer_version)
+        self.unit, self.notes, self.repacked = unit_of(settings.row_format), opener.notes, opener.repacked
+        self.any_raw = splits.any_raw
         for name in () if splits.any_raw else _FOR_RAW_FILES:
             if getattr(settings, name) != getattr(Settings, name):
                 self.notes.append(f"dataset.{name} has no effect, since all the data is packed already.")
@@ -117,6 +126,10 @@ class Data:
         length = size if train_samples <= size else (train_samples // size + 1) * size
         return dataset(self.train, self.blend, length), evaluation(self.validation or self.train), evaluation(self.test)
 
+    @property
+    def validation_size(self) -> int:
+        return sum(source.size(self.unit) for source in self.validation) + sum(pool.held for pool in self.blend.pools)
+
     def evaluated(self, sources: list[Source]) -> list[tuple[int, int]]:
         """The distinct samples of one evaluation, taken from the sources in turn."""
         if sources is self.train:
@@ -130,6 +143,14 @@ class Data:
 def open_data(cfg: Any) -> Data:
     """Open the data, and leave it with the provider, whose `build_datasets` does not see `cfg`."""
     data = cfg.dataset.opened = Data(cfg.dataset, Run.of(cfg))
+    if cfg.dataset.packer_version not in (None, data.run.packer_version):
+        raise MegaplugError("dataset.packer_version records how a run began, and cannot be chosen. Unset it.")
+    # A run from before the field was recorded leaves it unset, or a resume would see a changed setting.
+    recorded = data.any_raw and data.run.packer_version != UNRECORDED
+    cfg.dataset.packer_version = data.run.packer_version if recorded else None
+    if cfg.validation.eval_iters is None and (batch := _evaluation_batch(cfg)) and data.validation_size:
+        cfg.validation.eval_iters = min(-(-data.validation_size // batch), _MOST_EVAL_ITERS)
+        data.run = replace(data.run, evaluation_size=cfg.validation.eval_iters * batch)
     return data
 
 
@@ -140,7 +161,9 @@ def prepare(cfg: Any) -> PreparedData:
     table = f"This run draws {drawn}".splitlines()
     if data.test and not data.run.evaluation_size:
         table.append(f"{data.test[0].name} is not evaluated, since validation.eval_iters is 0.")
-    labels = {_content_key(number): source.name for number, source in enumerate(data.train)}
+    labels = {
+        _content_key(number): data.repacked.get(source.name, source.name) for number, source in enumerate(data.train)
+    }
     templates = {header.chat_template for source in data.train for header in source.headers.values()}
     template = templates.pop() if len(templates) == 1 else data.template
     report = [*data.notes, *table, *_evaluation_lines(data)]
@@ -183,11 +206,13 @@ def _fingerprint(data: Data) -> dict[str, Any]:
 
 def _evaluation_lines(data: Data) -> list[str]:
     sources = data.validation or data.train
-    available = sum(s.size(data.unit) for s in data.validation) + sum(pool.held for pool in data.blend.pools)
-    if not available:
+    if not (available := data.validation_size):
         return []
     if not (picks := data.evaluated(sources)):
-        return [f"The {available:,} validation {data.unit} are not evaluated, since validation.eval_iters is 0."]
+        return [
+            f"The {available:,} validation {data.unit} are not evaluated, since validation.eval_iters is 0. "
+            "Set it to a number of batches, or to null for as many as they fill."
+        ]
     lines = [f"Every evaluation sees the same {len(picks):,} of {available:,} validation {data.unit}."]
     if len(picks) < len(sources):
         lines.append("That is too few to reach every source. Raise validation.eval_iters.")

@@ -42,9 +42,13 @@ class Settings:
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     columns: dict[str, str] | None = None
+    ignore_fields: list[str] | None = None
+    sanitize_control_tokens: bool | None = None
     overlong: Literal["drop", "truncate", "error"] = "drop"
     encoding: str | None = None
     cache_dir: str | None = None
+    packer_version: int | None = None
+    """Set by the run and saved with its checkpoints, so that a resume finds the packs that it began with."""
 
     enable_offline_packing: bool = True
     offline_packing_specs: Any = None
@@ -102,6 +106,8 @@ class Settings:
     def check(self) -> None:
         """Refuse what is wrong whatever the files hold."""
         self.train_data()
+        if not all(isinstance(name, str) for name in self.ignore_fields or ()):
+            raise MegaplugError(f"dataset.ignore_fields must be a list of names, not {self.ignore_fields!r}.")
         if (field := self.validation_field()) and self.do_validation is False:
             raise MegaplugError(f"dataset.{field[0]} is set, but dataset.do_validation is false. Unset one of them.")
         if not 0 <= (self.validation_proportion or 0) < 1:

@@ -1,0 +1,51 @@
+"""Read the flags with which trainers mark what is not to be learned."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from megaplug_parquet_blend.raw.record import BadRecord
+from megaplug_parquet_blend.raw.usage import is_empty, or_ignore
+
+# Each with the value that means "learn this". They come from OpenAI, ms-swift, Axolotl, LLaMA-Factory and torchtune.
+_FLAGS = {
+    **dict.fromkeys(["weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask"], 1),
+    **dict.fromkeys(["train", "training", "trainable", "learn", "kto_tag"], 1),
+    "masked": 0,
+}
+_VALUES = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
+_FLAG_LIKE = re.compile(r"(?<![a-z])(loss|(un)?train(ing|able)?|learn|mask(ed)?|weight|supervised?)s?(?![a-z])")
+
+
+def take_flag(fields: dict[str, Any], owner: str) -> int | None:
+    """Remove the flags of a message or a part. 1 if it is to be learned, 0 if not, and None if it has none."""
+    found = []
+    for key in [key for key in fields if key in _FLAGS or (key == "label" and isinstance(fields[key], bool))]:
+        if is_empty(value := fields.pop(key)):
+            continue
+        if (flag := _as_flag(value)) is None:
+            raise BadRecord(f"{owner} has the {key} {repr(value)[:40]}. Use 1 or 0, or {or_ignore(key)}")
+        found.append(int(flag == _FLAGS.get(key, 1)))
+    return min(found, default=None)
+
+
+def refuse_unknown_flags(fields: Mapping[str, Any], owner: str) -> None:
+    for key, value in fields.items():
+        if _FLAG_LIKE.search(key) and not is_empty(value):
+            raise BadRecord(
+                f"{owner} has the field {key}, which may say what to learn, in a way that is not known. "
+                f"Put `weight: 0` on the turns or text parts that are not to be learned, or {or_ignore(key)}"
+            )
+
+
+def rules_out_record(fields: Mapping[str, Any]) -> bool:
+    """Whether the fields beside a conversation say that none of it is to be learned."""
+    refuse_unknown_flags({key: value for key, value in fields.items() if isinstance(value, list)}, "the record")
+    # A label of 0 is more often a class than a verdict.
+    return str(fields.get("label")).strip().lower() == "false" or any(
+        _as_flag(value) == 1 - _FLAGS[key] for key, value in fields.items() if key in _FLAGS
+    )
+
+
+def _as_flag(value: Any) -> int | None:
+    return _VALUES.get(str(value).strip().lower())

@@ -1,0 +1,89 @@
+"""Open a run's sources, packing raw files into the cache."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.cache import Cache
+from megaplug_parquet_blend.chat.tokenizer import Tokenizer
+from megaplug_parquet_blend.packing.pack import pack
+from megaplug_parquet_blend.packing.report import PackReport
+from megaplug_parquet_blend.raw.inputs import raw_files, skipped_files
+from megaplug_parquet_blend.raw.tables import HUB
+from megaplug_parquet_blend.store.source import Source, open_source
+from megaplug_parquet_blend.training.packer_version import PACKER_VERSION
+from megaplug_parquet_blend.training.settings import Named, Settings
+
+_CORRECTED = "this release corrects how raw files are read"
+
+
+@dataclass
+class Opener:
+    data: Settings
+    cache: Cache
+    tokenizer: Tokenizer | None
+    template: str | None
+    """The chat template's text, if it is not the tokenizer's own."""
+    began_with: int = PACKER_VERSION
+    """The version of the packer with which the run began."""
+    notes: list[str] = field(default_factory=list)
+    repacked: dict[str, str] = field(default_factory=dict)
+    """For a source whose rows may not be those that the run began with, the reason."""
+
+    def open(self, named: Named) -> list[Source]:
+        return [open_source(self._packed(spec) if named.raw else spec, self.cache, spec) for spec in named.specs]
+
+    def _packed(self, spec: str) -> Path:
+        data, tokenizer = self.data, self.tokenizer
+        if tokenizer is None:
+            raise MegaplugError(f"Packing {spec} needs a Hugging Face tokenizer. Set tokenizer.tokenizer_model.")
+        if spec.startswith(HUB):
+            raise MegaplugError(f"{spec} could change under a run. Pack it first with `megaplug data pack`.")
+        files = raw_files(spec)
+        options: dict[str, Any] = {
+            "seq_length": data.seq_length,
+            "pad_multiple": data.pad_multiple if data.row_format == "packed" else 1,
+            "chat_template_kwargs": data.chat_template_kwargs,
+            "columns": data.columns,
+            "overlong": data.overlong,
+            "encoding": data.encoding,
+        }
+        options |= {
+            name: value for name in ("ignore_fields", "sanitize_control_tokens") if (value := getattr(data, name))
+        }
+        key = [self.cache.content(files), tokenizer.folder.name, self.template, options]
+
+        def build(folder: Path) -> dict[str, Any]:
+            workers = data.spec("num_tokenizer_workers") or 0
+            with TemporaryDirectory() as scratch:
+                template = Path(scratch, "template.jinja")
+                template.write_text(self.template or "", "utf-8")
+                report = pack(
+                    files,
+                    tokenizer=tokenizer.name,
+                    out=folder,
+                    chat_template=template if self.template else None,
+                    workers=workers if workers > 0 else None,
+                    cache_dir=data.cache_dir,
+                    **options,
+                )
+            return asdict(report)
+
+        if self.began_with == PACKER_VERSION:
+            folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key], build)
+        elif earlier := self.cache.find("packs", [self.began_with, *key]):
+            folder, facts = earlier
+            self.notes.append(f"{spec}: the run keeps the rows that it began with, though {_CORRECTED}.")
+        else:
+            self.repacked[spec] = (
+                f"the run began on an earlier release, whose pack of {spec} is not in the cache, and {_CORRECTED}. "
+                "If the file is unchanged, that is why: bring back the cache, or point dataset.cache_dir at a copy"
+            )
+            try:
+                folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key], build)
+            except MegaplugError as error:
+                raise MegaplugError(f"{error}\nThis stops the resume: {self.repacked[spec]}.") from error
+        self.notes += f"{spec}: {replace(PackReport(**facts), out='the cache')}".splitlines() + skipped_files(spec)
+        return folder

@@ -1,0 +1,71 @@
+"""A run that began when raw files were read by the first version of the packer."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.cache import Cache, digest
+from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
+
+FIRST_REPORT = "out seq_length rows efficiency records conversations tokens supervised_tokens notes"
+OPTIONS = {"seq_length": 64, "pad_multiple": 1, "overlong": "drop"} | dict.fromkeys(
+    ["chat_template_kwargs", "columns", "encoding"]
+)
+
+
+def checkpoint(folder, dataset):
+    (folder / "iter_0000002").mkdir(parents=True)
+    (folder / "iter_0000002/run_config.yaml").write_text(f"dataset:\n  seed: 1234\n  {dataset}\n")
+    return str(folder)
+
+
+@pytest.fixture
+def begun(packed, start, tokenizer, tmp_path):
+    """Store a record's pack as version 1 did, which read the number 1.50 as 1.5 and saw no images."""
+
+    def store(record):
+        (path := tmp_path / "raw.jsonl").write_text(record)
+        report, _ = packed([{"question": tmp_path.name[-9:], "answer": "1.5"}], seq_length=64)
+        cache = Cache.at()
+        key = [1, cache.content([path]), load_tokenizer(tokenizer, cache).folder.name, None, OPTIONS]
+        folder = Path(shutil.copytree(report.out, cache.root / "packs" / digest(key)))
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        facts = {name: asdict(report)[name] for name in FIRST_REPORT.split()}
+        (folder / "entry.json").write_text(json.dumps({"version": 1, "sizes": sizes, "facts": facts}))
+        fields = {"tokenizer": tokenizer, "raw_train_data_path": str(path)}
+        return folder, fields, start(packed_train_data_path=report.out).fingerprint
+
+    return store
+
+
+@pytest.mark.parametrize("recorded", ["", "packer_version: null"])
+def test_it_resumes_on_its_own_rows_and_a_new_run_does_not(begun, start, tmp_path, recorded):
+    folder, fields, before = begun(f'{{"question": "{tmp_path.name[-9:]}", "answer": 1.50}}')
+    save = checkpoint(tmp_path / "old", recorded)
+    resumed, new = start(save=save, **fields), start(**fields)
+    assert (resumed.fingerprint, resumed.cfg.dataset.packer_version) == (before, None)
+    assert "keeps the rows that it began with" in resumed.report
+    assert (new.fingerprint != before, new.cfg.dataset.packer_version) == (True, 2)
+    assert start(save=checkpoint(tmp_path / "new", "packer_version: 2"), **fields).fingerprint == new.fingerprint
+
+    shutil.rmtree(folder)
+    lost = start(save=save, **fields)
+    assert lost.fingerprint == new.fingerprint
+    assert "is not in the cache, and this release corrects how raw files are read" in lost.labels["source 1 content"]
+    assert new.labels == {"source 1 content": fields["raw_train_data_path"]}
+
+
+def test_a_file_that_is_now_refused_stops_it_only_without_the_pack(begun, start, tmp_path):
+    folder, fields, before = begun('{"question": "q", "answer": "a", "images": ["a.png"]}')
+    save = checkpoint(tmp_path / "old", "")
+    assert start(save=save, **fields).fingerprint == before
+    shutil.rmtree(folder)
+    with pytest.raises(MegaplugError, match=r"only text can be packed.*\nThis stops the resume.*not in the cache"):
+        start(save=save, **fields)
+    assert "images (1)" in start(ignore_fields=["images"], **fields).report
+    with pytest.raises(MegaplugError, match="cannot be chosen"):
+        start(ignore_fields=["images"], packer_version=1, **fields)
