@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+CHECKSUMS = "checksums.json"
 _TRACKER = "latest_checkpointed_iteration.txt"
 _STATE = "train_state.pt"
 _SAVING, _DELETING = ".saving-", ".deleting-"
@@ -46,7 +47,8 @@ class Checkpoints:
             return named
         steps = self._numbered("iter_")
         copied = next((step for step in reversed(steps) if self._state_is_of(step)), 0)
-        return copied or named or max((step for step in steps if step not in marked), default=0)
+        whole = (step for step in steps if step not in marked or (self.folder(step) / CHECKSUMS).exists())
+        return copied or named or max(whole, default=0)
 
     def has_tracker(self) -> bool:
         """Whether Bridge would find a checkpoint here."""

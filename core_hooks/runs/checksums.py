@@ -5,31 +5,32 @@ and the config, and refuses a checkpoint that was saved without it.
 """
 
 import hashlib
-import io
 import json
+import mmap
 import pickle
 import re
 import zipfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 from core_hooks.api.errors import MegaplugError, one_line
-from core_hooks.runs.checkpoints import Checkpoints, write_whole
+from core_hooks.runs.checkpoints import CHECKSUMS, Checkpoints, write_whole
 
-FILE_NAME = "checksums.json"
 FORMAT_VERSION = 1
+_THREADS = 8
 
 
 def compute(folder: Path, rank: int = 0, ranks: int = 1) -> dict[str, str]:
     """The checksums of this rank's share of the files."""
-    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file() and file.name != FILE_NAME]
+    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file() and file.name != CHECKSUMS]
     return _checksums(folder, [name for name in names if _writer(name) % ranks == rank])
 
 
 def write(folder: Path, checksums: Mapping[str, str]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, "xxh3_128": checksums}, indent=2, sort_keys=True)
-    write_whole(folder / FILE_NAME, f"{text}\n".encode())
+    write_whole(folder / CHECKSUMS, f"{text}\n".encode())
 
 
 def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
@@ -37,7 +38,7 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     if not folder.is_dir():
         return "its folder is missing"
     try:
-        return (_against_checksums if (folder / FILE_NAME).exists() else _against_crcs)(folder, rank, ranks)
+        return (_against_checksums if (folder / CHECKSUMS).exists() else _against_crcs)(folder, rank, ranks)
     except OSError as error:
         return f"{Path(error.filename or 'a file').name} cannot be read ({error.strerror})"
 
@@ -67,19 +68,19 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
 def _against_checksums(folder: Path, rank: int, ranks: int) -> str | None:
     try:
-        stored = json.loads((folder / FILE_NAME).read_bytes())
+        stored = json.loads((folder / CHECKSUMS).read_bytes())
         if (version := stored["format_version"]) != FORMAT_VERSION:
-            return f"{FILE_NAME} has format {version}, and this megaplug reads {FORMAT_VERSION}"
+            return f"{CHECKSUMS} has format {version}, and this megaplug reads {FORMAT_VERSION}"
         expected = {name: value for name, value in stored["xxh3_128"].items() if _writer(name) % ranks == rank}
         found = _checksums(folder, list(expected))
     except (ValueError, TypeError, KeyError, AttributeError):
-        return f"{FILE_NAME} is no list of checksums"
+        return f"{CHECKSUMS} is no list of checksums"
     return next((f"{name} does not match its checksum" for name in expected if found[name] != expected[name]), None)
 
 
@@ -89,26 +90,45 @@ def _against_crcs(folder: Path, rank: int, ranks: int) -> str | None:
         return None if any(folder.iterdir()) else "its folder is empty"  # another of Megatron's formats
     name = ".metadata"
     try:
-        for piece in pickle.loads((folder / name).read_bytes()).storage_data.values():
-            if _writer(name := piece.relative_path) % ranks == rank:
-                with (folder / name).open("rb") as file:
-                    file.seek(piece.offset)
-                    _test_archive(file.read(piece.length))
+        pieces = pickle.loads((folder / name).read_bytes()).storage_data.values()
+        mine = [piece for piece in pieces if _writer(piece.relative_path) % ranks == rank]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            tests = [pool.submit(_test_archive, folder / each.relative_path, each.offset, each.length) for each in mine]
+            for piece, test in zip(mine, tests, strict=True):
+                name = piece.relative_path
+                test.result()
         if (folder / (name := "train_state.pt")).exists():
-            _test_archive((folder / name).read_bytes())
+            _test_archive(folder / name)
         if (folder / (name := "metadata.json")).exists():
             json.loads((folder / name).read_bytes())
         if (folder / (name := "run_config.yaml")).exists() and "model" not in Checkpoints.config_in(folder):
             return f"{name} is cut off"
-    except (OSError, ImportError):
+    except OSError:
         raise
     except Exception as error:  # noqa: BLE001 - a damaged pickle or archive can raise any
         return f"{name} is corrupt ({one_line(error)[:100]})"
     return None
 
 
-def _test_archive(content: bytes) -> None:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+class _Window(mmap.mmap):
+    """A stretch of a file, as a file for zipfile."""
+
+    def seekable(self) -> Literal[True]:
+        return True
+
+
+def _test_archive(path: Path, offset: int = 0, length: int = 0) -> None:
+    """By default the whole file. zipfile looks for an archive from its end, so the window may start early."""
+    early = offset % mmap.ALLOCATIONGRANULARITY
+    with (
+        path.open("rb") as file,
+        _Window(file.fileno(), early + length, offset=offset - early, access=mmap.ACCESS_READ) as window,
+        zipfile.ZipFile(window) as archive,  # type: ignore[call-overload]
+    ):
+        if min(member.header_offset for member in archive.infolist()) != early:
+            raise zipfile.BadZipFile(f"no archive starts at byte {offset}")
         for member in archive.infolist():
             if member.CRC:  # torch can be told to leave them out
-                archive.read(member)
+                with archive.open(member) as content:
+                    while content.read(2**18):  # the last read compares the CRC
+                        pass

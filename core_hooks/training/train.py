@@ -78,6 +78,8 @@ def train(
             raise explained from error
         if not keeper.stopped_by:
             keeper.tidy()
+        elif keeper.checkpoints:
+            keeper.checkpoints.settle()  # an asynchronous save has only just ended
     recorder.finish()
     return keeper.stopped_by
 

@@ -112,6 +112,15 @@ def test_the_latest_step_outlives_its_trackers(unbroken, tmp_path, text, state):
     assert Checkpoints(tmp_path).latest() == (int(text) if only_the_text_is_left else 9)
 
 
+def test_without_trackers_a_marked_save_counts_only_if_it_ended(finished):
+    for name in (TEXT, STATE):
+        (finished.checkpoints / name).unlink()
+    (finished.checkpoints / ".saving-9").touch()
+    assert Checkpoints(finished.checkpoints).latest() == 9
+    (finished.checkpoints / "iter_0000009/checksums.json").unlink()
+    assert Checkpoints(finished.checkpoints).latest() == 8
+
+
 def test_a_run_that_lost_its_trackers_resumes_through_the_guards(megaplug, finished, unbroken, tmp_path):
     (finished.checkpoints / STATE).unlink()
     empty(finished.checkpoints / TEXT)
