@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from core_hooks.check.ranges import RANGES, allowed_range
 from core_hooks.cli.text import verdict
 from core_hooks.contracts.classes import listed
@@ -44,13 +46,17 @@ def test_every_value_outside_its_range_is_named(megaplug):
         assert [cause in problem for problem in report["problems"]] == [True], report["problems"]
 
 
-def test_the_ends_of_the_ranges_train(megaplug):
+@pytest.fixture(scope="module")
+def trained(megaplug):
     ends = """
         rng.seed=4294000000 optimizer.adam_beta1=0 optimizer.adam_beta2=0 optimizer.min_lr=0 optimizer.clip_grad=inf
-        scheduler.lr_warmup_fraction=1 checkpoint.save_interval=0 validation.eval_interval=0 train.exit_interval=0
+        scheduler.lr_warmup_fraction=1 validation.eval_interval=0 train.exit_interval=0
         train.manual_gc=true train.manual_gc_interval=0 train.train_sync_interval=0 model.hidden_dropout=0.99"""
-    run = megaplug.train(TINY, *ends.split(), "train.train_iters=1", "train.global_batch_size=1")
-    assert run.column("loss")[0] > 0
+    return megaplug.train(TINY, *ends.split(), "train.train_iters=1", "train.global_batch_size=1")
+
+
+def test_the_ends_of_the_ranges_train(trained):
+    assert trained.column("loss")[0] > 0
 
 
 def test_the_ranges_name_real_fields_and_hold_for_what_bridges_recipes_set():
@@ -75,7 +81,7 @@ def test_the_users_warm_up_replaces_the_recipes(megaplug):
     assert [each["lr_warmup_steps"] for each in shown] == list(samples.values())
 
 
-def test_epochs_are_trained_as_asked_or_the_difference_is_told(megaplug, tmp_path):
+def test_epochs_are_trained_as_asked_or_the_difference_is_told(megaplug, tmp_path, trained):
     chat = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Yes."}]
     (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 40)
     data = [f"dataset.raw_train_data_path={tmp_path}/chats.jsonl", "dataset.enable_offline_packing=false"]
@@ -87,9 +93,11 @@ def test_epochs_are_trained_as_asked_or_the_difference_is_told(megaplug, tmp_pat
     assert "trains 2 epochs of 40 samples" in fewer["warnings"][0] and not fewer["problems"]
     assert "would train 8 epochs. Set train.global_batch_size to 120 or less" in more["problems"][0]
     assert "the learning rate never decays" in warming["warnings"][0]
+    (begun,) = megaplug.call(MANY, "before_running", recipe=TINY, cases=cases[2:3], out=trained.path)
+    assert begun == {"steps": 1, "problems": [], "warnings": more["problems"]}
 
 
-def test_the_verdict_agrees_with_the_findings(megaplug):
+def test_the_verdict_agrees_with_the_findings(megaplug, trained):
     cases = [[f"model.seq_length={length}"] for length in (16384, 26624, 29696)]
     fits, tight, over = megaplug.call(MANY, "checks", recipe=SFT, cases=cases, on="h100:1")
     shares = [each["memory"]["total"] / each["memory"]["available"] for each in (fits, tight, over)]
@@ -99,6 +107,8 @@ def test_the_verdict_agrees_with_the_findings(megaplug):
     assert verdict(over).endswith("--ignore-memory tries anyway.")
     assert verdict(tight).endswith(f"Passed as far as it was checked, with {len(tight['warnings'])} warnings above.")
     assert verdict(fits | {"warnings": []}).endswith("No problems found.")
+    (resumed,) = megaplug.call(MANY, "checks", recipe=SFT, cases=cases[2:], on="h100:1", out=trained.path)
+    assert resumed["ok"] and "it may run out" in verdict(resumed)
 
 
 def test_an_hf_model_is_looked_at(megaplug, tmp_path):
@@ -112,6 +122,8 @@ def test_an_hf_model_is_looked_at(megaplug, tmp_path):
     assert "the Hugging Face hub did not supply it" in uncached["error"]
     assert ["has no .safetensors weights" in each for each in no_weights["problems"]] == [True]
     assert f"cannot be built from {tmp_path}/broken/config.json" in broken["error"]
+    unused = megaplug("check", "vanilla_gpt_pretrain_config", *cases[1], "--on", "h100:1").stdout
+    assert "builds its own model, and that is what was checked" in unused
 
 
 def test_dropping_the_adapter_of_a_peft_recipe_is_told(megaplug):

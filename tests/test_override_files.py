@@ -49,8 +49,9 @@ def test_a_value_is_what_it_looks_like(read, text, value):
     assert read(f"key: {text}") == {"key": value}
 
 
-def test_an_empty_file_overrides_nothing(read):
+def test_an_empty_file_overrides_nothing_and_says_so(read, tmp_path):
     assert read("# nothing yet\n") == {}
+    assert read_overrides([], [tmp_path / "run.yaml"])[1] == [f"{tmp_path}/run.yaml sets nothing."]
 
 
 def test_anchors_and_merges(read):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,9 @@ class Override:
 def read_overrides(words: Sequence[str], files: Sequence[str | Path] = ()) -> tuple[list[Override], list[str]]:
     """Return one override a key, the last given, and a notice for each one that a later one replaced."""
     latest: dict[str, Override] = {}
-    notices = []
-    for override in [*(override for file in files for override in _from_yaml(Path(file))), *map(_from_word, words)]:
+    in_files = {file: _from_yaml(Path(file)) for file in files}
+    notices = [f"{file} sets nothing." for file, overrides in in_files.items() if not overrides]
+    for override in chain(*in_files.values(), map(_from_word, words)):
         earlier = latest.pop(override.key, None)
         if earlier and str(earlier.text or earlier.value) != str(override.text or override.value):
             notices.append(f"{override} replaces {earlier}.")

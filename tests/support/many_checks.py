@@ -5,12 +5,12 @@ from core_hooks.config.describe import check_recipe, describe_recipe, examine_he
 from core_hooks.plan import Plan
 
 
-def checks(recipe, cases, on=None):
+def checks(recipe, cases, on=None, out=None):
     """For each list of overrides the report or, where there is none, {"error": message}."""
 
     def check(words):
         try:
-            return check_recipe(Plan.create(recipe, words), on)
+            return check_recipe(Plan.create(recipe, words, out=out), on)
         except MegaplugError as error:
             return {"error": str(error)}
 
