@@ -21,7 +21,7 @@ _ENTRY = "entry.json"
 _SETTLED_NS = 2 * 10**9  # A file this young could change again within one tick of its file system's clock.
 _ABANDONED_S = 24 * 3600
 _NEED_CHECKSUM = ("indexes",)
-"""Earlier releases wrote entries without a checksum. These are built again; a pack has checksums of its own."""
+"""Earlier releases wrote entries without a checksum. These are built again if they can be; a pack has its own."""
 
 type Entry = tuple[Path, dict[str, Any]]
 
@@ -106,7 +106,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
                 "Upgrade megaplug-parquet-blend, or delete that folder."
             )
         whole = all((folder / name).stat().st_size == size for name, size in entry["sizes"].items())
-        if "checksum" in entry or folder.parent.name in _NEED_CHECKSUM:
+        if "checksum" in entry or (folder.parent.name in _NEED_CHECKSUM and os.access(folder, os.W_OK)):
             whole = whole and entry["checksum"] == _checksum(folder, entry["sizes"], entry["facts"])
         return entry["facts"] if whole and entry["version"] == VERSION else None
     except (OSError, ValueError, KeyError, TypeError):
