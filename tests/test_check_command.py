@@ -1,6 +1,7 @@
 """`megaplug check`, and `run` doing it first."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -29,10 +30,15 @@ def assert_one_each(problems, causes):
     assert len(problems) == len(causes), problems
 
 
+@pytest.fixture(scope="module")
+def reports(megaplug):
+    return megaplug.call(Path(__file__).parent / "support/many_checks.py", "on_hardware", recipes=SHIPPED)
+
+
 @pytest.mark.parametrize("recipe", SHIPPED)
-def test_every_shipped_recipe_passes_on_its_own_hardware(megaplug, recipe):
-    report = check(megaplug, recipe, "--on", SHIPPED[recipe])
-    assert report["problems"] == []
+def test_every_shipped_recipe_passes_on_its_own_hardware(reports, recipe):
+    report = reports[recipe]
+    assert report["ok"] and report["problems"] == []
     assert SHIPPED[recipe] == "cpu" or 5 < report["memory"]["total"] < report["memory"]["available"]
 
 

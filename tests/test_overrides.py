@@ -106,26 +106,27 @@ def test_every_mistyped_override_is_reported_at_once(megaplug, tmp_path):
     assert [text for text in [*cases.values(), "Did you mean rng.seed?"] if text not in error] == []
 
 
-@pytest.mark.parametrize(
-    ("recipe", "words", "winner"),
-    [
-        (DENSE, "ddp.grad_reduce_in_fp32=true", "mixed_precision.grad_reduce_in_fp32 sets it to False"),
-        (DENSE, "model.bf16=false", "mixed_precision.bf16 sets it to True"),
-        (DENSE, "optimizer.weight_decay=0.2", "scheduler.start_weight_decay and scheduler.end_weight_decay"),
-        (DENSE, "model.vocab_size=32000", "tokenizer.use_tokenizer_vocab_size"),
-        (DENSE, "model.sequence_parallel=true", "model.tensor_model_parallel_size=1"),
-        (DENSE, "scheduler.lr_warmup_steps=5", "scheduler.lr_warmup_iters"),
-        (DENSE, "ddp.use_distributed_optimizer=false", "optimizer.use_distributed_optimizer=True"),
-        (DENSE, "model.attention_backend=flash", "attention.softmax=te_auto"),
-        (MOE, "model.moe_token_dispatcher_type=alltoall", "dispatcher=hybridep"),
-        (MOE, "model.moe_hybridep_num_sms=8", "model.moe_flex_dispatcher_num_sms wins"),
-        (TINY, "model.apply_rope_fusion=true", "platform=cpu"),
-        ("nemotron_3_nano_sft_config", "ddp.overlap_grad_reduce=false", "comm_overlap.overlap_grad_reduce"),
-    ],
-)
-def test_an_override_that_would_be_lost_names_the_winner(megaplug, recipe, words, winner):
-    error = megaplug("show", recipe, words).error()
-    assert re.match(f"error: {re.escape(words)} would not hold: .*{re.escape(winner)}", error), error
+LOST = [
+    (DENSE, "ddp.grad_reduce_in_fp32=true", "mixed_precision.grad_reduce_in_fp32 sets it to False"),
+    (DENSE, "model.bf16=false", "mixed_precision.bf16 sets it to True"),
+    (DENSE, "optimizer.weight_decay=0.2", "scheduler.start_weight_decay and scheduler.end_weight_decay"),
+    (DENSE, "model.vocab_size=32000", "tokenizer.use_tokenizer_vocab_size"),
+    (DENSE, "model.sequence_parallel=true", "model.tensor_model_parallel_size=1"),
+    (DENSE, "scheduler.lr_warmup_steps=5", "scheduler.lr_warmup_iters"),
+    (DENSE, "ddp.use_distributed_optimizer=false", "optimizer.use_distributed_optimizer=True"),
+    (DENSE, "model.attention_backend=flash", "attention.softmax=te_auto"),
+    (MOE, "model.moe_token_dispatcher_type=alltoall", "dispatcher=hybridep"),
+    (MOE, "model.moe_hybridep_num_sms=8", "model.moe_flex_dispatcher_num_sms wins"),
+    (TINY, "model.apply_rope_fusion=true", "platform=cpu"),
+    ("nemotron_3_nano_sft_config", "ddp.overlap_grad_reduce=false", "comm_overlap.overlap_grad_reduce"),
+]
+
+
+def test_an_override_that_would_be_lost_names_the_winner(megaplug):
+    cases = [case[:2] for case in LOST]
+    errors = megaplug.call(Path(__file__).parent / "support/many_checks.py", "refusals", cases=cases)
+    for (_, word, winner), error in zip(LOST, errors, strict=True):
+        assert re.match(f"{re.escape(word)} would not hold: .*{re.escape(winner)}", str(error)), (word, error)
 
 
 @pytest.mark.parametrize(

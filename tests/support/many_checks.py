@@ -1,4 +1,4 @@
-"""Runs where Bridge is imported: many answers of `check` from one process."""
+"""Runs where Bridge is imported: many answers of `check` and `show` from one process."""
 
 from core_hooks import MegaplugError
 from core_hooks.config.describe import check_recipe, describe_recipe, examine_here
@@ -15,6 +15,22 @@ def checks(recipe, cases, on=None, out=None):
             return {"error": str(error)}
 
     return [check(words) for words in cases]
+
+
+def on_hardware(recipes):
+    return {recipe: check_recipe(Plan.create(recipe, []), hardware) for recipe, hardware in recipes.items()}
+
+
+def refusals(cases):
+    """The error of `show` for each recipe and override, or None."""
+
+    def refusal(recipe, word):
+        try:
+            describe_recipe(Plan.create(recipe, [word]))
+        except MegaplugError as error:
+            return str(error)
+
+    return [refusal(*case) for case in cases]
 
 
 def sections(recipe, cases, name):
