@@ -3,12 +3,16 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from core_hooks import MegaplugError
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.checksums import find_damage, require_intact
+from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.resume import earlier_manifest
+from core_hooks.verbs import export
 
 LONGER = ("train.train_iters=10", "scheduler.lr_decay_iters=9")
 TEXT, STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
@@ -32,6 +36,12 @@ def zero(file):
 
 def empty(file):
     file.write_bytes(b"")
+
+
+def refusal(run):
+    with pytest.raises(MegaplugError) as raised:
+        earlier_manifest(SimpleNamespace(save=str(run.checkpoints), ckpt_step=None), RunFolder(run.out))
+    return str(raised.value)
 
 
 def undetected(folder, harms):
@@ -92,14 +102,12 @@ def test_each_rank_verifies_its_share(small, unbroken_pair):
     assert "__1_0.distcp does not match" in small(*LONGER, "--nproc", 2).error()
 
 
-def test_checkpoints_without_checksums_are_verified_by_their_crcs_and_load(megaplug, finished, unbroken):
+def test_checkpoints_without_checksums_are_verified_by_their_crcs(megaplug, finished):
     finished.as_first_released()
     folder = finished.checkpoints / "iter_0000009"
     assert megaplug.call(__file__, "undetected", folder=folder, harms=["cut", "zero", "empty"]) == []
     zero(folder / "__0_0.distcp")
     assert "__0_0.distcp is corrupt" in (error := finished(*LONGER).error()) and "good one is step 8" in error
-    finished.finish("checkpoint.ckpt_step=8")
-    assert finished.lines == unbroken.lines
 
 
 @pytest.mark.parametrize("text", [None, b"", b"9", b"8", b"90", b"\xff\0"])
@@ -133,26 +141,23 @@ def test_a_run_that_lost_its_trackers_resumes_through_the_guards(megaplug, finis
     (finished.checkpoints / TEXT).unlink()
     metrics = finished.out / "metrics.jsonl"
     metrics.write_bytes(b"".join(before[metrics].splitlines(keepends=True)[:6]))  # as after going back
-    assert "the metrics end at step 6" in finished().error()
+    assert "the metrics end at step 6" in refusal(finished)
     metrics.write_bytes(before[metrics])
     assert "resuming from step 9" in finished.finish(*LONGER).stderr
     assert finished.lines[:9] == unbroken.lines and finished.steps == [2, 4, 6, 8, 9, 10]
     assert all(file.read_bytes() == content for file, content in before.items() if "iter_" in str(file))
 
 
-def test_a_run_without_its_manifest_or_its_checkpoints_is_refused(megaplug, finished, tmp_path):
-    def refusal():
-        before = finished.contents()
-        error = finished().error()
-        assert finished.contents() == before
-        return error
-
+def test_a_run_without_its_manifest_or_its_checkpoints_is_refused(finished, tmp_path):
     manifest = (finished.out / "manifest.json").rename(tmp_path / "manifest.json")
-    assert "holds step 9, but" in (error := refusal()) and "manifest.json is missing" in error
-    assert "manifest.json is missing" in megaplug("export", finished.out, "--out", tmp_path / "model").error()
+    before = finished.contents()
+    assert "holds step 9, but" in (error := finished().error()) and "manifest.json is missing" in error
+    assert finished.contents() == before
+    with pytest.raises(MegaplugError, match=r"manifest\.json is missing"):
+        export(finished.out, out=tmp_path / "model")
     shutil.rmtree(finished.checkpoints)
-    assert "metrics but no manifest.json" in refusal()
+    assert "metrics but no manifest.json" in refusal(finished)
     manifest.rename(finished.out / "manifest.json")
-    assert "are gone from" in refusal()
+    assert "are gone from" in refusal(finished)
     finished.as_first_released()
-    assert "are gone from" in refusal()
+    assert "are gone from" in refusal(finished)

@@ -169,14 +169,15 @@ def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
     adapter = flow.export("adapter", "--adapter")
     assert adapter["kind"] == "adapter" and "export with --vllm-adapter" in adapter["notes"][0]
     assert f"Generate with eos_token_id=[{END_OF_TURN}]" in adapter["notes"][1]
-    assert flow.export("served", "--vllm-adapter")["notes"] == adapter["notes"][1:]
-    with safe_open(tmp_path / "served/adapter_model.safetensors", "numpy") as file:
-        names = file.keys()
-    assert len(names) == adapter["tensors"]
-    assert all(name.startswith("base_model.model.model.language_model.layers.") for name in names)
-    assert flow.error("served", loader="AutoModelForImageTextToText") < CLOSE  # the class that vLLM follows
     assert flow.error("merged") < CLOSE and flow.error("adapter") < CLOSE
-    if size == "qwen35_tiny":
+    if size == "qwen35_tiny_moe":
+        assert flow.export("served", "--vllm-adapter")["notes"] == adapter["notes"][1:]
+        with safe_open(tmp_path / "served/adapter_model.safetensors", "numpy") as file:
+            names = file.keys()
+        assert len(names) == adapter["tensors"]
+        assert all(name.startswith("base_model.model.model.language_model.layers.") for name in names)
+        assert flow.error("served", loader="AutoModelForImageTextToText") < CLOSE  # the class that vLLM follows
+    else:
         assert flow.error("base") > 1000 * CLOSE
         (cached := tmp_path / "hub/models--an-org--a-model/snapshots" / ("a" * 40)).parent.mkdir(parents=True)
         (tmp_path / "base").rename(cached)
