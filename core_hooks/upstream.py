@@ -40,6 +40,7 @@ SEAMS = (
     Seam("megatron.bridge.utils.activation_map:str_to_callable", "activation functions by name"),
     Seam("megatron.core.tensor_parallel.layers:_grad_accum_fusion_available", "running without APEX"),
     Seam("megatron.core.transformer.moe.moe_layer:MoELayer", "replacing the token dispatcher"),
+    Seam("torch.distributed:ProcessGroup._get_sequence_number_for_group", "naming a rank that is stuck"),
 )
 
 
@@ -209,6 +210,17 @@ def groups_of_a_step(chunk: Any, optimizer: Any) -> list[Any]:
     groups = [getattr(chunk.pg_collection, name) for name in names]
     groups += [part.get_grad_stats_parallel_group() for part in getattr(optimizer, "chained_optimizers", [optimizer])]
     return [None, *(group for group in groups if hasattr(group, "rank"))]  # a rank outside a group has a number there
+
+
+def collectives_entered() -> dict[str, int]:
+    """By the name of the process group."""
+    from torch.distributed.distributed_c10d import _world
+
+    counts = {}
+    for group in list(_world.pg_map):
+        with contextlib.suppress(RuntimeError):  # a backend that keeps no count
+            counts[group.group_name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def set_allocator(settings: str) -> None:

@@ -128,3 +128,11 @@ def test_an_hf_model_is_looked_at(megaplug, tmp_path):
 
 def test_dropping_the_adapter_of_a_peft_recipe_is_told(megaplug):
     assert "so every weight is trained" in megaplug("check", LORA, "peft=null", "--on", "h100:8").stdout
+
+
+def test_validation_data_that_the_user_names_is_evaluated(megaplug):
+    words = ("qwen35_tiny_sft_thd_config", "train.train_iters=1", "checkpoint.save=null")
+    run = megaplug.train(*words, "dataset.validation_proportion=0.2")
+    assert run.metrics[-1]["validation"]["loss"] > 0
+    off = megaplug("check", *words, "dataset.validation_proportion=0.2", "validation.eval_iters=0")
+    assert "not evaluated, since validation.eval_iters is 0" in off.stdout + off.stderr

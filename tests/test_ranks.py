@@ -9,11 +9,16 @@ from pathlib import Path
 import pytest
 
 from core_hooks import MegaplugError
-from core_hooks.launch.ranks import first_host, free_port, local_ranks, on_cards, outside_rank
+from core_hooks.launch.ranks import first_host, free_port, local_ranks, on_cards, outside_rank, own_card
 
 SUPPORT = Path(__file__).parent / "support"
 SHORT = ("train.train_iters=2", "train.global_batch_size=2", "model.seq_length=128", "checkpoint.save=null")
 RUN = ("qwen35_tiny_sft_thd_config", *SHORT, "--plugin", SUPPORT / "crashing.py")
+EARLY = ("env_vars.EARLY=yes", "--plugin", SUPPORT / "variable_spy.py", "speedups=variable_spy")
+
+
+def seen_at_the_start(folder):
+    return [file.read_text() for file in sorted(folder.glob("*.seen"))]
 
 
 def torchrun(rank):
@@ -55,13 +60,14 @@ def test_it_joins_the_ranks_of_another_launcher(join, forked, tmp_path, launcher
 
 
 def test_under_the_real_torchrun(forked, tmp_path):
-    """With no warm server: each rank imports Bridge as a user's does."""
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *launcher, f"--master-port={free_port()}", "-m", "core_hooks", "run", *RUN]
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    """With no warm server: the rank imports Bridge as a user's does, and starts anew for its variables."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, f"--master-port={free_port()}", "-m", "core_hooks", "run", *RUN, *EARLY]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1", "SPY_OUT": tmp_path}
     done = subprocess.run([*command, "--out", tmp_path / "run"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert losses(tmp_path / "run") == pytest.approx(forked)
+    assert seen_at_the_start(tmp_path) == ["yes"] and done.stderr.count("weights: RANDOM") == 1
 
 
 def test_a_joined_rank_ends_with_its_cause(join):
@@ -95,11 +101,42 @@ def test_a_gpu_platforms_ranks_train_and_a_failed_one_gives_its_cause(megaplug, 
 
 @pytest.mark.parametrize(
     "environment",
-    [{}, {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}],
-    ids=["a shell", "a batch script", "a step of one task"],
+    [
+        {},
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"},
+        {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"},
+        {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"},
+    ],
+    ids=["a shell", "a batch script", "a step of one task", "the same under Pyxis"],
 )
 def test_these_are_places_to_launch_from(environment):
     assert outside_rank(environment) is None
+
+
+def test_ranks_under_pyxis_and_a_lone_one_of_torchrun_are_joined():
+    assert outside_rank(torchrun(1) | srun(1) | {"MASTER_PORT": "1"})["GROUP_RANK"] == "1"
+    assert outside_rank({"SLURM_PROCID": "0", "RANK": "0", "WORLD_SIZE": "1", "GROUP_RANK": "0"})
+
+
+def test_a_task_takes_a_gpu_that_it_sees():
+    assert [own_card(3, 8, {}), own_card(3, 1, {}), own_card(3, 2, {"SLURM_GPUS_PER_TASK": "2"})] == [3, 0, 1]
+    for visible, environment in [(2, {}), (1, {"TORCHELASTIC_RUN_ID": "a"})]:
+        with pytest.raises(MegaplugError, match=f"Local rank 3 has no GPU: it sees only {visible}"):
+            own_card(3, visible, environment)
+
+
+@pytest.mark.parametrize(("platform", "count"), [("cpu", 2), ("as_gpu", 1), ("as_gpu", 2)])
+def test_each_rank_starts_with_the_recipes_variables(megaplug, tmp_path, platform, count):
+    words = ("--plugin", SUPPORT / "as_gpu_platform.py", f"platform={platform}", "--nproc", str(count))
+    run = megaplug.train(*RUN, *words, *EARLY, env={"SPY_OUT": str(tmp_path)})
+    assert seen_at_the_start(tmp_path) == ["yes"] * count
+    assert run.stderr.count("weights: RANDOM") == 1
+    assert ("importing again, with EARLY" in run.stderr) == ((platform, count) != ("as_gpu", 2))
+
+
+def test_a_script_that_is_a_rank_is_told_what_came_too_late(join):
+    statuses, errors = join([torchrun(0) | {"WORLD_SIZE": "1"}], "env_vars.EARLY=yes")
+    assert statuses == [0] and "warning: EARLY may be set too late" in errors[0]
 
 
 def test_a_stray_rank_variable_is_explained():

@@ -29,7 +29,7 @@ def completion(shell: str) -> str:
     try:
         import argcomplete
     except ImportError:
-        raise MegaplugError("Completion needs argcomplete. Run `pip install argcomplete`.") from None
+        raise MegaplugError("Completion needs argcomplete. Run `python -m pip install argcomplete`.") from None
     return argcomplete.shellcode(["megaplug"], shell=shell)
 
 

@@ -1,6 +1,7 @@
 """Build the config that a plan describes, up to the point where Bridge resolves it."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ _FOLLOWERS = [
     ("checkpoint.save", "checkpoint.load"),
 ]
 _RUN_LENGTHS = ("train_iters", "train_samples", "num_epochs")
+_VALIDATION_DATA = re.compile(r"dataset\.(validation_proportion|\w+_val_data_\w+)")
 _NO_WARMUP = {"lr_warmup_fraction": None, "lr_warmup_iters": 0, "lr_warmup_samples": 0}
 
 
@@ -173,7 +175,16 @@ def _override(plan: Plan, config: Any, source: DatasetSource | None) -> Assigned
         if leader in assigned and follower not in assigned and hasattr(getattr(config, section), name):
             setattr(getattr(config, section), name, read(config, leader))
     _replace_warmup(config.scheduler, assigned)
+    _evaluate_what_is_held_out(config, assigned, keys)
     return assigned
+
+
+def _evaluate_what_is_held_out(config: Any, assigned: Assigned, keys: set[str]) -> None:
+    """A user who names validation data wants it evaluated. A dataset that can count its samples fills in how much."""
+    is_named = any(_VALIDATION_DATA.fullmatch(key) and read(config, key) for key in keys)
+    is_off = config.validation.eval_iters == 0 and "validation.eval_iters" not in assigned
+    if is_named and is_off and hasattr(config.dataset, "epoch_size"):
+        config.validation.eval_iters = None
 
 
 def _replace_warmup(schedule: Any, assigned: Assigned) -> None:

@@ -10,7 +10,7 @@ from core_hooks.api.errors import MegaplugError, one_line
 
 _WEIGHTS = "*.safetensors"
 _DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model")
-_LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
+_LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md")
 
 
 def is_model_folder(path: str | None) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,25 +15,39 @@ from core_hooks.launch.process import die_with_parent, flush
 from core_hooks.launch.signals import Signals, end_by
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
-from core_hooks.training.preflight import preflight
+from core_hooks.training.preflight import preflight, restart_notice, say
+
+_RESTARTED = "MEGAPLUG_RESTARTED"
 
 
 def join(plan: Plan, folder: RunFolder, *, leads: bool) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun leaves its ranks running
         die_with_parent()
+    environment = dict(os.environ)  # before Megatron adds to it
     with folder.locked() if leads else contextlib.nullcontext(), Signals().restoring():
-        stopped_by = _train(plan, folder)
+        stopped_by, late = _train(plan, folder)
+    if late:  # the same process, so the launcher notices nothing
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | late | {_RESTARTED: "1"})
     if stopped_by:
         end_by(stopped_by)
 
 
-def _train(plan: Plan, folder: RunFolder) -> int | None:
+def _is_the_command() -> bool:
+    """Whether Python was started on `megaplug` itself. A script that calls it must not be run twice."""
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    return Path(program).name in ("megaplug", "core_hooks")
+
+
+def _train(plan: Plan, folder: RunFolder) -> tuple[int | None, dict[str, str]]:
+    """Return the signal that stopped the run, or the variables with which this rank must first start anew."""
     rank = int(os.environ["RANK"])
     log = folder.log_file(int(os.environ["GROUP_RANK"]))
     causes: list[str] = []
 
     def failed(error: BaseException) -> None:
         causes.append(describe(error, rank))
+        if threading.current_thread() is not threading.main_thread():  # the watchdog, which now ends this process
+            say(terminal, f"error: {causes[0]}")
         if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this in its closing summary
             from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
@@ -40,12 +56,18 @@ def _train(plan: Plan, folder: RunFolder) -> int | None:
 
     with _output_to(log) as terminal:
         try:
-            ready = preflight(plan, terminal if rank == 0 else None, int(os.environ["WORLD_SIZE"]))
+            speaker = terminal if rank == 0 and _RESTARTED not in os.environ else None
+            ready = preflight(plan, speaker, int(os.environ["WORLD_SIZE"]))
             if ready.complete:
-                return None
+                return None, {}
+            if (late := ready.late_variables) and _is_the_command():
+                say(speaker, restart_notice(late))
+                return None, late
+            if late:
+                say(speaker, f"warning: {', '.join(late)} may be set too late to count. Export these before the start.")
             from core_hooks.training.train import train
 
-            return train(ready, terminal, failed)
+            return train(ready, terminal, failed), {}
         except Exception as error:
             failed(error)
             with contextlib.suppress(OSError):

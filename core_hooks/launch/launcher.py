@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.config.components import choose_platform
 from core_hooks.launch import process
 from core_hooks.launch.failures import Failures, describe_exit, full_disk
-from core_hooks.launch.ranks import local_ranks, on_cards, outside_rank
+from core_hooks.launch.ranks import local_ranks, on_cards, outside_rank, own_card
 from core_hooks.launch.signals import Relay, end_by
+from core_hooks.launch.stalls import RESUME, Stalls
 from core_hooks.plan import Plan
 from core_hooks.runs.folder import RunFolder
 from core_hooks.stack.probe import this_machine
@@ -28,14 +30,16 @@ class _Job:
     log_name: Path | None
     relay: Relay
 
-    def do(self, task: str, ranks: Sequence[Mapping[str, str]] = (), **arguments: Any) -> Any:
-        """Run one of the worker's tasks and return its result. With `ranks`, once for each set of variables."""
+    def do(self, task: str, environments: Sequence[Mapping[str, str]] = ({},), **arguments: Any) -> Any:
+        """Run one of the worker's tasks, once for each set of further variables, and return its result."""
         (self.scratch / "arguments.json").write_text(json.dumps(arguments))
-        workers = [process.start_worker([task, str(self.scratch)], self.log, each) for each in ranks or [{}]]
+        workers = [process.start_worker([task, str(self.scratch)], self.log, each) for each in environments]
         if not (failure := process.first_failure(workers, self.relay.tick)):
             return json.loads((self.scratch / "result.json").read_text())
         (index, status), failures = failure, Failures(self.scratch)
-        if ranks:
+        if task == "rank":
+            if status == -signal.SIGABRT and self.log_name:  # NCCL's way to time out, in a rank that waits
+                _blame_stuck(Stalls(self.log_name.parent, len(workers)), index)
             failures.report_exit(index, workers[index].pid, status)
         message, unexpected = failures.first() or (describe_exit("The worker", status), True)
         if not unexpected:
@@ -47,6 +51,11 @@ class _Job:
             raise MegaplugError(full_disk(self.log_name.parent) or message)
         self.log.seek(0)
         raise MegaplugError("\n".join([*self.log.read().decode(errors="replace").splitlines()[-25:], message]))
+
+
+def _blame_stuck(stalls: Stalls, aborted: int) -> None:
+    if (stuck := stalls.stuck()) and stuck.still >= 20:
+        raise MegaplugError(f"{stuck.text} Rank {aborted} then aborted, as NCCL does on a timeout. {RESUME}")
 
 
 @contextlib.contextmanager
@@ -81,6 +90,8 @@ def launch(plan: Plan) -> None:
         raise MegaplugError("--share-gpus would not hold: another launcher started these ranks. Drop one of the two.")
     if platform.device == "cpu" and plan.share_gpus:
         raise MegaplugError(f"--share-gpus would have no effect: the platform {platform.name} uses no GPU. Drop it.")
+    if variables and platform.device == "cuda" and this_machine().hardware.is_gpu:
+        variables["LOCAL_RANK"] = str(own_card(int(variables["LOCAL_RANK"]), this_machine().hardware.count))
     folder.create()
     if variables:
         from core_hooks.launch.joining import join
@@ -89,9 +100,10 @@ def launch(plan: Plan) -> None:
         join(plan, folder, leads=variables["RANK"] == "0")
         return
     with folder.locked(), _job(plan, folder.log_file()) as job:
-        if platform.device == "cpu":
-            job.do("fork")
-        elif count := job.do("preflight"):  # in a process of its own, which gives its GPU memory back
-            job.do("rank", on_cards(local_ranks(count), this_machine().hardware.count))
+        count, late = job.do("preflight_and_fork" if platform.device == "cpu" else "preflight")
+        if count and platform.device == "cpu":
+            job.do("fork", [late], count=count)
+        elif count:  # the preflight's process has given its GPU memory back
+            job.do("rank", [each | late for each in on_cards(local_ranks(count), this_machine().hardware.count)])
         if (stopped := job.scratch / "stopped").exists():
             end_by(job.relay.received[0] if job.relay.received else int(stopped.read_text()))

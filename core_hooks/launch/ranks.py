@@ -14,7 +14,12 @@ _PORTS, _TRIES = range(10000, 32768), itertools.count()
 def outside_rank(environment: Mapping[str, str] = os.environ) -> dict[str, str] | None:
     """This process's torch.distributed variables if it is already a rank, else None."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
-        variables = {"LOCAL_RANK": "0", "GROUP_RANK": "0", **environment}
+        # enroot's Slurm hook sets these two in a one-task shell too, but never torchrun's GROUP_RANK.
+        in_slurm = any(name in environment for name in ("SLURM_PROCID", "SLURM_JOB_ID"))
+        if in_slurm and environment["WORLD_SIZE"] == "1" and "GROUP_RANK" not in environment:
+            return None
+        places = {"LOCAL_RANK": "SLURM_LOCALID", "GROUP_RANK": "SLURM_NODEID"}
+        variables = {**{name: environment.get(slurms, "0") for name, slurms in places.items()}, **environment}
         if environment["WORLD_SIZE"] == "1":
             variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **variables}
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in variables]:
@@ -38,6 +43,18 @@ def outside_rank(environment: Mapping[str, str] = os.environ) -> dict[str, str] 
         "MASTER_ADDR": environment.get("MASTER_ADDR") or first_host(nodes),
         "MASTER_PORT": environment.get("MASTER_PORT") or str(15000 + job % 10000),
     }
+
+
+def own_card(local_rank: int, visible: int, environment: Mapping[str, str] = os.environ) -> int:
+    """Which of the GPUs that it sees a rank takes. `srun --gpus-per-task` shows each task only its own."""
+    is_bound = "SLURM_GPUS_PER_TASK" in environment or visible == 1
+    if is_bound and "TORCHELASTIC_RUN_ID" not in environment:
+        return local_rank % visible
+    if local_rank >= visible:
+        raise MegaplugError(
+            f"Local rank {local_rank} has no GPU: it sees only {visible}. Start one rank for each GPU of a node."
+        )
+    return local_rank
 
 
 def local_ranks(count: int) -> list[dict[str, str]]:

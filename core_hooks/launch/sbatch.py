@@ -1,5 +1,6 @@
 """Write the Slurm batch script of a run: one task a GPU, each of them `megaplug run` as a rank."""
 
+import os
 import re
 import shlex
 import sys
@@ -13,6 +14,15 @@ from core_hooks.plan import Plan
 
 _WORD = re.compile(r"[\w.,:@+/-]+", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
+
+_CACHE_FOLDERS = {
+    "HF_HOME": "huggingface",
+    "TRITON_CACHE_DIR": "megaplug/kernels/triton",
+    "TILELANG_CACHE_DIR": "megaplug/kernels/tilelang",
+    "QUACK_CACHE_DIR": "megaplug/kernels/quack",
+    "TORCHINDUCTOR_CACHE_DIR": "megaplug/kernels/inductor",
+}
+"""Under XDG_CACHE_HOME, unless the variable is set."""
 
 _WAIT = """\
 # Slurm warns this shell before the time limit. The ranks then save, and end with status 143.
@@ -78,7 +88,12 @@ def write_script(plan: Plan, words: Sequence[str], slurm: Slurm) -> str:
             lines.append(f"#SBATCH --{flag}={value}")
     lines += ["#SBATCH --exclusive", "#SBATCH --mem=0", f"#SBATCH --{'requeue' if slurm.requeue else 'no-requeue'}"]
     lines += ["", f"cd {shlex.quote(str(Path.cwd()))} || exit", f"mkdir -p {shlex.quote(str(out))} || exit", ""]
-    options = shlex.join(["srun", "--kill-on-bad-exit=1", *_container(slurm, out)])
+    caches = _caches() if slurm.container else {}
+    if caches:
+        lines.append("# A container forgets its own files, so models, packs and compiled kernels are kept outside.")
+        lines += [f"export {name}={shlex.quote(str(path))}" for name, path in caches.items()]
+        lines += ["mkdir -p " + " ".join(f'"${name}"' for name in caches) + " || exit", ""]
+    options = shlex.join(["srun", "--kill-on-bad-exit=1", *_container(slurm, out, caches)])
     wait = _WAIT.format(srun=f"{options} \\\n    {shlex.join(command)}")
     return "\n".join([*lines, wait + _REQUEUE * slurm.requeue + 'exit "$status"', ""])
 
@@ -92,18 +107,29 @@ def _sized(slurm: Slurm, hardware: Hardware) -> Slurm:
     return replace(slurm, nodes=nodes, gpus_per_node=each)
 
 
-def _container(slurm: Slurm, out: Path) -> list[str]:
+def _caches() -> dict[str, Path]:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    caches = {"XDG_CACHE_HOME": home} | {name: home / folder for name, folder in _CACHE_FOLDERS.items()}
+    caches |= {name: Path(path) for name in (*caches, "HF_HUB_CACHE") if (path := os.environ.get(name))}
+    return {name: path.expanduser().absolute() for name, path in caches.items()}
+
+
+def _container(slurm: Slurm, out: Path, caches: dict[str, Path]) -> list[str]:
     """The options of Pyxis, Slurm's plugin for NVIDIA's containers."""
     if not slurm.container:
         if slurm.mounts:
             raise MegaplugError("--mount has no effect without --container. Name an image, or drop it.")
         return []
-    own = [str(Path.cwd()), *[str(out)] * (not out.is_relative_to(Path.cwd()))]
+    own: list[str] = []
+    for folder in (Path.cwd(), out, *caches.values()):
+        if not any(map(folder.is_relative_to, own)):
+            own.append(str(folder))
     for path in [*own, *slurm.mounts]:
         if "," in path or (path in own and ":" in path):
             raise MegaplugError(f"Pyxis cannot mount {path}, since it splits at commas and colons. Rename the folder.")
     mounts = ",".join(path if ":" in path else f"{path}:{path}" for path in [*own, *slurm.mounts])
-    return [f"--container-image={slurm.container}", f"--container-mounts={mounts}", f"--container-workdir={own[0]}"]
+    options = {"image": slurm.container, "mounts": mounts, "workdir": own[0], "env": ",".join(caches)}
+    return [f"--container-{name}={value}" for name, value in options.items()]
 
 
 def _minutes(time: str) -> float:

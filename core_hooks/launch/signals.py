@@ -67,6 +67,7 @@ class Relay(Signals):
         for rank in ranks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank, signal.SIGTERM)
+                os.kill(rank, signal.SIGCONT)  # a stopped rank can save too
         print("\nStopping after this step and a checkpoint. Ctrl-C now stops without one.", file=sys.stderr)
 
 

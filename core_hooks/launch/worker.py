@@ -23,7 +23,7 @@ from core_hooks.launch.ranks import local_ranks
 from core_hooks.launch.signals import Relay, Signals
 from core_hooks.plan import Plan
 from core_hooks.stack.probe import this_machine
-from core_hooks.training.preflight import Ready, preflight
+from core_hooks.training.preflight import Ready, preflight, restart_notice, say
 
 type Step = Callable[..., Any] | None
 """A forward step to use instead of Bridge's."""
@@ -67,26 +67,35 @@ class Worker:
 
         return convert(Request(**request), catalog, Path(folder))
 
-    def preflight(self) -> int:
-        """Check everything, and return how many ranks are still to start. A lone rank is this process."""
+    def preflight(self, forks: bool = False) -> tuple[int, dict[str, str]]:
+        """Check everything, and return how many ranks are still to start, with which further variables.
+
+        An import takes longer than a small run, so this process trains if it can: as a lone rank, or in `forks`.
+        """
         ready = preflight(self._plan, self._terminal, self._plan.nproc)
         if ready.complete:
-            return 0
-        if ready.world_size > 1:
-            return ready.world_size
-        os.environ.update(*local_ranks(1))
-        self._train(ready, self._terminal)
-        return 0
+            return 0, {}
+        if ready.world_size > 1 and not forks:
+            return ready.world_size, ready.late_variables
+        if ready.late_variables:
+            say(self._terminal, restart_notice(ready.late_variables))
+            return ready.world_size, ready.late_variables
+        if forks:
+            self._fork(ready, self._terminal, None)
+        else:
+            os.environ.update(*local_ranks(1))
+            self._train(ready, self._terminal)
+        return 0, {}
+
+    def preflight_and_fork(self) -> tuple[int, dict[str, str]]:
+        return self.preflight(forks=True)
 
     def rank(self) -> None:
         with self._reporting(int(os.environ["RANK"])):
             self._train(preflight(self._plan, None, int(os.environ["WORLD_SIZE"])), self._terminal)
 
-    def fork(self) -> None:
-        """Import once, then fork the ranks: an import takes longer than a small run."""
-        ready = preflight(self._plan, self._terminal, self._plan.nproc)
-        if not ready.complete:
-            self._fork(ready, self._terminal, None)
+    def fork(self, count: int) -> None:
+        self._fork(preflight(self._plan, None, count), self._terminal, None)
 
     def _fork(self, ready: Ready, terminal: TextIO, step: Step) -> None:
         import torch
@@ -144,7 +153,11 @@ def _cores() -> int:
 
 def main(task: str, scratch: str) -> None:
     die_with_parent()
-    if task in ("fork", "rehearse"):  # a thread pool does not survive a fork; the ranks start their own
+    if task in (
+        "preflight_and_fork",
+        "fork",
+        "rehearse",
+    ):  # a thread pool does not survive a fork; the ranks start their own
         os.environ["MEGAPLUG_THREADS"] = os.environ.get("OMP_NUM_THREADS", "")
         os.environ["OMP_NUM_THREADS"] = "1"
     terminal = os.fdopen(os.dup(1), "w", buffering=1)

@@ -41,7 +41,7 @@ def report(runs: Sequence[str | Path], *, out: str | Path | None = None) -> dict
         raise MegaplugError(f"--out {file} must end in .html or .png.")
     read = [Run.read(path, name) for path, name in zip(paths, short_names(list(map(str, paths))), strict=True)]
     if not find_spec("matplotlib"):
-        raise MegaplugError("Drawing needs matplotlib, which is not installed. Run `pip install matplotlib`.")
+        raise MegaplugError("Drawing needs matplotlib, which is not installed. Run `python -m pip install matplotlib`.")
     from core_hooks.report.figure import draw
 
     content = draw(read, "png") if file.suffix.lower() == ".png" else _page(read, draw(read, "svg").decode()).encode()

@@ -39,7 +39,8 @@ def new(name: str, *, out: str | Path | None = None) -> dict[str, Any]:
 
 def next_steps(result: dict[str, Any]) -> str:
     folder = Path(result["out"]).absolute()
-    commands = [["cd", str(folder)], ["pip", "install", "--no-deps", "-e", "."], ["megaplug", "run", result["recipe"]]]
+    install = ["python", "-m", "pip", "install", "--no-deps", "-e", "."]
+    commands = [["cd", str(folder)], install, ["megaplug", "run", result["recipe"]]]
     return "\n  ".join([f"Wrote {result['distribution']}. Next:", *map(shlex.join, commands), "pytest"])
 
 

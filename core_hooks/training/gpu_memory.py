@@ -11,7 +11,7 @@ from core_hooks import upstream
 
 
 def configure_allocator() -> None:
-    """The allocator read its variable when Megatron was imported, which was before Bridge set the recipe's."""
+    """For a rank that cannot start anew. The allocator read its variable before Bridge set the recipe's."""
     if settings := os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
         upstream.set_allocator(settings)
 

@@ -34,7 +34,7 @@ class Keeper(Callback):
         self._losses: dict[int, float] = {}
         self._saved: int | None = None
         self._unhashed: set[int] = set()
-        self._improved = self._untidy = False
+        self._improved = self._untidy = self._writing = False
         self._schedule: tuple[Any, Any] | None = None
 
     def on_train_start(self, context: Any) -> None:
@@ -62,6 +62,11 @@ class Keeper(Callback):
             validation = context.state.cfg.validation
             validation.eval_interval, validation.start_eval_at_iter = self._schedule
             context.state.train_state.do_valid = False
+
+    @property
+    def is_saving(self) -> bool:
+        """After the decision to stop, an asynchronous save may still be under way."""
+        return self._writing or self.stopped_by is not None
 
     def best(self) -> tuple[int, float] | None:
         """The kept checkpoint with the lowest validation loss, and that loss."""
@@ -99,8 +104,9 @@ class Keeper(Callback):
             self.checkpoints.begin(step)
         torch.distributed.barrier()
         self._unhashed.add(step)
+        self._writing = True
         write()
-        self._saved = step
+        self._writing, self._saved = False, step
         if self.checkpoints:
             self.checkpoints.settle()
             self._untidy = True

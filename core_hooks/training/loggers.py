@@ -17,7 +17,7 @@ def logger_problems(logger: Any) -> Iterator[str]:
     """Bridge would find these out on the last rank, after building the model."""
     for field, package in _PACKAGES.items():
         if getattr(logger, field) and not find_spec(package):
-            yield f"logger.{field} needs the {package} package. Run `pip install {package}`, or set it to null."
+            yield f"logger.{field} needs {package}. Run `python -m pip install {package}`, or set it to null."
 
 
 def continue_wandb(logger: Any, earlier: dict[str, Any]) -> None:

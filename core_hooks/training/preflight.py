@@ -1,7 +1,9 @@
 """Everything that can be settled and checked before a rank builds its model."""
 
 import contextlib
+import os
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -48,8 +50,11 @@ class Ready:
     changes: dict[str, list[Any]]
     """Convergence settings that differ from that run's, which the user allowed."""
 
+    late_variables: dict[str, str]
+    """Those of `env_vars` that this process did not start with. CUDA and the libraries read many only as they load."""
+
     @classmethod
-    def of(cls, examination: "Examination") -> "Ready":
+    def of(cls, examination: "Examination", started_with: Collection[str] = os.environ) -> "Ready":
         examination.problems.raise_if_any()
         plan, data = examination.plan, examination.data
         folder = RunFolder(Path(str(plan.out)))
@@ -60,7 +65,8 @@ class Ready:
             require_same_data(earlier["data"]["fingerprint"], plain(data.fingerprint), folder, data.labels or {})
             changes = resume_changes(earlier, plain(config))
         start, ranks = starting_step(config.checkpoint), examination.ranks
-        ready = cls(plan, examination.draft, data, examination.memory, folder, ranks, start, earlier, changes)
+        late = {name: str(value) for name, value in config.env_vars.items() if name not in started_with}
+        ready = cls(plan, examination.draft, data, examination.memory, folder, ranks, start, earlier, changes, late)
         if not plan.allow_changes:
             # What a checkpoint lacks does not matter to a run that has ended.
             refuse_changes({key: each for key, each in changes.items() if "." in key or not ready.complete}, folder)
@@ -78,21 +84,26 @@ class Ready:
 def preflight(plan: Plan, terminal: TextIO | None, ranks: int | None) -> Ready:
     """`ranks` is the world size if it is already fixed. With a `terminal`, say what is about to run."""
     say(terminal, *plan.all_notices(), f"{plan.recipe.exact_name}: importing Megatron")
-    if (name := plan.selected("hf_model")) and terminal:
-        from core_hooks.config.hub import fetch
+    started_with = set(os.environ)
+    if plan.selected("hf_model") and terminal:
+        from core_hooks.config.weights import find_weights
 
         with contextlib.redirect_stderr(terminal):  # for the progress bars
-            fetch(name)
+            find_weights(plan, download=True)
     examination = examine_here(plan, ranks, download=True, joined=outside_rank() is not None)
     with contextlib.redirect_stderr(terminal) if terminal else contextlib.nullcontext():
         examination.check_data()
     examination.check_memory()
     examination.problems += logger_problems(examination.config.logger)
-    ready = Ready.of(examination)
+    ready = Ready.of(examination, started_with)
     if ready.complete and terminal and (last := checkpoint_in(ready.config.checkpoint.load, ready.start)):
         require_intact(last, GO_BACK)  # no rank will load it
     say(terminal, *_summary(ready), *(f"warning: {warning}" for warning in examination.warnings))
     return ready
+
+
+def restart_notice(variables: Collection[str]) -> str:
+    return _wrapped(f"importing again, with {', '.join(variables)} set from the start; export these to save that time")
 
 
 def _summary(ready: Ready) -> list[str]:

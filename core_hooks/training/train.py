@@ -21,6 +21,7 @@ from core_hooks.config.components import names_by_slot
 from core_hooks.config.tree import plain
 from core_hooks.launch.failures import full_disk
 from core_hooks.launch.signals import shield_forks
+from core_hooks.launch.stalls import RESUME
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import locked
 from core_hooks.training.collectives import gather
@@ -32,8 +33,10 @@ from core_hooks.training.meter import Meter
 from core_hooks.training.preflight import Ready
 from core_hooks.training.recorder import Recorder
 from core_hooks.training.spawned import shielding_spawns
+from core_hooks.training.watchdog import Watchdog
 
 _NOT_FINITE = re.compile(r"found (?:NaN|Inf) in local (forward loss|grad)")
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _NO_GPU_MEMORY = re.compile(
     r"Failed to CUDA calloc|CUDA (error: )?out of memory|Cuda failure.*out of memory|_ALLOC_FAILED"
 )
@@ -50,10 +53,13 @@ def train(
     step = _sped_up(ready, step or forward_step)
     meter, keeper = Meter(step), Keeper(ready, int(os.environ["RANK"]), started)
     recorder = Recorder(ready, meter, keeper, terminal)
+    watchdog = Watchdog(ready.folder.path, keeper, terminal, failed)
+    explain = partial(_explain, ready=ready, keeper=keeper, watchdog=watchdog)
+    upstream.before_wrapping(ready.config, lambda chunks: watchdog.start())
     upstream.before_wrapping(ready.config, partial(_install, ready))
     continue_wandb(ready.config.logger, ready.earlier)
     shield_forks()
-    if ready.draft.platform.record.device == "cuda":
+    if ready.draft.platform.record.device == "cuda" and ready.late_variables:
         configure_allocator()
     with contextlib.ExitStack() as stack:
         if keeper.checkpoints:
@@ -65,15 +71,16 @@ def train(
         stack.enter_context(shielding_spawns())
         stack.enter_context(upstream.hiding_secrets())
         stack.callback(recorder.close)
+        stack.callback(watchdog.close)
         stack.enter_context(upstream.saving(keeper.save, keeper.after_step, prunes=keeper.manages))
         try:
-            callbacks = [recorder, keeper, _IntoOptimizer(ready), Communicators()]
-            upstream.train(ready.config, meter, callbacks, lambda error: failed(_explain(error, ready, keeper)))
+            callbacks = [recorder, keeper, watchdog, _IntoOptimizer(ready), Communicators()]
+            upstream.train(ready.config, meter, callbacks, lambda error: failed(explain(error)))
         except SystemExit as stop:  # Bridge's way to end early
             if stop.code:
                 raise
         except (Exception, CheckpointException) as error:
-            if (explained := _explain(error, ready, keeper)) is error:
+            if (explained := explain(error)) is error:
                 raise
             raise explained from error
         if not keeper.stopped_by:
@@ -96,7 +103,7 @@ def _prepare_loading(ready: Ready, keeper: Keeper, stack: contextlib.ExitStack) 
         stack.enter_context(upstream.loading_other_rates(saved, ready.config.optimizer))
 
 
-def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseException:
+def _explain(error: BaseException, ready: Ready, keeper: Keeper, watchdog: Watchdog) -> BaseException:
     """The same error, unless it is one of those that a long run must expect."""
     if found := _NOT_FINITE.search(str(error)):
         what = "gradient" if found[1] == "grad" else "loss"
@@ -107,6 +114,8 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper) -> BaseExceptio
             f"Rank {os.environ['RANK']} ran out of GPU memory after step {keeper.step}{estimate} ({found[0]}). "
             f"{ways_to_save_memory(ready.config)}"
         )
+    if _TIMED_OUT.search(str(error)) and (stuck := watchdog.stuck()):
+        return MegaplugError(f"{stuck.text} Rank {os.environ['RANK']} timed out. {RESUME}")
     if message := full_disk(ready.config.checkpoint.save, ready.folder.path, error=error):
         return MegaplugError(message)
     if found := re.search(r"mismatch after resume \(.* vs (.*) from checkpoint\): not supported", str(error)):

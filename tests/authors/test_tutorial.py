@@ -42,7 +42,7 @@ def tutorial(megaplug, new_environment):
     directory, printed = environment.folder, {}
 
     def run(line, check=True):
-        program, *words = shlex.split(line)
+        program, *words = shlex.split(line.removeprefix("python -m "))
         return environment.run(*programs[program], *words, cwd=directory, check=check)
 
     for line in COMMANDS:

@@ -33,7 +33,7 @@ STAND_INS = {
 
 
 def test_two_torchruns_train_as_two_nodes_and_their_ranks_die_with_them(megaplug, small, unbroken_pair):
-    """The only run here whose ranks import Bridge anew. Ranks as srun starts them then finish it."""
+    """These ranks import Bridge anew. Ranks as srun starts them then finish it."""
     words = ["run", *map(str, small.words), "--out", str(small.out)]
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     faults = [{}, {"at": "^step", "count": 5, "do": "kill parent", "rank": 1}]
@@ -79,16 +79,24 @@ def batch(tmp_path, monkeypatch):
     return start
 
 
-def test_users_values_reach_srun_as_the_text_they_were(batch, tmp_path):
+def test_users_values_reach_srun_as_the_text_they_were(batch, tmp_path, monkeypatch):
+    cache, hub = tmp_path / "my $(touch ran) cache", tmp_path / "hub"
+    for name in ("HF_HUB_CACHE", *(f"{each}_CACHE_DIR" for each in ("TRITON", "TILELANG", "QUACK", "TORCHINDUCTOR"))):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    monkeypatch.setenv("HF_HOME", str(hub))
     slurm = Slurm(container=HOSTILE, mounts=["/my data", "/a:/b"], account="team-1", time="1-12", requeue=True)
     script = sbatch(RECIPE, [f"logger.wandb_project={HOSTILE}"], out=HOSTILE, slurm=slurm, allow_changes=True)
     assert batch(script, STATUS="3").wait() == 3
     here = Path.cwd()
     assert Path("srun.words").read_text().split("\0")[:-1] == [
         *("--kill-on-bad-exit=1", f"--container-image={HOSTILE}"),
-        *(f"--container-mounts={here}:{here},/my data:/my data,/a:/b", f"--container-workdir={here}"),
+        f"--container-mounts={here}:{here},{cache}:{cache},{hub}:{hub},/my data:/my data,/a:/b",
+        f"--container-workdir={here}",
+        "--container-env=XDG_CACHE_HOME,HF_HOME,TRITON_CACHE_DIR,TILELANG_CACHE_DIR,QUACK_CACHE_DIR,TORCHINDUCTOR_CACHE_DIR",
         *("megaplug", "run", RECIPE, f"logger.wandb_project={HOSTILE}", "--allow-changes", f"--out={here / HOSTILE}"),
     ]
+    assert hub.is_dir() and (cache / "megaplug/kernels/triton").is_dir()
     assert not list(tmp_path.rglob("ran")) and not Path("scontrol.words").exists()
     heading = script.partition("\n\n")[0].splitlines()  # Slurm reads no directive after the first command
     assert {f"#SBATCH --{each}" for each in ("nodes=2", "ntasks-per-node=8", "account=team-1", "requeue")} < {*heading}

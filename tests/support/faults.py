@@ -32,6 +32,21 @@ def act(action, path):
     elif action == "kill parent":
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(120)
+    elif action == "stop":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif action in ("stop and term", "hang and term"):
+        if not os.fork():
+            time.sleep(0.3)
+            os.kill(LAUNCHER, signal.SIGTERM)
+            os._exit(0)
+        act(action.split()[0], path)
+    elif action == "hang":
+        time.sleep(120)
+    elif action == "hang and abort":  # as NCCL ends a rank that waits too long
+        time.sleep(1.5)
+        (other,) = {int(file.name) for file in Path(os.environ["FAULT_PIDS"]).iterdir()} - {os.getpid()}
+        os.kill(other, signal.SIGABRT)
+        time.sleep(120)
     elif action == "term parent":
         os.kill(os.getppid(), signal.SIGTERM)
         time.sleep(1)
@@ -83,6 +98,8 @@ def watch(chunks):
             return output[0] * float("nan"), *output[1:]
         return None
 
+    if tick := os.environ.get("FAULT_TICK"):
+        sys.modules["core_hooks.training.watchdog"].TICK = float(tick)
     if file := os.environ.get("FAULT_WRITER"):
         spawn_writer(file)
     if folder := os.environ.get("FAULT_PIDS"):

@@ -89,7 +89,9 @@ def _datasets() -> Any:
     try:
         import datasets
     except ImportError as error:
-        raise MegaplugError("Reading this needs Hugging Face's library. Run `pip install datasets`.") from error
+        raise MegaplugError(
+            "Reading this needs Hugging Face's library. Run `python -m pip install datasets`."
+        ) from error
     finally:
         os.environ.pop("USE_TORCH", None)
         os.environ.update({} if before is None else {"USE_TORCH": before})
