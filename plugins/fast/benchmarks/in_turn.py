@@ -12,7 +12,7 @@ from mirror import become_first_of
 from core_hooks.cli import main
 
 if __name__ == "__main__":
-    os.environ.update(RANK="0", WORLD_SIZE="1")
+    os.environ.update(RANK="0", WORLD_SIZE="1", GROUP_RANK="0")
     if (ranks := int(sys.argv[1])) > 1:
         become_first_of(ranks)
     with contextlib.redirect_stdout(sys.stderr):

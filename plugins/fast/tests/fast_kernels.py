@@ -13,6 +13,7 @@ from megaplug_fast.kernels.triton import adam, odds, softmax
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
 from megaplug_fast.ops.attention_inputs import Groups, attention_inputs
+from megaplug_fast.ops.cross_entropy import Head, supervised_losses
 from megaplug_fast.ops.delta_inputs import Heads, delta_inputs
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.gradients import SharedGradient
@@ -303,7 +304,25 @@ def odds_against_the_target(bench, vocabulary, size, width):
     losses, totals = odds.finish(stored, sums, width, exact[hit], hidden, weight, targets)
     wanted = functional.cross_entropy(logits, targets, reduction="none")
     assert 60 < wanted[3] < wanted[4] and exact[4].isinf().any()
-    return [error(losses / wanted, wanted / wanted), error(stored / totals[:, None], logits.softmax(1) - hit.float())]
+    return [error(losses / wanted, wanted / wanted), error(stored / totals[:, None], logits.softmax(1) * ~hit)]
+
+
+def loss_by_odds(bench, vocabulary, size):
+    """What surrounds that product, with many tokens for each target."""
+    labels = torch.arange(sum(bench.lengths), device=bench.device) % 3
+    rows, scales = torch.arange(len(labels), device=bench.device), torch.rand(len(labels), device=bench.device)
+
+    def odds_in(space, hidden, weight, targets):
+        logits = hidden.float() @ weight.float().T
+        space.copy_(logits.softmax(1).scatter(1, targets[:, None], 0) * 7)
+        return functional.cross_entropy(logits, targets, reduction="none"), torch.full_like(scales, 7)
+
+    ours, weight = bench.tokens(size).requires_grad_(), bench.weight(vocabulary, size, std=0.3).requires_grad_()
+    x, w = (each.detach().float().requires_grad_() for each in (ours, weight))
+    weight.main_grad = torch.ones_like(w)
+    supervised_losses(ours, labels, Head(weight, None, odds_in), rows, scales).backward(scales)
+    functional.cross_entropy(x @ w.T, labels, reduction="none").backward(scales)
+    return [error(ours.grad, x.grad), error(weight.main_grad - 1, w.grad)]
 
 
 def adam_steps(bench, count):
@@ -355,6 +374,7 @@ if __name__ == "__main__":
         "softmax router, not normalized": router(full, 32, 8, 2, False, normalized=False),
         "sigmoid router": router(ragged, 32, 12, 3, True),
         "odds": odds_against_the_target(full, 301, 272, 48),
+        "loss by odds": loss_by_odds(full, 50, 16),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
     }

@@ -1,4 +1,4 @@
-"""The parallel layouts that the speedups are held to, on CPU ranks and on GPUs, and one probed step of each."""
+"""The parallel layouts that the speedups are held to, on CPU ranks and on GPUs, and probed steps of each."""
 
 import random
 from pathlib import Path
@@ -67,8 +67,8 @@ def write_inputs(folder, row):
     (folder / "base/latest_checkpointed_iteration.txt").write_text("1")
 
 
-def first_step(megaplug, folder, row, recipe, layout, speedups, *more):
-    """Each rank's record, and the run's manifest. `folder` has the inputs."""
+def probed_steps(count, megaplug, folder, row, recipe, layout, speedups, *more):
+    """Each step's records, one a rank, and the run's manifest. `folder` has the inputs."""
     words = [f"model={layout.model}", f"model.seq_length={row}", f"train.global_batch_size={layout.batch}"]
     words += [*layout.words.format(row=row, rows=2 * row).split(), "--nproc", str(layout.ranks), "checkpoint.save=null"]
     if "dataset=mock" not in words:
@@ -79,9 +79,10 @@ def first_step(megaplug, folder, row, recipe, layout, speedups, *more):
         words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
     variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" * layout.skewed}
-    words += [f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
+    words += [f"train.train_iters={count}", f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
     run = megaplug.train(recipe, *words, out=out, env=variables)
-    return [torch.load(out / f"{rank}.pt") for rank in range(layout.ranks)], run.manifest
+    steps = [[torch.load(out / f"{step}-{rank}.pt") for rank in range(layout.ranks)] for step in range(count)]
+    return steps, run.manifest
 
 
 def errors(found, wanted):

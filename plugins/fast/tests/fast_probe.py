@@ -1,10 +1,11 @@
-"""A plugin for the layout tests: toys that start from the same weights anywhere, and a record of their first step.
+"""A plugin for the layout tests: toys that start from the same weights anywhere, and a record of each step.
 
-Each rank writes its per-token losses, its gradients and its routers' tallies to PROBE_OUT. A rank has the same share
-of the model on the CPU and on a GPU, so the records are compared rank by rank.
+Every step gets newly drawn weights. Each rank writes its per-token losses, its gradients and its routers' tallies to
+PROBE_OUT. A rank has the same share of the model on the CPU and on a GPU, so the records are compared rank by rank.
 """
 
 import os
+import re
 import zlib
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ MAMBA = {"D": 1, "dt_bias": -3, "A_log": 0}
 """Near Mamba's own start. With no skip and long steps, a few tokens' outputs cancel, and the norm magnifies their
 rounding until it is most of the error, for stock too."""
 
-CHUNKS, LOSSES = [], []
+CHUNKS, LOSSES, DRAWN = [], [], []
 
 
 def qwen_toy(name, folder):
@@ -79,7 +80,7 @@ def megaplug_recipes():
     yield recipe(name="lora", task="peft", build=partial(build, True))
 
 
-def fill(optimizer):
+def fill(step):
     """Numbers that BF16 holds exactly. No adapter is zero, since that would hide half of its gradients."""
     import torch
 
@@ -89,9 +90,10 @@ def fill(optimizer):
             if weight is chunk.shared_embedding_or_output_weight() and chunk.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"
             if isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias"):
-                chance = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)}".encode()))
+                chance = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
                 weight.data.copy_(values(name, weight, chance, chunk.config).bfloat16())
-    optimizer.reload_model_params()
+    DRAWN.append(step)
+    LOSSES.clear()
 
 
 def owner(name, groups):
@@ -103,7 +105,8 @@ def owner(name, groups):
 
 
 def values(name, weight, chance, config):
-    """The embedding spells out each token's experts, and the routers read that, so rounding changes no route.
+    """The embedding spells out each token's experts, the layers write little there, and the routers read that. So
+    rounding changes no route.
 
     With PROBE_SKEWED, the first expert and the whole second half get no token.
     """
@@ -114,12 +117,14 @@ def values(name, weight, chance, config):
         allowed = torch.arange(1, experts // 2) if os.environ.get("PROBE_SKEWED") else torch.arange(experts)
         picks = torch.rand(len(noise), len(allowed), generator=chance).topk(config.moe_router_topk).indices
         noise[:, :experts] = torch.zeros(len(noise), experts).scatter(1, allowed[picks], 12.0)
+    if experts and re.search(r"(out_proj|linear_proj|linear_fc2)\.(?!adapter.linear_in)", name):
+        noise[:experts] /= 4
     if "embedding" in name:
         return noise / 2
     if "router.weight" in name:
         return noise / 100 + torch.eye(*weight.shape) / 4
     if "norm" in name:
-        return weight.data.float().cpu() + noise / 10
+        return float(not config.layernorm_zero_centered_gamma) + noise / 10
     if (last := name.rpartition("mixer.")[2]) in MAMBA:
         return noise / 2 + MAMBA[last]
     if "expert_bias" in name:
@@ -129,6 +134,8 @@ def values(name, weight, chance, config):
 
 def note_losses(step):
     def noting(state, batches, model, *rest):
+        if state.train_state.step not in DRAWN:
+            fill(state.train_state.step)
         if (finalize := model.config.finalize_model_grads_func).func is not record:
             model.config.finalize_model_grads_func = partial(record, finalize)
         losses, loss = step(state, batches, model, *rest)
@@ -151,7 +158,7 @@ def record(finalize, model, tokens, **options):
     finalize(model, tokens, **options)
     found |= {name: weight.main_grad for name, weight in chunk.named_parameters() if weight.requires_grad}
     found |= {"losses": torch.cat(LOSSES)} if LOSSES else {}
-    file = Path(os.environ["PROBE_OUT"], f"{torch.distributed.get_rank()}.pt")
+    file = Path(os.environ["PROBE_OUT"], f"{DRAWN[-1]}-{torch.distributed.get_rank()}.pt")
     torch.save({name: each.float().cpu().clone() for name, each in found.items()}, file)
 
 
@@ -219,7 +226,7 @@ def on_a_cpu(chunk):
 
 @hookimpl
 def megaplug_speedups():
-    yield Speedup(name="probe", install=CHUNKS.append, install_optimizer=fill, wrap_step=note_losses)
+    yield Speedup(name="probe", install=CHUNKS.append, wrap_step=note_losses)
     yield Speedup(
         name="cpu_stand_ins",
         unavailable=lambda machine, config: "the real kernels run" if machine.hardware.is_gpu else None,

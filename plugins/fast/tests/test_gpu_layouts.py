@@ -4,11 +4,16 @@ One GPU is enough, since the ranks can share it; more are used if they are there
 same layout on CPU ranks.
 """
 
+from statistics import geometric_mean
+
 import pytest
-from fast_layouts import ALONE, RECIPES, errors, first_step, require_fused, write_inputs
+from fast_layouts import ALONE, RECIPES, errors, probed_steps, require_fused, write_inputs
 
 pytestmark = pytest.mark.gpu
 ROW = 512
+DRAWS = 8
+"""Of weights and data. A few tokens make most of the error, so in one draw two equal sides differ by a tenth."""
+
 REAL_HEADS = "model.mamba_num_heads=64 model.mamba_head_dim=64 model.mamba_state_dim=128 model.mamba_chunk_size=128"
 
 
@@ -17,25 +22,32 @@ def allowance(count):
     return 1.25 + 6 / count**0.5
 
 
+def with_whole(sizes, tallies):
+    parts = [each for key, each in sizes.items() if key not in {*tallies, "losses"}]
+    return sizes | {"whole": tuple(sum(each[part] ** 2 for each in parts) ** 0.5 for part in (0, 1))}
+
+
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 @pytest.mark.parametrize("name", ALONE | RECIPES)
 def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
     layout = (ALONE | RECIPES)[name]
-    step = (tmp_path, ROW, recipe, layout._replace(words=f"{layout.words} {REAL_HEADS * (layout.model == 'nano')}"))
-    exact, _ = first_step(megaplug, *step, "probe", "platform=cpu")
-    stock = errors(first_step(gpu_megaplug, *step, "probe", "--share-gpus")[0], exact)
-    found, manifest = first_step(gpu_megaplug, *step, "auto", "--share-gpus")
+    run = (tmp_path, ROW, recipe, layout._replace(words=f"{layout.words} {REAL_HEADS * (layout.model == 'nano')}"))
+    exact, _ = probed_steps(DRAWS, megaplug, *run, "probe", "platform=cpu")
+    stock, _ = probed_steps(DRAWS, gpu_megaplug, *run, "probe", "--share-gpus")
+    fast, manifest = probed_steps(DRAWS, gpu_megaplug, *run, "auto", "--share-gpus")
     require_fused(layout, manifest)
-    fast = errors(found, exact)
-    tallies = {key for key in stock if key.endswith(("tokens_per_expert", "balancing_loss"))}
-    ours, theirs, size = (
-        sum(sizes[key][part] ** 2 for key in stock.keys() - tallies - {"losses"}) ** 0.5
-        for sizes, part in [(fast, 0), (stock, 0), (stock, 1)]
-    )
-    print(f"{name}, {recipe}: gradients {ours / size:.5f}, stock {theirs / size:.5f};", end=" ")
-    print(f"losses {fast['losses'][0] / fast['losses'][1]:.5f}, stock {stock['losses'][0] / stock['losses'][1]:.5f}")
-    assert all(fast[key][0] <= 5e-3 * fast[key][1] for key in tallies), {key: fast[key] for key in tallies}
-    worse = {key: (fast[key][0], *stock[key]) for key in stock.keys() - tallies}
-    assert not {key: each for key, each in worse.items() if not each[0] <= each[1] * allowance(each[3])}
-    assert ours < 1.05 * theirs and ours < 0.05 * size  # the second, in case stock is wrong
+    tallies = {key for rank in exact[0] for key in rank if key.endswith(("tokens_per_expert", "balancing_loss"))}
+    fast, stock = ([with_whole(each, tallies) for each in map(errors, side, exact)] for side in (fast, stock))
+    ratios = {  # an expert without tokens has no error on either side
+        key: geometric_mean((a[key][0] + 1e-30) / (b[key][0] + 1e-30) for a, b in zip(fast, stock, strict=True))
+        for key in stock[0].keys() - tallies
+    }
+    whole = geometric_mean(each["whole"][0] / each["whole"][1] for each in fast)
+    print(f"{name}, {recipe}: gradient off by {whole:.2%}; times stock's error: gradient", end=" ")
+    print(f"{ratios['whole']:.3f}, losses {ratios['losses']:.3f}, worst parameter {max(ratios.values()):.3f}")
+    for each in fast:
+        assert not {key: each[key] for key in tallies if not each[key][0] <= 5e-3 * each[key][1]}
+        assert each["whole"][0] < 0.05 * each["whole"][1]  # in case stock is wrong
+    assert ratios.pop("whole") < 1.05
+    assert not {key: ratio for key, ratio in ratios.items() if not ratio <= allowance(stock[0][key][2])}

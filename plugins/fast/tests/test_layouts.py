@@ -11,7 +11,7 @@ from fast_layouts import (
     UNPACKED,
     Layout,
     errors,
-    first_step,
+    probed_steps,
     require_fused,
     write_inputs,
 )
@@ -23,9 +23,9 @@ ROW = 64
 def same_step(interpreting_megaplug, tmp_path):
     def compare(recipe, layout, speedups="auto", *more, only_fast=()):
         write_inputs(tmp_path, ROW)
-        step = (interpreting_megaplug, tmp_path, ROW, recipe, layout)
-        stock, _ = first_step(*step, "probe", *more)
-        fast, manifest = first_step(*step, speedups, "--plugin", HERE / "fast_interpreter.py", *more, *only_fast)
+        step = (1, interpreting_megaplug, tmp_path, ROW, recipe, layout)
+        (stock,), _ = probed_steps(*step, "probe", *more)
+        (fast,), manifest = probed_steps(*step, speedups, "--plugin", HERE / "fast_interpreter.py", *more, *only_fast)
         sizes = errors(fast, stock)
         assert not {name: each for name, each in sizes.items() if not each[0] <= 2e-5 * each[1]}
         if speedups == "auto":

@@ -24,11 +24,11 @@ class Products:
         self.ran.add("QuACK products with SwiGLU")
         return swiglu_in_products(block, x, residual, use)
 
-    def errors(self, space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        from megaplug_fast.kernels.quack.exponentials import errors_in
+    def odds(self, space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        from megaplug_fast.kernels.quack.exponentials import odds_in
 
         self.ran.add("QuACK output layer with exponentials")
-        return errors_in(space, hidden, weight, targets)
+        return odds_in(space, hidden, weight, targets)
 
 
 _OFFERS: WeakKeyDictionary[Any, Products] = WeakKeyDictionary()

@@ -11,6 +11,12 @@ def add_product(weight: Tensor, grad_output: Tensor, inputs: Tensor, scale: floa
         torch.addmm(total, grad_output.t(), inputs, alpha=scale, out=total, **widened(inputs, total.dtype))
 
 
+def add_to_rows(weight: Tensor, rows: Tensor, terms: Tensor) -> None:
+    """Terms for the same row are summed first, so that a BF16 gradient is rounded only once."""
+    slots = rows.new_empty(len(weight)).scatter_(0, rows, torch.arange(len(rows), device=rows.device))[rows]
+    weight.main_grad[rows] += torch.zeros_like(terms).index_add_(0, slots, terms)[slots]
+
+
 def widened(operand: Tensor, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """The option that makes a product come out in `dtype`. A CPU has none, and needs none in FP32."""
     return {} if operand.dtype == dtype else {"out_dtype": dtype}

@@ -13,9 +13,8 @@ def _unavailable(config: Any) -> str | None:
     if reason := rules.refuses(model, _REFUSED):
         return reason
     gated = (bool(model.attention_output_gate), bool(model.qk_layernorm), model.position_embedding_type == "rope")
-    if (all(gated) and not model.kv_channels & (model.kv_channels - 1)) or (
-        not any(gated) and model.position_embedding_type == "none"
-    ):
+    head = model.kv_channels or model.hidden_size // model.num_attention_heads
+    if (all(gated) and head.bit_count() == 1) or (not any(gated) and model.position_embedding_type == "none"):
         return None
     return "it knows attention with a gate, query and key norms and rotary positions, or with none of them"
 

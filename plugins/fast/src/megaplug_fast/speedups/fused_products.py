@@ -16,7 +16,7 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
         return "it needs hidden sizes that divide by 8"
     # Its interface for epilogues is young. A machine that is only described has version 9999.
     if not machine.has("quack-kernels", ">=0.6.5") or machine.has("quack-kernels", ">=0.7,<9999"):
-        return "quack-kernels 0.6.5 is not installed; pip install 'quack-kernels[cu13]==0.6.5'"
+        return "quack-kernels 0.6.5 is not installed; python -m pip install 'quack-kernels[cu13]==0.6.5'"
     return rules.needs_one(config, "tensor_model_parallel_size")
 
 

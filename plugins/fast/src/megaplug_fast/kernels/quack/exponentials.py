@@ -15,8 +15,8 @@ _TILES = {"tile_M": 128, "tile_N": 208, "cluster_M": 2, "cluster_N": 1, "pingpon
 _TARGET = ColVecLoad("target")
 
 
-def errors_in(space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each token's loss and a total, and fill its row of `space` with that total times (softmax - one-hot)."""
+def odds_in(space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's loss and a total. Its row of `space` gets the softmax times that, and zero at the target."""
     weight, width = weight.detach(), _TILES["tile_N"]
     shifts = (hidden * weight.index_select(0, targets)).sum(1, dtype=torch.float32)  # about the target's logit
     sums, hits = shifts.new_empty(len(hidden), -(-len(weight) // width)), torch.empty_like(shifts)

@@ -17,7 +17,7 @@ def finish(
 ) -> tuple[Tensor, Tensor]:
     """`sums` has the sum of every `width` odds; its last is not read if it has fewer. `hits` are the targets' odds.
 
-    Takes each row's total from its target's odds, and returns the losses and the totals.
+    Sets each target's odds to zero, and returns the losses and the totals.
     """
     losses, totals, (words, size) = torch.empty_like(hits), torch.empty_like(hits), weight.shape
     sizes = {"WORDS": words, "SIZE": size, "WIDTH": width, "SUMS": power_of_two(sums.size(1))}
@@ -61,8 +61,8 @@ def _finish(
             values = tl.exp(_logits(hidden + row * SIZE, weight, words, WORDS, SIZE) - peak)
             tl.store(mine + words, values, words < WORDS)
             total += tl.sum(values)
-        hit, loss = tl.exp(right - peak), tl.log(total) + peak - right
+        loss = tl.log(total) + peak - right
     tl.debug_barrier()
-    tl.store(mine + target, hit - total)
+    tl.store(mine + target, 0.0)
     tl.store(losses + row, loss)
     tl.store(totals + row, total)
