@@ -26,7 +26,7 @@ from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import locked
 from core_hooks.training.collectives import gather
 from core_hooks.training.gpu_memory import Communicators, configure_allocator
-from core_hooks.training.integrity import verify_start
+from core_hooks.training.integrity import missing_base, verify_start
 from core_hooks.training.keeper import Keeper
 from core_hooks.training.loggers import continue_wandb
 from core_hooks.training.meter import Meter
@@ -123,6 +123,8 @@ def _explain(error: BaseException, ready: Ready, keeper: Keeper, watchdog: Watch
             f"The checkpoint's optimizer state loads only at its own tensor and pipeline sizes, {found[1]}. Resume "
             "with those, and checkpoint.dist_ckpt_optim_fully_reshardable=true makes later checkpoints load at any."
         )
+    if "Unknown checkpoint format" in str(error) and (missing := missing_base(ready.config)):
+        return missing
     if isinstance(error, CheckpointException):  # which is no Exception
         return RuntimeError(str(error)).with_traceback(error.__traceback__)
     return error

@@ -95,6 +95,13 @@ def test_a_damaged_checkpoint_is_not_resumed_exported_or_built_on(megaplug, fini
     assert finished.lines == unbroken.lines and find_damage(finished.checkpoints / "iter_0000009") is None
 
 
+def test_starting_weights_whose_folder_is_gone_are_named(megaplug, finished, tmp_path):
+    shutil.rmtree(finished.checkpoints / "iter_0000009")
+    words = ("--out", tmp_path / "other", f"checkpoint.pretrained_checkpoint={finished.checkpoints}")
+    error = megaplug("run", *finished.words, *words).error()
+    assert "iter_0000009 is damaged: its folder is missing" in error and "good one is step 8" in error
+
+
 def test_each_rank_verifies_its_share(small, unbroken_pair):
     shutil.copytree(unbroken_pair.out, small.out)
     flip((folder := small.checkpoints / "iter_0000009") / "__1_0.distcp")
