@@ -19,6 +19,7 @@ test: .venv/.test-tools lint
 lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy core_hooks plugins/*/src
 
 pins: $(UV)

@@ -81,11 +81,12 @@ class Warm:
         assert result.status == 0, result.stderr + (log.read_text()[-5000:] if log.exists() else "")
         return Run(Path(out), result.stderr)
 
-    def call(self, file, function, env=None, **arguments):
-        """Call a function of a Python file where Bridge is imported, and return its JSON result."""
+    def call(self, file, function, env=None, on_ranks=None, **arguments):
+        """Call a function of a Python file where Bridge is imported, and return its JSON result, or each rank's."""
         answer = self._folder / f"{next(self._numbers)}.json"
         target = f"{Path(file).stem}:{function}"
-        result = self._request(env, folder=Path(file).parent, target=target, arguments=arguments, result=answer)
+        job = {"folder": Path(file).parent, "target": target, "arguments": arguments, "ranks": on_ranks}
+        result = self._request(env, result=answer, **job)
         assert result.status == 0, result.stderr[-6000:]
         return json.loads(answer.read_text())
 
@@ -120,3 +121,11 @@ def gpu_megaplug(tmp_path_factory):
     """Its ranks run on GPUs. Without torch.compile, which every one of them would spend half a minute on."""
     with warm(tmp_path_factory.mktemp("gpu"), WARM_ON_GPU="1", TORCHDYNAMO_DISABLE="1") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def cuda_platform():
+    """For a test that builds a model in its own process."""
+    from core_hooks.upstream import supply_missing_apex  # noqa: TID251
+
+    supply_missing_apex()

@@ -4,8 +4,11 @@ from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.hooks import hookimpl
+from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.lazy import lazy
+from core_hooks.api.lock import file_lock
 from core_hooks.api.machine import Hardware, Machine
+from core_hooks.api.mixer import Mixer
 from core_hooks.api.records import (
     AttentionBackend,
     Command,
@@ -18,6 +21,7 @@ from core_hooks.api.records import (
     Speedup,
 )
 from core_hooks.api.seams import Seam, require_seams
+from core_hooks.stack.probe import this_machine
 from core_hooks.version import HOOK_VERSION, __version__
 
 __all__ = [
@@ -30,16 +34,21 @@ __all__ = [
     "Hardware",
     "Machine",
     "MegaplugError",
+    "Mixer",
     "ModelProvider",
+    "Parallel",
     "Platform",
     "PreparedData",
     "Recipe",
+    "Rule",
     "Seam",
     "Speedup",
     "__version__",
+    "file_lock",
     "hookimpl",
     "is_packed",
     "lazy",
     "require_seams",
     "suggest",
+    "this_machine",
 ]

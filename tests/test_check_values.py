@@ -136,3 +136,13 @@ def test_validation_data_that_the_user_names_is_evaluated(megaplug):
     assert run.metrics[-1]["validation"]["loss"] > 0
     off = megaplug("check", *words, "dataset.validation_proportion=0.2", "validation.eval_iters=0")
     assert "not evaluated, since validation.eval_iters is 0" in off.stdout + off.stderr
+
+
+def test_a_schedule_that_never_has_its_rate_is_a_warning(megaplug):
+    cases = {
+        "scheduler.lr_warmup_fraction=1.0": "never decays",
+        "scheduler.lr_decay_style=WSD scheduler.lr_wsd_decay_iters=500": "never reaches optimizer.lr",
+        "optimizer.lr=0 optimizer.min_lr=0": "nothing is learned",
+    }
+    reports = megaplug.call(MANY, "checks", recipe=TINY, cases=list(map(str.split, cases)))
+    assert [text in str(report["warnings"]) for text, report in zip(cases.values(), reports, strict=True)] == [True] * 3

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from core_hooks import MegaplugError, contracts
-from core_hooks.config.tree import flatten
 from core_hooks.contracts import classify, is_denied, require_contract, split_differences
 from core_hooks.contracts.classes import listed
+from core_hooks.upstream.tree import flatten
 
 SUPPORT = Path(__file__).parent / "contracts_support"
 

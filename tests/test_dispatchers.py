@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-CHOICES = Path(__file__).parents[1] / "plugins/qwen35/tests/qwen_choices.py"
+CHOICES = Path(__file__).parent / "support/choices.py"
 PACKED, BY_SAMPLES = (
     "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config",
     "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config",

@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import constants
 
 from core_hooks import MegaplugError
-from core_hooks.config import hub
-from core_hooks.config.weights import find_weights
-from core_hooks.plan import Plan
+from core_hooks.plan.weights import find_weights
+from core_hooks.request import hub
+from core_hooks.request.request import Request
 from core_hooks.runs.folder import RunFolder
 
 SUPPORT = Path(__file__).parent / "support"
@@ -33,7 +33,7 @@ def find(*words, download=True, **options):
     """As a new process would."""
     hub.fetch.cache_clear()
     hub.fetch_config.cache_clear()
-    return Path(find_weights(Plan.create(TINY, [f"hf_model={NAME}", *words], **options), download=download).folder)
+    return Path(find_weights(Request.create(TINY, [f"hf_model={NAME}", *words], **options), download=download).folder)
 
 
 def names(folder):
@@ -42,7 +42,7 @@ def names(folder):
 
 def begin(out, snapshot, *words, **options):
     """The part of a run's manifest that says what it began with."""
-    overrides = [str(each) for each in Plan.create(TINY, words, **options).overrides]
+    overrides = [str(each) for each in Request.create(TINY, words, **options).overrides]
     config = {"checkpoint": {"pretrained_checkpoint": str(snapshot)}}
     RunFolder(out).write_manifest({"megaplug": "0.2.0", "overrides": overrides, "config": config})
 
@@ -50,7 +50,7 @@ def begin(out, snapshot, *words, **options):
 @pytest.mark.parametrize(("config", "code"), [(b"{}", []), (b'{"auto_map": {"AutoConfig": "net.Config"}}', ["net.py"])])
 def test_a_download_brings_the_licences_and_the_code_of_an_auto_map(server, config, code):
     server.commit(MODEL | BESIDE | {"config.json": config})
-    assert names(find()) == {*MODEL, "LICENSE", "licence.md", *code}
+    assert names(find()) == {*MODEL, "LICENSE", "licence.md", "README.md", *code}
 
 
 def test_a_cache_without_the_licence_still_serves_offline(server, monkeypatch, capsys):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from core_hooks import MegaplugError
-from core_hooks.config.overrides import read_overrides
+from core_hooks.request.overrides import read_overrides
 
 INPUTS = Path(__file__).parent / "config_files"
 TEXT = "# café\ntrain:\n  train_iters: 20\noptimizer.lr: 1e-4\nlogger: {wandb_exp_name: naïve}\n"

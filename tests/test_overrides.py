@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from core_hooks import MegaplugError
-from core_hooks.config.overrides import read_overrides
+from core_hooks.request.overrides import read_overrides
 
 TINY = "qwen35_tiny_sft_thd_config"
 DENSE, MOE = "qwen35_text_9b_pretrain_config", "qwen35_text_35b_a3b_pretrain_config"
@@ -122,11 +122,11 @@ LOST = [
 ]
 
 
-def test_an_override_that_would_be_lost_names_the_winner(megaplug):
+def test_an_override_that_would_be_lost_names_the_cause(megaplug):
     cases = [case[:2] for case in LOST]
     errors = megaplug.call(Path(__file__).parent / "support/many_checks.py", "refusals", cases=cases)
-    for (_, word, winner), error in zip(LOST, errors, strict=True):
-        assert re.match(f"{re.escape(word)} would not hold: .*{re.escape(winner)}", str(error)), (word, error)
+    for (_, word, cause), error in zip(LOST, errors, strict=True):
+        assert re.match(f"{re.escape(word)} would not hold: .*{re.escape(cause)}", str(error)), (word, error)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import pytest
 from core_hooks import MegaplugError
 from core_hooks.api.secrets import HIDDEN, hide_secrets, without_secrets
 from core_hooks.cli import main
-from core_hooks.config.overrides import read_overrides
-from core_hooks.config.tree import flatten
 from core_hooks.contracts import require_contract
 from core_hooks.contracts.classes import listed
+from core_hooks.request.overrides import read_overrides
+from core_hooks.upstream.tree import flatten
 
 TINY = "qwen35_tiny_sft_thd_config"
 SECRET = """
@@ -35,10 +35,16 @@ def test_words():
         "+env_vars.HF_TOKEN='a b'": f"+env_vars.HF_TOKEN={HIDDEN}",
         "env_vars={A:1,HF_TOKEN:abc}": f"env_vars={HIDDEN}",
         "env_vars.HTTPS_PROXY=http://me:abc@proxy:80": f"env_vars.HTTPS_PROXY=http://{HIDDEN}@proxy:80",
+        "env_vars.PROXY=me:abc@proxy:80": f"env_vars.PROXY={HIDDEN}@proxy:80",
+        "env_vars.URL='https://a/b?v=1&X-Amz-Signature=abc'": f"env_vars.URL='https://a/b?v=1&X-Amz-Signature={HIDDEN}'",
+        "env_vars.H='a=b,Authorization=Bearer abc'": f"env_vars.H='a=b,Authorization=Bearer {HIDDEN}'",
+        "env_vars.IMAGE=nemo:25@sha256:abc": "env_vars.IMAGE=nemo:25@sha256:abc",
         "env_vars={A:1}": "env_vars={A:1}",
         "max_tokens_per_gpu=8": "max_tokens_per_gpu=8",
     }
-    assert hide_secrets(words) == list(words.values())
+    assert hide_secrets(words) == hide_secrets(words.values()) == list(words.values())
+    variables = dict(word.split("=", 1) for word in words if word.startswith("env_vars.") and "sha256" not in word)
+    assert "abc" not in str(without_secrets(variables))
 
 
 def test_show_and_its_notices(megaplug, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shlex
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,8 @@ def on(monkeypatch, capsys):
 
     def run(hardware, versions, *words):
         machine = Machine(Hardware.parse(hardware), lambda name: versions.get(name) and Version(versions[name]))
-        for module in ("doctor", "install", "requirements"):
-            monkeypatch.setattr(f"core_hooks.stack.{module}.this_machine", lambda: machine)
+        for module in ("verbs.doctor", "stack.install", "stack.requirements"):
+            monkeypatch.setattr(import_module(f"core_hooks.{module}"), "this_machine", lambda: machine)
         monkeypatch.setattr("subprocess.run", lambda command, **options: pytest.fail(f"ran {command}"))
         return main(words), *capsys.readouterr()
 

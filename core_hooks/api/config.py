@@ -1,6 +1,6 @@
 """Questions about Bridge's config that components share."""
 
-from core_hooks.api.records import Config
+from core_hooks.api.types import Config
 
 _PACKING_FIELDS = ("enable_offline_packing", "enable_in_batch_packing", "enable_global_batch_packing")
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import ModelConfig
+
+FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,7 @@ def checked(revised: object, component: str) -> Footprint:
     if not revised.tokens > 0 or any(not size >= 0 for size in (*revised.kept.values(), *revised.working.values())):
         raise MegaplugError(f"The `memory` of {component} returned {revised}. Give it tokens, and no negative size.")
     return revised
+
+
+def recomputed_modules(model: ModelConfig) -> set[str]:
+    return set(model.recompute_modules or ()) if model.recompute_granularity == "selective" else set()

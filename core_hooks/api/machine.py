@@ -62,7 +62,12 @@ class Machine:
     @classmethod
     def described(cls, hardware: Hardware) -> Self:
         """That hardware with the newest release of every package."""
-        return cls(hardware, lambda name: Version("9999"))
+        return cls(hardware, _newest)
+
+    @property
+    def is_described(self) -> bool:
+        """Whether it is not this machine, so that what only a run needs may be missing."""
+        return self.version is _newest
 
     def has(self, name: str, versions: str = "") -> bool:
         """Whether `name` is installed, in a version such as ">=3.4,<3.7.1" if one is given.
@@ -71,3 +76,7 @@ class Machine:
         """
         found = self.version(name)
         return found is not None and found.base_version in SpecifierSet(versions)
+
+
+def _newest(name: str) -> Version:
+    return Version("9999")

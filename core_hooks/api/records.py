@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from core_hooks.api.footprint import Footprint
+from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.machine import Machine
+from core_hooks.api.mixer import Mixer
+from core_hooks.api.types import Config
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-
-type Config = Any
-"""Bridge's `ConfigContainer`."""
 
 type Module = Any
 """A `torch.nn.Module`."""
@@ -55,7 +55,8 @@ class Backend(Record):
 class AttentionBackend(Backend):
     """A token mixer's kernels, chosen with `attention.KIND=NAME`."""
 
-    kind: Literal["softmax", "gdn", "mamba"]
+    kind: str
+    """Such as "softmax" or "gdn". A model provider's `attention` names the kinds that its model has."""
 
     packed: bool = True
     """Whether it keeps the samples of a packed (THD) row apart."""
@@ -111,6 +112,12 @@ class ModelProvider(Record):
 
     hf_config: Callable[[], Any] | None = None
     """Return the transformers config of what `build(None)` gives, to `export` a run that started from no folder."""
+
+    rules: Callable[[Config, Parallel], Iterable[Rule]] = lambda config, parallel: ()
+    """What the model demands of the parallel sizes, beyond what its layers do."""
+
+    mixers: Sequence[Mixer] = ()
+    """Its own kinds of layer. One with the symbol of Core's GDN or Mamba stands in for that."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +211,9 @@ class Platform(Record):
 
     adapt: Callable[[Config], None] = _nothing
     """Edit the config to run here, or raise `MegaplugError`. The host reports every field it changes."""
+
+    too_large: Callable[[Config, int], str | None] | None = None
+    """Given the model's number of parameters: why it cannot fit here, with the remedy, or None."""
 
     candidates: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By slot, further names for `auto` to try after the model's or the recipe's."""

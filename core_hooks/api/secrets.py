@@ -18,6 +18,13 @@ _IN_THE_ENVIRONMENT = re.compile(
     re.IGNORECASE,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/@'\"]+(?=@)")
+_BARE_LOGIN = re.compile(r"(?<![^\s='\"])[\w.-]+:[^\s/@'\"]+(?=@(?!sha256:))")
+_CREDENTIAL = re.compile(
+    r"([?&;](?:[\w.-]{0,40}[_-])?(?:token|sig|signature|key|apikey|secret|password|credential)="
+    r"|\bauthorization[=:] ?(?:(?:bearer|basic|token)(?: |%20))?|\bx-api-key[=:] ?)[^\s&;,'\"]+",
+    re.IGNORECASE,
+)
+"""In a URL's query, or in an HTTP header."""
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[\w.-]+)=(.*)", re.DOTALL)
 _ENTRY = re.compile(r"""[{,]\s*['"]?([\w.-]+)['"]?\s*[:=]""")
 
@@ -63,7 +70,11 @@ def _hide_in_text(text: str, key: str) -> str:
         name, value = assignment.groups()
         if value and not value.startswith(HIDDEN) and (is_secret(name) or _holds_secret(value, name)):
             return f"{name}={HIDDEN}"
-    return HIDDEN if _holds_secret(text, key) else _URL_LOGIN.sub(HIDDEN, text)
+        key = f"{key}.{name}"
+    if _holds_secret(text, key):
+        return HIDDEN
+    text = _CREDENTIAL.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(HIDDEN, text))
+    return _BARE_LOGIN.sub(HIDDEN, text) if "env_vars" in key else text
 
 
 def _holds_secret(text: str, key: str) -> bool:

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from core_hooks import Recipe, hookimpl
+from core_hooks.api.hooks import hookimpl
+from core_hooks.api.records import Recipe
 
 _DEFINED = re.compile(rb"\n(?:def )?([a-z]\w*_config)(?:\(| = )")
 _RENAMED = re.compile(rb"_config as ([a-z]\w*_config)\b")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from core_hooks import Machine
+from core_hooks.api.machine import Machine
 
 
 def why_not_cuda(machine: Machine) -> str | None:

@@ -12,8 +12,8 @@ from megatron.core.datasets.blended_megatron_dataset_config import (
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import get_blend_from_list
 
-from core_hooks import MegaplugError, PreparedData
-from core_hooks.api.errors import one_line
+from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.api.records import PreparedData
 
 _DEFAULTS = {
     "random_seed": 1234,
@@ -95,7 +95,7 @@ def prepare_unmanaged(config: Any) -> PreparedData:
             f"This recipe's data ({kind}) needs a forward step of its own, and megaplug trains text models with "
             "Bridge's gpt_step. Run it with Bridge's own script."
         )
-    mock = "MOCK DATA: " * kind.startswith("Mock")
+    mock = "MOCK DATA: " if kind.startswith("Mock") else ""
     return PreparedData({}, [f"{mock}{kind}; a resume does not check that it is unchanged"])
 
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from core_hooks import Dispatcher, Machine, is_packed
+from core_hooks.api.config import is_packed
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import Dispatcher
 from core_hooks.builtin.cuda import why_not_cuda
 
 _MOST_SMS = 132

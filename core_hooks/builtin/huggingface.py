@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron.bridge import AutoBridge
 
-from core_hooks import MegaplugError
+from core_hooks.api.errors import MegaplugError
 
 
 def model_config(folder: str | None) -> Any:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from core_hooks import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Platform, hookimpl, lazy
+from core_hooks.api.hooks import hookimpl
+from core_hooks.api.lazy import lazy
+from core_hooks.api.records import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Platform
 from core_hooks.builtin import dispatchers, softmax
 from core_hooks.builtin.cuda import size_plan_cache, why_not_cuda
 from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS

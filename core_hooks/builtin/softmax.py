@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from core_hooks import AttentionBackend, Machine, is_packed, lazy
+from core_hooks.api.config import is_packed
+from core_hooks.api.lazy import lazy
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import AttentionBackend
 from core_hooks.builtin.cuda import why_not_cuda
 
 FLASH_DISTRIBUTIONS = ("flash-attn", "flash-attn-3", "flash-attn-4")

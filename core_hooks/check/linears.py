@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from core_hooks.check.shape import ATTENTION, GDN, MAMBA, MLP, MOE, Shape
+from core_hooks.check.shape import ATTENTION, MLP, MOE, Shape
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,6 @@ def linears(shape: Shape, block: Block) -> list[Linear]:
     model = shape.model
     hidden, bias = model.hidden_size, model.add_bias_linear
 
-    def mixer(module: str, projection: int, inner: int) -> list[Linear]:
-        path = f"{block.layer}.{module}"
-        return [Linear(f"{path}.in_proj", hidden, projection, True), Linear(f"{path}.out_proj", inner, hidden, False)]
-
     def mlp(module: str, width: int, experts: int = 0) -> list[Linear]:
         path, first = f"{block.layer}.{module}", width * (2 if model.gated_linear_unit else 1)
         return [
@@ -62,6 +58,9 @@ def linears(shape: Shape, block: Block) -> list[Linear]:
             Linear(f"{path}.linear_fc2", width, hidden, False, bias, experts),
         ]
 
+    if mixer := shape.mixers.get(block.symbol):
+        path, (projection, inner) = f"{block.layer}.{mixer.module}", mixer.widths(model)
+        return [Linear(f"{path}.in_proj", hidden, projection, True), Linear(f"{path}.out_proj", inner, hidden, False)]
     if block.symbol == ATTENTION:
         return [
             Linear(
@@ -69,10 +68,6 @@ def linears(shape: Shape, block: Block) -> list[Linear]:
             ),
             Linear(f"{block.layer}.self_attention.linear_proj", shape.query_width, hidden, False, bias),
         ]
-    if block.symbol == GDN:
-        return mixer("self_attention", shape.gdn_projection_width, shape.gdn_value_width)
-    if block.symbol == MAMBA:
-        return mixer("mixer", shape.mamba_projection_width, shape.mamba_width)
     if block.symbol == MLP:
         return mlp("mlp", shape.mlp_width)
     if block.symbol == MOE:

@@ -1,13 +1,13 @@
 """The values that a numeric field may take. Bridge checks few of them, and most of those only in training."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from core_hooks.check.layout import SIZES, model_size_problems
-from core_hooks.config.tree import read, snapshot
+from core_hooks.check.layout.problems import SIZES
 from core_hooks.contracts.classes import listed
+from core_hooks.upstream.tree import read, snapshot
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ _SECTIONS = {
         "dist": "distributed_timeout_minutes distributed_timeout_seconds_after_init",
     },
     Range("more than 0", lambda value: 0 < value < math.inf): {
-        "model": "layernorm_epsilon rotary_base softmax_scale mtp_kd_logit_temperature seq_len_interpolation_factor",
+        "model": """
+            layernorm_epsilon rotary_base softmax_scale mtp_kd_logit_temperature seq_len_interpolation_factor
+            init_method_std""",
         "train": "num_epochs",
         "optimizer": "adam_eps adaptive_muon_eps initial_loss_scale min_loss_scale",
         "mixed_precision": "initial_loss_scale min_loss_scale",
@@ -111,13 +113,3 @@ def range_problems(config: Any) -> dict[str, str]:
         elif key not in SIZES and any(type(item) in (int, float) and not allowed.holds(item) for item in items):
             problems[key] = f"{key} is {value}. Set {'each item' if items is value else 'it'} to {allowed.words}."
     return problems
-
-
-def has_sound_counts(config: Any, outside: Iterable[str]) -> bool:
-    """Whether rules can divide by the model's whole numbers. `outside` has the keys of `range_problems`."""
-    return all(isinstance(read(config, key), float) for key in outside if key.startswith("model."))
-
-
-def is_sound_model(config: Any) -> bool:
-    """Whether components can compute with the model's sizes."""
-    return has_sound_counts(config, range_problems(config)) and not model_size_problems(config)

@@ -27,15 +27,23 @@ def schedule_problems(config: Any) -> Iterator[str]:
         )
 
 
-def warmup_warnings(config: Any) -> Iterator[str]:
-    """For a resolved config whose length is known. Bridge cuts such a warm-up short, and says so only in its log."""
+def rate_warnings(config: Any) -> Iterator[str]:
+    """For a resolved config whose length is known. Bridge says these at most in its log."""
     schedule, batch = config.scheduler, config.train.global_batch_size
     asked = schedule.lr_warmup_samples or schedule.lr_warmup_iters * batch
+    asked = asked or (schedule.lr_warmup_fraction or 0) * (schedule.lr_decay_steps or 0)
     if schedule.lr_decay_steps and asked >= schedule.lr_decay_steps:
         yield (
             f"The warm-up of {asked / batch:g} steps is cut to the schedule's {schedule.lr_decay_steps / batch:g}, "
             "so the learning rate never decays. Shorten it, as with scheduler.lr_warmup_fraction=0.1."
         )
+    if schedule.lr_decay_style == "WSD" and (schedule.wsd_decay_steps or 0) > (schedule.lr_decay_steps or 0):
+        yield (
+            f"The final decay of {schedule.wsd_decay_steps / batch:g} steps is longer than the schedule, so the rate "
+            "never reaches optimizer.lr. Lower scheduler.lr_wsd_decay_iters."
+        )
+    if config.optimizer.lr == 0 and not config.validation.skip_train:
+        yield "optimizer.lr is 0, so nothing is learned."
 
 
 def too_few_samples(epochs: float, size: int, batch: int) -> str | None:

@@ -1,9 +1,14 @@
 """A model's layers and widths, whether or not Bridge has filled in its defaults yet."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-ATTENTION, GDN, MAMBA, MLP, MOE = "*", "G", "M", "-", "E"
+from core_hooks.api.mixer import Mixer
+from core_hooks.api.records import ModelProvider
+from core_hooks.builtin.mixers import CORE_MIXERS
+
+ATTENTION, MLP, MOE = "*", "-", "E"
 
 # Other builders arrange their layers in ways of their own.
 _BUILDERS = {
@@ -13,7 +18,7 @@ _BUILDERS = {
     "MambaModelBuilder",
     "Qwen35HybridModelBuilder",
 }
-_GDN_VARIANTS = ("gdn", "gated_delta_net")
+GDN_VARIANTS = ("gdn", "gated_delta_net")
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,21 @@ class Shape:
     mtp_layers: tuple[str, ...]
     """The layers of one multi-token prediction depth."""
 
+    mixers: Mapping[str, Mixer]
+    """By symbol, all that the model might have."""
+
     @property
     def symbols(self) -> set[str]:
         return set("".join(self.layers + self.mtp_layers))
+
+    @property
+    def present_mixers(self) -> list[Mixer]:
+        return [mixer for symbol, mixer in self.mixers.items() if symbol in self.symbols]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether every layer's weights can be told."""
+        return self.symbols <= {ATTENTION, MLP, MOE, *self.mixers} and not self.model.multi_latent_attention
 
     @property
     def pattern(self) -> str | None:
@@ -72,49 +89,22 @@ class Shape:
     def shared_width(self) -> int:
         return self.model.moe_shared_expert_intermediate_size or 0
 
-    @property
-    def gdn_value_width(self) -> int:
-        return self.model.linear_num_value_heads * self.model.linear_value_head_dim
 
-    @property
-    def gdn_conv_width(self) -> int:
-        return 2 * self.model.linear_num_key_heads * self.model.linear_key_head_dim + self.gdn_value_width
-
-    @property
-    def gdn_projection_width(self) -> int:
-        return self.gdn_conv_width + self.gdn_value_width + 2 * self.model.linear_num_value_heads
-
-    @property
-    def mamba_heads(self) -> int:
-        return self.model.mamba_num_heads or 2 * self.model.hidden_size // self.model.mamba_head_dim
-
-    @property
-    def mamba_width(self) -> int:
-        return self.mamba_heads * self.model.mamba_head_dim
-
-    @property
-    def mamba_conv_width(self) -> int:
-        return self.mamba_width + 2 * self.model.mamba_num_groups * self.model.mamba_state_dim
-
-    @property
-    def mamba_projection_width(self) -> int:
-        return self.mamba_conv_width + self.mamba_width + self.mamba_heads
-
-
-def read_shape(model: Any) -> Shape | None:
-    """None unless the model is a text-only GPT or hybrid that one of Bridge's standard builders makes."""
-    builder = _builder(model)
-    if (builder and builder not in _BUILDERS) or hasattr(model, "freeze_language_model"):
+def read_shape(model: Any, provider: ModelProvider | None = None) -> Shape | None:
+    """None unless it is a text-only GPT or hybrid, from a standard builder or from a provider with its own mixers."""
+    builder, own = _builder(model), provider.mixers if provider else ()
+    if (builder and builder not in _BUILDERS and not own) or hasattr(model, "freeze_language_model"):
         return None
+    mixers = {mixer.symbol: mixer for mixer in (*CORE_MIXERS, *own)}
     if hasattr(model, "hybrid_stack_spec"):
         if not (pattern := _pattern(model)):
             return None
         main, *depths = pattern.split("/")
         mtp = model.mtp_hybrid_override_pattern or "".join(depths[:1])
-        return Shape(model, tuple(main.replace("|", "")), tuple(mtp) if model.mtp_num_layers else ())
+        return Shape(model, tuple(main.replace("|", "")), tuple(mtp) if model.mtp_num_layers else (), mixers)
     if not hasattr(model, "transformer_layer_spec") or not (layers := _gpt_layers(model)):
         return None
-    return Shape(model, layers, layers[-1:] if model.mtp_num_layers else ())
+    return Shape(model, layers, layers[-1:] if model.mtp_num_layers else (), mixers)
 
 
 def _builder(model: Any) -> str:
@@ -127,7 +117,7 @@ def _pattern(model: Any) -> str | None:
 
 def _gpt_layers(model: Any) -> tuple[str, ...]:
     indices = range(model.num_layers)
-    linear: Any = model.linear_attention_freq if model.experimental_attention_variant in _GDN_VARIANTS else 1
+    linear: Any = model.linear_attention_freq if model.experimental_attention_variant in GDN_VARIANTS else 1
     sparse: Any = model.moe_layer_freq if model.num_moe_experts else [0] * len(indices)
     if isinstance(linear, int) and linear > 0:
         linear = [(index + 1) % linear for index in indices]
@@ -135,4 +125,4 @@ def _gpt_layers(model: Any) -> tuple[str, ...]:
         sparse = [index % sparse == 0 for index in indices]
     if not all(isinstance(flags, list | tuple) and len(flags) == len(indices) for flags in (linear, sparse)):
         return ()
-    return tuple((GDN if linear[i] else ATTENTION) + (MOE if sparse[i] else MLP) for i in indices)
+    return tuple(("G" if linear[i] else ATTENTION) + (MOE if sparse[i] else MLP) for i in indices)

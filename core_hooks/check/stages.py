@@ -1,6 +1,6 @@
 """How Core deals a model's layers out to pipeline stages."""
 
-from core_hooks.check.parallel import Parallel
+from core_hooks.api.layout import Parallel
 from core_hooks.check.shape import Shape
 
 

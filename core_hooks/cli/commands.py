@@ -120,7 +120,7 @@ def _configure_completion(parser: ArgumentParser) -> None:
 
 
 def _completion(arguments: Namespace) -> None:
-    from core_hooks.cli.completion import completion
+    from core_hooks.verbs import completion
 
     print(completion(arguments.shell))
 

@@ -8,11 +8,10 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import AttentionBackend, Command, DatasetSource, Dispatcher, ModelProvider, Platform, Recipe
 from core_hooks.contracts.classes import listed
-from core_hooks.plan import SELECTORS
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.listing import CATEGORIES
+from core_hooks.request.request import selectors
 
-SHELLS = ("bash", "zsh", "fish")
 _RECORDS: dict[str, Any] = {
     "model": ModelProvider,
     "dataset": DatasetSource,
@@ -20,17 +19,6 @@ _RECORDS: dict[str, Any] = {
     "platform": Platform,
     "attention": AttentionBackend,
 }
-
-
-def completion(shell: str) -> str:
-    """The code that makes `shell` complete megaplug's commands, flags, recipes and overrides."""
-    if shell not in SHELLS:
-        raise MegaplugError(f"There is completion for {', '.join(SHELLS)}, not for {shell}.")
-    try:
-        import argcomplete
-    except ImportError:
-        raise MegaplugError("Completion needs argcomplete. Run `python -m pip install argcomplete`.") from None
-    return argcomplete.shellcode(["megaplug"], shell=shell)
 
 
 def complete(commands: dict[str, Command], catalog: Catalog, common: ArgumentParser) -> None:
@@ -69,9 +57,9 @@ def complete(commands: dict[str, Command], catalog: Catalog, common: ArgumentPar
 def _overrides(word: str, catalog: Catalog) -> list[str]:
     key, equals, value = word.partition("=")
     if not equals:  # a section at a time: there are over a thousand fields
-        keys = [f"{name}=" for name in (*SELECTORS, *listed()) if name.startswith(key)]
+        keys = [f"{name}=" for name in (*selectors(catalog), *listed()) if name.startswith(key)]
         return sorted({name[: name.find(".", len(key)) + 1 or None] for name in keys})
-    if key not in SELECTORS or key == "hf_model":
+    if key not in selectors(catalog) or key == "hf_model":
         return [f"{key}={path}" for path in _files(value)]
     section, _, kind = key.partition(".")
     if section not in _RECORDS:

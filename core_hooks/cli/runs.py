@@ -117,7 +117,7 @@ def configure_report(parser: ArgumentParser) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    from core_hooks.report.page import report, summary_rows
+    from core_hooks.verbs.report.page import report, summary_rows
 
     result = report(arguments.folders, out=arguments.out)
     print_result(arguments, result, lambda _: f"{text.table(summary_rows(result['runs']))}\nWrote {result['out']}")

@@ -39,7 +39,8 @@ def _cells(row: Row) -> list[str]:
             return [row["name"], f"{row['distribution']} {row['version']}" if row["distribution"] else "file", state]
         case "recipes":
             aliases = f"(also {', '.join(row['aliases'])})" if row["aliases"] else ""
-            notes = " ".join(filter(None, ["[benchmark]" * (row["tier"] == "benchmark"), row["summary"], aliases]))
+            tier = "[benchmark]" if row["tier"] == "benchmark" else ""
+            notes = " ".join(filter(None, [tier, row["summary"], aliases]))
             return [row["name"], row["plugin"], row["hardware"], notes]
         case "attention":
             return [f"attention.{row['kind']}={row['name']}", row["plugin"], row["summary"]]
@@ -91,7 +92,7 @@ def verdict(report: Row) -> str:
         lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.1f} GiB ({parts})")
     lines += [f"warning: {warning}" for warning in report["warnings"]]
     count = len(report["warnings"])
-    passed = f"Passed as far as it was checked, with {count} warning{'s' * (count > 1)} above."
+    passed = f"Passed as far as it was checked, with {count} warning{'s' if count > 1 else ''} above."
     return "\n".join([*lines, _problems(report, passed if count else "No problems found.")])
 
 

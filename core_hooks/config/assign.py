@@ -5,19 +5,19 @@ from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import without_secrets
 from core_hooks.config.coerce import MismatchError, as_variables, coerce_entry, coerce_field
-from core_hooks.config.overrides import Override
-from core_hooks.config.problems import Problems
-from core_hooks.config.tree import declared, is_section, no_such_field, plain, read
-from core_hooks.plan import SELECTORS
+from core_hooks.request.overrides import Override
+from core_hooks.upstream.tree import declared, is_section, no_such_field, plain, read
 
 
 class Assigned:
     """The overrides that were applied to a config, with the values they gave."""
 
-    def __init__(self, config: Any, overrides: Sequence[Override]) -> None:
-        self._config = config
+    def __init__(self, config: Any, overrides: Sequence[Override], other_keys: tuple[str, ...] = ()) -> None:
+        """`other_keys` are no fields, but a misspelt key may have meant one."""
+        self._config, self._other_keys = config, other_keys
         self._wanted: dict[str, tuple[Override, Any]] = {}
         problems = Problems()
         # A whole section goes in before the fields inside it.
@@ -27,7 +27,7 @@ class Assigned:
         problems.raise_if_any()
 
     def _apply(self, override: Override) -> None:
-        _assign(self._config, override)
+        _assign(self._config, override, self._other_keys)
         refusals = Problems()
         for each in [*(earlier for earlier, _ in self._wanted.values()), override]:
             if each is override or override.key.startswith(f"{each.key}."):
@@ -49,24 +49,24 @@ class Assigned:
             override for override, value in self._wanted.values() if plain(read(self._config, override.key)) != value
         ]
 
-    def require_held(self, winner: str, remedy: str = "") -> None:
-        """Refuse any override that the stage just run, called `winner`, has undone."""
-        Problems(self.refusal(override, winner, remedy) for override in self.lost()).raise_if_any()
+    def require_held(self, cause: str, remedy: str = "") -> None:
+        """Refuse any override that the stage just run, called `cause`, has undone."""
+        Problems(self.refusal(override, cause, remedy) for override in self.lost()).raise_if_any()
 
-    def refusal(self, override: Override, winner: str, remedy: str = "") -> str:
+    def refusal(self, override: Override, cause: str, remedy: str = "") -> str:
         final = without_secrets(plain(read(self._config, override.key)), override.key)
         outcome = "replaces it" if isinstance(final, dict) else f"sets it to {final}"
-        return f"{override} would not hold: {winner} {outcome}. {remedy or 'Change that, or drop this.'}"
+        return f"{override} would not hold: {cause} {outcome}. {remedy or 'Change that, or drop this.'}"
 
 
-def _assign(config: Any, override: Override) -> None:
+def _assign(config: Any, override: Override, other_keys: tuple[str, ...]) -> None:
     *path, name = override.key.replace("model.transformer.", "model.").split(".")
     section, field, levels = config, None, 0  # the last field on the path, and how far the key goes into its value
     for depth, part in enumerate(path):
         if isinstance(section, dict):
             section, levels = section.setdefault(part, {}), levels + 1
         elif part not in declared(section):
-            raise MegaplugError(no_such_field(config, override.key, SELECTORS))
+            raise MegaplugError(no_such_field(config, override.key, other_keys))
         else:
             if getattr(section, part) is None:
                 setattr(section, part, _empty(section, part, ".".join(path[: depth + 1]), override))
@@ -80,14 +80,15 @@ def _assign(config: Any, override: Override) -> None:
         if field and isinstance(section, dict):
             section[name] = coerce_entry(*field, levels, value)
         elif name not in declared(section):
-            raise MegaplugError(no_such_field(config, override.key, SELECTORS))
+            raise MegaplugError(no_such_field(config, override.key, other_keys))
         elif override.key == "mixed_precision" and isinstance(value, str):
             config.mixed_precision = upstream.named_precision(value)
         else:
             setattr(section, name, coerce_field(*declared(section)[name], value))
     except MismatchError as mismatch:
         expected = str(mismatch)
-        raise MegaplugError(f"{override} is wrong: the field takes {expected}{'.' * ('?' not in expected)}") from None
+        sentence = expected if "?" in expected else f"{expected}."
+        raise MegaplugError(f"{override} is wrong: the field takes {sentence}") from None
 
 
 def _empty(section: Any, name: str, key: str, override: Override) -> dict[str, Any]:

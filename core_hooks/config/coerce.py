@@ -9,11 +9,9 @@ from dataclasses import Field, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import torch
-
 from core_hooks import upstream
 from core_hooks.api.errors import suggest
-from core_hooks.config.scalars import Unquoted, as_text, as_values
+from core_hooks.request.scalars import Unquoted, as_text, as_values
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _UNIONS, _MAPPINGS = (typing.Union, types.UnionType), (dict, collections.abc.Mapping)
@@ -126,6 +124,8 @@ def _overflows(number: float) -> bool:
 
 
 def _scalar(kind: type, value: Any) -> Any:
+    import torch
+
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if type(value) is kind:
         return value

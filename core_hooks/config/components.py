@@ -1,16 +1,16 @@
 """Choose the platform, the attention backends and the dispatcher."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
-from core_hooks.api.records import AttentionBackend, Backend, Dispatcher, ModelProvider, Platform, Record
-from core_hooks.config.problems import Problems
-from core_hooks.plan import SLOTS, Plan
-from core_hooks.registry.catalog import Entry
+from core_hooks.api.problems import Problems
+from core_hooks.api.records import AttentionBackend, Backend, DatasetSource, Dispatcher, ModelProvider, Platform, Record
+from core_hooks.registry.catalog import Catalog, Entry
+from core_hooks.request.request import Request, is_attention, selectors
 
 type Wish = str | Sequence[str]
 """One name, which must work, or candidates for `auto`."""
@@ -36,26 +36,55 @@ class Choice[R: Record]:
         }
 
 
-def names_by_slot(components: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """From described choices, as a draft or a manifest holds them."""
-    return {slot: each["name"] for slot, each in components.items()}
+@dataclass(frozen=True)
+class Components:
+    platform: Choice[Platform]
+    model: Choice[ModelProvider] | None
+    dataset: Choice[DatasetSource] | None
+    backends: Mapping[str, Choice[Backend]] = field(default_factory=dict)
+    """By slot: attention, the dispatcher and the speedups. One that cannot run is missing."""
+
+    @property
+    def provider(self) -> ModelProvider | None:
+        return self.model.record if self.model else None
+
+    @property
+    def source(self) -> DatasetSource | None:
+        return self.dataset.record if self.dataset else None
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        chosen: dict[str, Any] = {"platform": self.platform, "model": self.model, "dataset": self.dataset}
+        return {slot: choice.describe() for slot, choice in {**chosen, **self.backends}.items() if choice}
 
 
-def choose_platform(plan: Plan, machine: Machine) -> Choice[Platform]:
-    # Never the CPU beside a GPU: a broken GPU stack is an error, not a slow run.
+def choose_named[R: Record](request: Request, record_type: type[R], key: str, default: str | None) -> Choice[R] | None:
+    """For a slot that has no `auto`."""
+    named = request.selected(key)
+    if (name := named or default) is None:
+        return None
+    return Choice(request.catalog.find(record_type, name, key), "named by the user" if named else "named by the recipe")
+
+
+def device_platform(catalog: Catalog, device: str) -> Platform:
+    """A device's default platform is the one that is named after it."""
+    return catalog.find(Platform, device, "platform").record
+
+
+def choose_platform(request: Request, machine: Machine) -> Choice[Platform]:
+    # Each is named after its device. Never the CPU beside a GPU: a broken GPU stack is an error, not a slow run.
     default = ("cuda",) if machine.hardware.is_gpu else ("cuda", "cpu")
     return _choose(
-        plan,
+        request,
         "platform",
-        plan.recipe.record.components.get("platform", default),
+        request.recipe.record.components.get("platform", default),
         default,
-        lambda name: plan.catalog.find(Platform, name, "platform"),
+        lambda name: request.catalog.find(Platform, name, "platform"),
         lambda platform: platform.unavailable(machine),
     )
 
 
 def choose_backends(
-    plan: Plan,
+    request: Request,
     config: Any,
     machine: Machine,
     provider: ModelProvider | None,
@@ -65,25 +94,31 @@ def choose_backends(
     strict: bool,
 ) -> dict[str, Choice[Backend]]:
     """A backend for every slot that the model has. Unless `strict`, a named one that cannot run gives way."""
-    recipe = plan.recipe.record
-    for slot in recipe.components:
-        if slot not in (*SLOTS, "platform", "speedups"):
-            raise MegaplugError(
-                f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, SLOTS)}"
-            )
+    recipe = request.recipe.record
     wishes = _provider_wishes(config, provider) if provider else _config_wishes(config)
-    choices = {}
-    for slot in SLOTS:
+    slots = {*filter(is_attention, selectors(request.catalog)), "dispatcher", *wishes}
+    for slot in recipe.components:
+        if slot not in (*slots, "platform", "speedups"):
+            raise MegaplugError(
+                f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, slots)}"
+            )
+    for slot in (each.key for each in request.overrides if is_attention(each.key) or each.key == "dispatcher"):
+        if slot not in slots:
+            raise MegaplugError(f"{slot} is no kind of attention.{suggest(slot, slots)} See `megaplug list attention`.")
         if slot not in wishes:
-            if name := plan.selected(slot):
-                raise MegaplugError(f"{slot}={name} would have no effect: this model has no such layers. Drop it.")
-            continue
+            raise MegaplugError(
+                f"{slot}={request.selected(slot)} would have no effect: this model has no such layers. Drop it."
+            )
+    choices = {}
+    for slot in wishes:
         wish = recipe.components.get(slot, wishes[slot])
         wish = wishes[slot] if wish == "auto" else wish
         lists = (each for each in (wish, wishes[slot]) if not isinstance(each, str))
         candidates = [*next(lists, _STOCK_CANDIDATES.get(slot, ())), *platform.candidates.get(slot, ())]
         with problems.collect():
-            choices[slot] = _choose_backend(plan, slot, wish, list(dict.fromkeys(candidates)), config, machine, strict)
+            choices[slot] = _choose_backend(
+                request, slot, wish, list(dict.fromkeys(candidates)), config, machine, strict
+            )
     return choices
 
 
@@ -112,14 +147,14 @@ def _config_wishes(config: Any) -> dict[str, Wish]:
 
 
 def _choose_backend(
-    plan: Plan, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine, strict: bool
+    request: Request, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine, strict: bool
 ) -> Choice[Backend]:
     kind = slot.partition(".")[2]
 
     def find(name: str) -> Entry[Any]:
         if kind:
-            return plan.catalog.find(AttentionBackend, name, f"{kind} attention backend", kind)
-        return plan.catalog.find(Dispatcher, name, "dispatcher")
+            return request.catalog.find(AttentionBackend, name, f"{kind} attention backend", kind)
+        return request.catalog.find(Dispatcher, name, "dispatcher")
 
     def why_not(backend: Backend) -> str | None:
         if isinstance(backend, AttentionBackend):
@@ -129,11 +164,11 @@ def _choose_backend(
                 return "it does not support context parallelism; choose another, or set model.context_parallel_size=1"
         return backend.unavailable(machine, config)
 
-    return _choose(plan, slot, wish, candidates, find, why_not, strict)
+    return _choose(request, slot, wish, candidates, find, why_not, strict)
 
 
 def _choose[R: Record](
-    plan: Plan,
+    request: Request,
     slot: str,
     wish: Wish,
     candidates: Sequence[str],
@@ -141,7 +176,7 @@ def _choose[R: Record](
     why_not: Callable[[R], str | None],
     strict: bool = True,
 ) -> Choice[R]:
-    named = plan.selected(slot)
+    named = request.selected(slot)
     if (name := named or wish) != "auto" and isinstance(name, str):
         entry, who = find(name), "named by the user" if named else "named by the recipe"
         if (reason := why_not(entry.record)) is None:

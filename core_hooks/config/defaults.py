@@ -1,10 +1,12 @@
 """The config that a recipe starts from."""
 
-from megatron.bridge.training import config as bridge
+from core_hooks.api.types import Config
 
 
-def default_config(task: str) -> bridge.ConfigContainer:
+def default_config(task: str) -> Config:
     """BF16, distributed Adam and cosine decay, with no validation and no model or dataset yet."""
+    from megatron.bridge.training import config as bridge
+
     pretraining = task == "pretrain"
     config = bridge.ConfigContainer(
         model=None,

@@ -8,19 +8,19 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import DatasetSource, ModelProvider, Recipe
 from core_hooks.config.defaults import default_config
-from core_hooks.config.tree import no_such_field, refuse_strays, snapshot, stray_attributes
 from core_hooks.contracts import require_contract
-from core_hooks.plan import Plan
 from core_hooks.registry.discovery import BRIDGE
+from core_hooks.request.request import Request
+from core_hooks.upstream.tree import no_such_field, refuse_strays, snapshot, stray_attributes
 
 
-def run_recipe(plan: Plan, provider: ModelProvider | None, folder: str | None) -> Any:
+def run_recipe(request: Request, provider: ModelProvider | None, folder: str | None) -> Any:
     """The recipe's config, around the model of `provider` or of the Hugging Face `folder`."""
-    recipe, from_bridge = plan.recipe.record, plan.recipe.plugin.name == BRIDGE
+    recipe, from_bridge = request.recipe.record, request.recipe.plugin.name == BRIDGE
     config = default_config(recipe.task)
     model = config.model = _build_model(provider, folder) if provider else None
     if recipe.dataset:
-        config.dataset = plan.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
+        config.dataset = request.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
     if model is not None and hasattr(config.dataset, "seq_length"):
         model.seq_length = config.dataset.seq_length  # not the architecture's limit, which may be 262,144
     strays = frozenset(stray_attributes(config))  # what Bridge's own constructors leave

@@ -1,35 +1,30 @@
-"""Let Bridge resolve a draft, and refuse every override that does not survive it."""
+"""Let Bridge resolve a config, and refuse every override that does not survive it."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import without_secrets
-from core_hooks.config.draft import Draft
-from core_hooks.config.problems import Problems
-from core_hooks.config.tree import read
-from core_hooks.config.winners import find_winner
+from core_hooks.api.types import Config
+from core_hooks.config.assign import Assigned
+from core_hooks.config.causes import overwritten_by
+from core_hooks.upstream.tree import read
 
 
-def resolve(draft: Draft, redraft: Callable[[], Draft], world_size: int) -> None:
-    """Resolve `draft.config` in place. `redraft` builds it anew, to find out why an override was lost."""
+def resolve(config: Config, assigned: Assigned, world_size: int) -> None:
     os.environ["WORLD_SIZE"] = str(world_size)
-    _refuse_dead_overrides(draft)
+    _refuse_dead_overrides(config, assigned)
     try:
-        upstream.resolve(draft.config)
+        upstream.resolve(config)
     except (AssertionError, ValueError, RuntimeError, TypeError, ArithmeticError, ImportError) as error:
         raise MegaplugError(f"Bridge refuses this config: {upstream.explain(error)}") from error
-    Problems(
-        draft.assigned.refusal(override, find_winner(redraft().config, override.key, upstream.resolve))
-        for override in draft.assigned.lost()
-    ).raise_if_any()
+    Problems(assigned.refusal(each, overwritten_by(config, each.key)) for each in assigned.lost()).raise_if_any()
 
 
-def _refuse_dead_overrides(draft: Draft) -> None:
+def _refuse_dead_overrides(config: Config, assigned: Assigned) -> None:
     """These stay in the config, but Bridge acts on another setting."""
-    config, assigned = draft.config, draft.assigned
     decay = config.optimizer.weight_decay
     schedule = (config.scheduler.start_weight_decay, config.scheduler.end_weight_decay)
     if "optimizer.weight_decay" in assigned and schedule != (decay, decay):
@@ -49,7 +44,7 @@ def _refuse_dead_overrides(draft: Draft) -> None:
     _refuse_shadowed_variables(config, assigned)
 
 
-def _refuse_idle_sm_counts(model: Any, assigned: Any) -> None:
+def _refuse_idle_sm_counts(model: Any, assigned: Assigned) -> None:
     unified = "moe_flex_dispatcher_num_sms"
     for name in (unified, "moe_deepep_num_sms", "moe_hybridep_num_sms"):
         if f"model.{name}" not in assigned or (count := getattr(model, name)) is None:
@@ -62,7 +57,7 @@ def _refuse_idle_sm_counts(model: Any, assigned: Any) -> None:
             raise MegaplugError(f"model.{name}={count} would not hold: model.{unified} wins. Set that.")
 
 
-def _refuse_shadowed_variables(config: Any, assigned: Any) -> None:
+def _refuse_shadowed_variables(config: Any, assigned: Assigned) -> None:
     for name, value in config.env_vars.items():
         given = "env_vars" in assigned or f"env_vars.{name}" in assigned
         if given and os.environ.get(name, str(value)) != str(value):

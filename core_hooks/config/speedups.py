@@ -5,17 +5,17 @@ from typing import Any
 
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
+from core_hooks.api.problems import Problems
 from core_hooks.api.records import Backend, ModelProvider, Speedup
 from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS
 from core_hooks.config.components import Choice
-from core_hooks.config.problems import Problems
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
 
 _WORDS = ("all", "auto", "none")
 
 
 def choose_speedups(
-    plan: Plan,
+    request: Request,
     config: Any,
     machine: Machine,
     provider: ModelProvider | None,
@@ -25,7 +25,7 @@ def choose_speedups(
     strict: bool,
 ) -> tuple[dict[str, Choice[Backend]], list[str]]:
     """The choices by slot, and a notice for each cause that left some out. Unless `strict`, named ones give way."""
-    wish, unwanted, who = _wish(plan)
+    wish, unwanted, who = _wish(request)
     offered = provider.speedups if provider else BRIDGE_SPEEDUPS
     if wish == "auto" and not offered:
         raise MegaplugError(
@@ -43,7 +43,7 @@ def choose_speedups(
     found: dict[str, Any] = {}
     for name in offered if wish == "auto" else wish:
         try:
-            entry: Any = plan.catalog.find(Speedup, name, "speedup")
+            entry: Any = request.catalog.find(Speedup, name, "speedup")
             found[entry.record.name] = entry
         except MegaplugError as error:
             if wish == "auto":
@@ -66,10 +66,10 @@ def choose_speedups(
     return choices, [f"Running without {', '.join(names)}: {cause}." for cause, names in left_out.items()]
 
 
-def _wish(plan: Plan) -> tuple[Sequence[str], list[str], str]:
+def _wish(request: Request) -> tuple[Sequence[str], list[str], str]:
     """The word "auto" or a list of names, those that auto must leave out, and whose wish it is."""
-    given = [override for override in plan.overrides if override.key == "speedups"]
-    wish = given[0].parsed() if given else plan.recipe.record.components.get("speedups", ())
+    given = [override for override in request.overrides if override.key == "speedups"]
+    wish = given[0].parsed() if given else request.recipe.record.components.get("speedups", ())
     words, who = (
         [] if wish in (None, "none") else [wish] if isinstance(wish, str) else wish,
         "user" if given else "recipe",

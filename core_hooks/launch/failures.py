@@ -1,9 +1,7 @@
 """Carry the cause of a failure from a worker process to the last lines of the terminal."""
 
-import errno
 import json
 import os
-import shutil
 import signal
 import time
 import traceback
@@ -21,25 +19,12 @@ def describe(error: BaseException, rank: int | None) -> str:
     return f"{who} failed in {frame.name} ({Path(frame.filename).name}:{frame.lineno}):\n{one_line(error)[-1500:]}"
 
 
-def full_disk(*folders: str | Path | None, error: BaseException | None = None) -> str | None:
-    """The message for a run that ran out of space. torch's writers often hide the cause, so look as well."""
-    disks = [each for each in folders if each and Path(each).is_dir()]
-    full = [each for each in disks if (usage := shutil.disk_usage(each)).free < 2**16 and usage.total]
-    text = "".join(traceback.format_exception(error)) if error else ""
-    if not (full or (disks and any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)))):
-        return None
-    where = full[0] if full else f"{disks[0]}, or another that the run writes to,"
-    return (
-        f"The disk of {where} is full. Every complete checkpoint is kept. Free some space and give the same "
-        "command again; --keep N limits how many checkpoints a run holds."
-    )
-
-
 def describe_exit(who: str, status: int) -> str:
     if status >= 0:
         return f"{who} exited with status {status}."
     name = signal.Signals(-status).name
-    return f"{who} was killed by {name}." + " That is usually the kernel, out of memory." * (name == "SIGKILL")
+    cause = " That is usually the kernel, out of memory." if name == "SIGKILL" else ""
+    return f"{who} was killed by {name}.{cause}"
 
 
 @dataclass(frozen=True)

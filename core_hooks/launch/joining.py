@@ -10,22 +10,24 @@ from pathlib import Path
 from typing import TextIO
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.launch.failures import describe, full_disk
-from core_hooks.launch.process import die_with_parent, flush
-from core_hooks.launch.signals import Signals, end_by
-from core_hooks.plan import Plan
+from core_hooks.launch.failures import describe
+from core_hooks.launch.preflight import preflight, restart_notice, say
+from core_hooks.launch.process import die_with_parent
+from core_hooks.launch.signals import end_by
+from core_hooks.request.request import Request
+from core_hooks.runs.disk import full_disk
 from core_hooks.runs.folder import RunFolder
-from core_hooks.training.preflight import preflight, restart_notice, say
+from core_hooks.training.signals import Signals, flush
 
 _RESTARTED = "MEGAPLUG_RESTARTED"
 
 
-def join(plan: Plan, folder: RunFolder, *, leads: bool) -> None:
+def join(request: Request, folder: RunFolder, *, leads: bool) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun leaves its ranks running
         die_with_parent()
     environment = dict(os.environ)  # before Megatron adds to it
     with folder.locked() if leads else contextlib.nullcontext(), Signals().restoring():
-        stopped_by, late = _train(plan, folder)
+        stopped_by, late = _train(request, folder)
     if late:  # the same process, so the launcher notices nothing
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | late | {_RESTARTED: "1"})
     if stopped_by:
@@ -38,7 +40,7 @@ def _is_the_command() -> bool:
     return Path(program).name in ("megaplug", "core_hooks")
 
 
-def _train(plan: Plan, folder: RunFolder) -> tuple[int | None, dict[str, str]]:
+def _train(request: Request, folder: RunFolder) -> tuple[int | None, dict[str, str]]:
     """Return the signal that stopped the run, or the variables with which this rank must first start anew."""
     rank = int(os.environ["RANK"])
     log = folder.log_file(int(os.environ["GROUP_RANK"]))
@@ -57,17 +59,17 @@ def _train(plan: Plan, folder: RunFolder) -> tuple[int | None, dict[str, str]]:
     with _output_to(log) as terminal:
         try:
             speaker = terminal if rank == 0 and _RESTARTED not in os.environ else None
-            ready = preflight(plan, speaker, int(os.environ["WORLD_SIZE"]))
-            if ready.complete:
+            plan = preflight(request, speaker, int(os.environ["WORLD_SIZE"]))
+            if plan.start.is_complete:
                 return None, {}
-            if (late := ready.late_variables) and _is_the_command():
+            if (late := plan.late_variables) and _is_the_command():
                 say(speaker, restart_notice(late))
                 return None, late
             if late:
                 say(speaker, f"warning: {', '.join(late)} may be set too late to count. Export these before the start.")
             from core_hooks.training.train import train
 
-            return train(ready, terminal, failed), {}
+            return train(plan, terminal, failed), {}
         except Exception as error:
             failed(error)
             with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -13,12 +13,13 @@ from typing import IO, Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.config.components import choose_platform
 from core_hooks.launch import process
-from core_hooks.launch.failures import Failures, describe_exit, full_disk
+from core_hooks.launch.failures import Failures, describe_exit
 from core_hooks.launch.ranks import local_ranks, on_cards, outside_rank, own_card
 from core_hooks.launch.signals import Relay, end_by
-from core_hooks.launch.stalls import RESUME, Stalls
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
+from core_hooks.runs.disk import full_disk
 from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.stalls import RESUME, Stalls
 from core_hooks.stack.probe import this_machine
 from core_hooks.stack.requirements import require_stack
 
@@ -59,36 +60,36 @@ def _blame_stuck(stalls: Stalls, aborted: int) -> None:
 
 
 @contextlib.contextmanager
-def _job(plan: Plan, log_name: Path | None) -> Iterator[_Job]:
+def _job(request: Request, log_name: Path | None) -> Iterator[_Job]:
     with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
-        Path(scratch, "plan.json").write_text(plan.to_json())
+        Path(scratch, "request.json").write_text(request.to_json())
         relay = Relay(Path(scratch), saves=log_name is not None)
         with (log_name or Path(scratch, "log")).open("a+b") as log, relay.restoring():
             relay.listen()
             yield _Job(Path(scratch), log, log_name, relay)
 
 
-def ask_worker(plan: Plan, task: str, **arguments: Any) -> Any:
-    """For the verbs that need Bridge but train nothing. Importing it here would patch the caller's torch."""
+def ask_worker(request: Request, work: Callable[..., Any], *, forks: bool = False, **arguments: Any) -> Any:
+    """Call `work(worker, **arguments)` in another process. Importing Bridge here would patch the caller's torch."""
     require_stack()
-    with _job(plan, None) as job:
-        return job.do(task, **arguments)
+    with _job(request, None) as job:
+        return job.do("call_and_fork" if forks else "call", target=f"{work.__module__}:{work.__name__}", **arguments)
 
 
-def launch(plan: Plan) -> None:
+def launch(request: Request) -> None:
     """Train: start the ranks, or be one of those that torchrun or srun started."""
-    assert plan.out is not None
+    assert request.out is not None
     require_stack()
-    platform = choose_platform(plan, this_machine()).record
-    folder = RunFolder(Path(plan.out))
+    platform = choose_platform(request, this_machine()).record
+    folder = RunFolder(Path(request.out))
     variables = outside_rank()
-    if variables and plan.nproc not in (None, int(variables["WORLD_SIZE"])):
+    if variables and request.nproc not in (None, int(variables["WORLD_SIZE"])):
         raise MegaplugError(
-            f"--nproc {plan.nproc} would not hold: the launcher started {variables['WORLD_SIZE']} ranks. Drop it."
+            f"--nproc {request.nproc} would not hold: the launcher started {variables['WORLD_SIZE']} ranks. Drop it."
         )
-    if variables and plan.share_gpus:
+    if variables and request.share_gpus:
         raise MegaplugError("--share-gpus would not hold: another launcher started these ranks. Drop one of the two.")
-    if platform.device == "cpu" and plan.share_gpus:
+    if platform.device == "cpu" and request.share_gpus:
         raise MegaplugError(f"--share-gpus would have no effect: the platform {platform.name} uses no GPU. Drop it.")
     if variables and platform.device == "cuda" and this_machine().hardware.is_gpu:
         variables["LOCAL_RANK"] = str(own_card(int(variables["LOCAL_RANK"]), this_machine().hardware.count))
@@ -97,9 +98,9 @@ def launch(plan: Plan) -> None:
         from core_hooks.launch.joining import join
 
         os.environ.update(variables)
-        join(plan, folder, leads=variables["RANK"] == "0")
+        join(request, folder, leads=variables["RANK"] == "0")
         return
-    with folder.locked(), _job(plan, folder.log_file()) as job:
+    with folder.locked(), _job(request, folder.log_file()) as job:
         count, late = job.do("preflight_and_fork" if platform.device == "cpu" else "preflight")
         if count and platform.device == "cpu":
             job.do("fork", [late], count=count)

@@ -1,6 +1,5 @@
 """Start worker processes, wait for them, and make sure that none outlives its parent."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -9,7 +8,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, NoReturn, Protocol
+from typing import IO, Protocol
+
+from core_hooks.training.signals import exit_now, flush
 
 _PR_SET_PDEATHSIG = 1
 _PARENT = "MEGAPLUG_PARENT"
@@ -90,15 +91,3 @@ def die_with_parent(parent: int | None = None) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):  # the log's disk may be full
-            stream.flush()
-
-
-def exit_now(status: int) -> NoReturn:
-    """Skip the interpreter's shutdown, which takes seconds with torch and can hang after a failure."""
-    flush()
-    os._exit(status)

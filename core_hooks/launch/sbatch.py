@@ -10,7 +10,7 @@ from pathlib import Path
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
 
 _WORD = re.compile(r"[\w.,:@+/-]+", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
@@ -59,12 +59,12 @@ class Slurm:
     save_minutes: int = 5
 
 
-def write_script(plan: Plan, words: Sequence[str], slurm: Slurm) -> str:
+def write_script(request: Request, words: Sequence[str], slurm: Slurm) -> str:
     """Free text goes only into shell words, quoted. Directives, which no shell reads, take only plain words."""
-    name, out = plan.recipe.record.name, Path(str(plan.out))
-    slurm = _sized(slurm, Hardware.parse(plan.recipe.record.hardware))
+    name, out = request.recipe.record.name, Path(str(request.out))
+    slurm = _sized(slurm, Hardware.parse(request.recipe.record.hardware))
     program = ["megaplug"] if slurm.container else [sys.executable, "-P", "-m", "core_hooks"]
-    command = [*program, "run", plan.recipe_name, *words, f"--out={out}"]
+    command = [*program, "run", request.recipe_name, *words, f"--out={out}"]
     if min(slurm.nodes or 0, slurm.gpus_per_node or 0, slurm.save_minutes) < 1:
         raise MegaplugError("--nodes, --gpus-per-node and --save-minutes must each be at least 1.")
     if _minutes(slurm.time) <= slurm.save_minutes + 1:  # Slurm may signal a minute early
@@ -95,7 +95,7 @@ def write_script(plan: Plan, words: Sequence[str], slurm: Slurm) -> str:
         lines += ["mkdir -p " + " ".join(f'"${name}"' for name in caches) + " || exit", ""]
     options = shlex.join(["srun", "--kill-on-bad-exit=1", *_container(slurm, out, caches)])
     wait = _WAIT.format(srun=f"{options} \\\n    {shlex.join(command)}")
-    return "\n".join([*lines, wait + _REQUEUE * slurm.requeue + 'exit "$status"', ""])
+    return "\n".join([*lines, wait + (_REQUEUE if slurm.requeue else "") + 'exit "$status"', ""])
 
 
 def _sized(slurm: Slurm, hardware: Hardware) -> Slurm:

@@ -4,39 +4,10 @@ import contextlib
 import os
 import signal
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-STOPPING = (signal.SIGTERM, signal.SIGINT)
-
-
-class Signals:
-    """Notes the stopping signals that arrive, instead of acting on them."""
-
-    def __init__(self) -> None:
-        self.received: list[int] = []
-
-    def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in STOPPING:
-                signal.signal(number, self._note)
-                signal.siginterrupt(number, False)  # native code does not expect an interrupted call
-
-    @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Put the present handlers back afterwards."""
-        previous = {number: signal.getsignal(number) for number in STOPPING}
-        try:
-            yield
-        finally:
-            if threading.current_thread() is threading.main_thread():
-                for number, handler in previous.items():
-                    signal.signal(number, handler or signal.SIG_DFL)
-
-    def _note(self, number: int, frame: Any) -> None:
-        self.received.append(number)
+from core_hooks.training.signals import Signals
 
 
 def end_by(number: int) -> NoReturn:
@@ -69,24 +40,3 @@ class Relay(Signals):
                 os.kill(rank, signal.SIGTERM)
                 os.kill(rank, signal.SIGCONT)  # a stopped rank can save too
         print("\nStopping after this step and a checkpoint. Ctrl-C now stops without one.", file=sys.stderr)
-
-
-def shield_forks() -> None:
-    """Let the data loader's workers end with this rank, and only on its word.
-
-    torchrun and Slurm signal them along with the rank, which needs them until it has saved.
-    """
-    rank = os.getpid()
-
-    def watch() -> None:
-        while os.getppid() == rank:
-            if (found := signal.sigtimedwait(STOPPING, 0.5)) and found.si_pid == rank:
-                break
-        os._exit(0)
-
-    def shield() -> None:
-        if os.getppid() == rank:
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
-            threading.Thread(target=watch, daemon=True).start()
-
-    os.register_at_fork(after_in_child=shield)

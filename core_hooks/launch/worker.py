@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -12,79 +13,53 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import Platform
-from core_hooks.config.describe import check_recipe, describe_recipe
-from core_hooks.export.request import Request
 from core_hooks.launch.failures import Failures, describe
-from core_hooks.launch.process import Forked, die_with_parent, exit_now, first_failure
+from core_hooks.launch.preflight import preflight, restart_notice, say
+from core_hooks.launch.process import Forked, die_with_parent, first_failure
 from core_hooks.launch.ranks import local_ranks
-from core_hooks.launch.signals import Relay, Signals
-from core_hooks.plan import Plan
-from core_hooks.stack.probe import this_machine
-from core_hooks.training.preflight import Ready, preflight, restart_notice, say
+from core_hooks.launch.signals import Relay
+from core_hooks.plan.plan import Plan
+from core_hooks.request.request import Request
+from core_hooks.training.signals import Signals, exit_now
 
 type Step = Callable[..., Any] | None
 """A forward step to use instead of Bridge's."""
 
 
 class Worker:
-    """Each public method is a task that the launcher can ask for."""
+    """The launcher names a method as its task."""
 
     def __init__(self, scratch: Path, terminal: TextIO) -> None:
-        self._scratch, self._terminal = scratch, terminal
+        self.scratch, self.terminal = scratch, terminal
         self._failures = Failures(scratch)
-        self._plan = Plan.from_json((scratch / "plan.json").read_text())
+        self.request = Request.from_json((scratch / "request.json").read_text())
         self._trained = False
 
-    def show(self) -> dict[str, Any]:
-        return describe_recipe(self._plan)
+    def call(self, target: str, **arguments: Any) -> Any:
+        """For a verb's work: `target` names a function of this worker, as "module:function"."""
+        return pkgutil.resolve_name(target)(self, **arguments)
 
-    def diff(self, other: str) -> list[dict[str, Any]]:
-        return [describe_recipe(plan) for plan in (self._plan, Plan.from_json(other))]
-
-    def check(self, on: str | None) -> dict[str, Any]:
-        return check_recipe(self._plan, on)
-
-    def rehearse(self) -> dict[str, Any]:
-        from core_hooks.rehearsal.rehearse import rehearse
-
-        return rehearse(
-            self._plan, self._scratch, self._terminal, lambda ready, step: self._fork(ready, sys.stderr, step)
-        )
-
-    def export(self, request: dict[str, Any], folder: str) -> dict[str, Any]:
-        catalog = self._plan.catalog
-        # On the CPU if it can be: the whole model must fit, and the GPUs may be training.
-        name = "cpu" if any(entry.record.name == "cpu" for entry in catalog.entries(Platform)) else "cuda"
-        platform = catalog.find(Platform, name, "platform").record
-        if reason := platform.unavailable(this_machine()):
-            raise MegaplugError(f"Export needs the megaplug-cpu plugin or a GPU, and {reason}.")
-        platform.activate()
-        upstream.check()
-        from core_hooks.export.convert import convert
-
-        return convert(Request(**request), catalog, Path(folder))
+    call_and_fork = call
 
     def preflight(self, forks: bool = False) -> tuple[int, dict[str, str]]:
         """Check everything, and return how many ranks are still to start, with which further variables.
 
         An import takes longer than a small run, so this process trains if it can: as a lone rank, or in `forks`.
         """
-        ready = preflight(self._plan, self._terminal, self._plan.nproc)
-        if ready.complete:
+        plan = preflight(self.request, self.terminal, None)
+        if plan.start.is_complete:
             return 0, {}
-        if ready.world_size > 1 and not forks:
-            return ready.world_size, ready.late_variables
-        if ready.late_variables:
-            say(self._terminal, restart_notice(ready.late_variables))
-            return ready.world_size, ready.late_variables
+        if plan.world_size > 1 and not forks:
+            return plan.world_size, plan.late_variables
+        if plan.late_variables:
+            say(self.terminal, restart_notice(plan.late_variables))
+            return plan.world_size, plan.late_variables
         if forks:
-            self._fork(ready, self._terminal, None)
+            self.fork_ranks(plan, self.terminal, None)
         else:
             os.environ.update(*local_ranks(1))
-            self._train(ready, self._terminal)
+            self._train(plan, self.terminal)
         return 0, {}
 
     def preflight_and_fork(self) -> tuple[int, dict[str, str]]:
@@ -92,23 +67,23 @@ class Worker:
 
     def rank(self) -> None:
         with self._reporting(int(os.environ["RANK"])):
-            self._train(preflight(self._plan, None, int(os.environ["WORLD_SIZE"])), self._terminal)
+            self._train(preflight(self.request, None, int(os.environ["WORLD_SIZE"])), self.terminal)
 
     def fork(self, count: int) -> None:
-        self._fork(preflight(self._plan, None, count), self._terminal, None)
+        self.fork_ranks(preflight(self.request, None, count), self.terminal, None)
 
-    def _fork(self, ready: Ready, terminal: TextIO, step: Step) -> None:
+    def fork_ranks(self, plan: Plan, terminal: TextIO, step: Step) -> None:
         import torch
 
         import core_hooks.training.train  # noqa: F401
 
         def rank_main(variables: Mapping[str, str]) -> None:
             os.environ.update(variables)
-            torch.set_num_threads(max(1, _cores() // ready.world_size))
-            self._train(ready, terminal, step)
+            torch.set_num_threads(max(1, _cores() // plan.world_size))
+            self._train(plan, terminal, step)
 
         gc.freeze()  # or each rank's collector writes to every shared page, and so copies it
-        ranks = [Forked(partial(rank_main, variables)) for variables in local_ranks(ready.world_size)]
+        ranks = [Forked(partial(rank_main, variables)) for variables in local_ranks(plan.world_size)]
         with Signals().restoring():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a signal to every process must leave the ranks time to save
             failure = first_failure(ranks)
@@ -116,13 +91,13 @@ class Worker:
             self._failures.report_exit(failure[0], ranks[failure[0]].pid, failure[1])
             exit_now(1)
 
-    def _train(self, ready: Ready, terminal: TextIO, step: Step = None) -> None:
+    def _train(self, plan: Plan, terminal: TextIO, step: Step = None) -> None:
         with self._reporting(int(os.environ["RANK"])) as failed:
             from core_hooks.training.train import train
 
             self._trained = True
-            if number := train(ready, terminal, failed, step, partial(Relay.enrol, self._scratch)):
-                (self._scratch / "stopped").write_text(str(number))
+            if number := train(plan, terminal, failed, step, partial(Relay.enrol, self.scratch)):
+                (self.scratch / "stopped").write_text(str(number))
 
     @contextlib.contextmanager
     def _reporting(self, rank: int | None) -> Iterator[Callable[[BaseException], None]]:
@@ -140,8 +115,8 @@ class Worker:
 
     def _do(self, task: str) -> None:
         with self._reporting(None):
-            result = getattr(self, task)(**json.loads((self._scratch / "arguments.json").read_text()))
-            (self._scratch / "result.json").write_text(json.dumps(result))
+            result = getattr(self, task)(**json.loads((self.scratch / "arguments.json").read_text()))
+            (self.scratch / "result.json").write_text(json.dumps(result))
         if not self._trained:  # profilers and loggers finish their files in the interpreter's shutdown
             exit_now(0)
 
@@ -153,11 +128,7 @@ def _cores() -> int:
 
 def main(task: str, scratch: str) -> None:
     die_with_parent()
-    if task in (
-        "preflight_and_fork",
-        "fork",
-        "rehearse",
-    ):  # a thread pool does not survive a fork; the ranks start their own
+    if task in ("preflight_and_fork", "fork", "call_and_fork"):  # a thread pool does not survive a fork
         os.environ["MEGAPLUG_THREADS"] = os.environ.get("OMP_NUM_THREADS", "")
         os.environ["OMP_NUM_THREADS"] = "1"
     terminal = os.fdopen(os.dup(1), "w", buffering=1)

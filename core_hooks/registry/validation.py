@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
-from core_hooks.api.records import Recipe, Record
+from core_hooks.api.records import AttentionBackend, Recipe, Record
 
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -21,6 +21,8 @@ def validate(record: Record) -> None:
             raise MegaplugError(f"{what}: aliases must be a list of names, not one string.")
         names += record.aliases
         Hardware.parse(record.hardware)
+    if isinstance(record, AttentionBackend) and not (isinstance(record.kind, str) and record.kind.isidentifier()):
+        raise MegaplugError(f"{what}: kind must be one word, such as 'softmax', not {record.kind!r}.")
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "auto":
             raise MegaplugError(f"{what}: a name has letters, digits, _, . and - only, and is not 'auto'.")

@@ -1,18 +1,15 @@
 """A run's folder: who may write to it, and its manifest."""
 
 import contextlib
-import errno
-import fcntl
 import json
-import os
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.lock import file_lock
 from core_hooks.api.secrets import HIDDEN, is_secret, without_secrets
 from core_hooks.runs.checkpoints import write_whole
 
@@ -100,15 +97,14 @@ def _without_value(override: re.Match[str]) -> str:
 
 @contextlib.contextmanager
 def locked(folder: Path, option: str) -> Iterator[None]:
-    """The kernel lifts the lock when this process ends, however it ends."""
-    with (folder / _LOCK).open("w") as lock:
-        os.register_at_fork(after_in_child=lock.close)  # or a data loader's worker would hold it for longer
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(file_lock(folder / _LOCK))
         except BlockingIOError:
             raise MegaplugError(f"Another run is using {folder}. Wait for it, or choose another {option}.") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            print(f"warning: {folder} takes no locks, so a second run there would not be refused.", file=sys.stderr)
         yield
+
+
+def names_by_slot(components: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """From described choices, as a manifest holds them."""
+    return {slot: each["name"] for slot, each in components.items()}

@@ -7,11 +7,11 @@ from typing import Any
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.secrets import without_secrets
-from core_hooks.config.tree import flatten
 from core_hooks.contracts import split_differences
 from core_hooks.runs.checkpoints import Checkpoints, saved_step
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import read_metrics
+from core_hooks.upstream.tree import flatten
 
 GO_BACK = "Add checkpoint.ckpt_step={step} once, to resume from it."
 
@@ -163,7 +163,8 @@ def refuse_changes(changes: Mapping[str, list[Any]], folder: RunFolder) -> None:
     if not changes:
         return
     lines = [f"  {key}: was {before}, is {now}" for key, (before, now) in changes.items()]
-    lines[_SHOWN:] = [f"  and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"  and {len(lines) - _SHOWN} more"]
     if steps := changes.get("scheduler.lr_decay_iters"):
         lines.append(f"A longer run keeps its learning-rate schedule with scheduler.lr_decay_iters={steps[0]}.")
     heading = f"Cannot resume {folder.path}, because settings that decide what it learns have changed:"

@@ -1,5 +1,6 @@
 """The training stack: what megaplug needs of it, and the versions that it was tested with."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from core_hooks.api.errors import MegaplugError
@@ -30,3 +31,11 @@ def missing_packages(machine: Machine) -> list[str]:
 def require_stack() -> None:
     if missing := missing_packages(this_machine()):
         raise MegaplugError(f"The training stack is not installed (no {', '.join(missing)}). Run `megaplug setup`.")
+
+
+def stack_problems(machine: Machine) -> Iterator[str]:
+    if missing := missing_packages(machine):
+        yield f"Not installed: {', '.join(missing)}. Run `megaplug setup`."
+    for name, versions in NEEDED.items():
+        if machine.has(name) and not machine.has(name, versions):
+            yield f"{name} is {machine.version(name)}, and megaplug needs {versions}. Run `megaplug setup --force`."

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import AttentionBackend, Speedup
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
 from core_hooks.testing import compare
 from core_hooks.testing.session import PLATFORM, ConformanceError, Session
 
@@ -42,12 +42,12 @@ class Conformance:
 
     def check_recipe(self, recipe: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> dict[str, Any]:
         """Bridge resolves it for its own hardware, and its profile keeps its contract. Returns what `show` does."""
-        return self._session.ask("runs:show", _plan(recipe, overrides, plugins))
+        return self._session.ask("runs:show", _request(recipe, overrides, plugins))
 
     def check_dataset(self, recipe: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
         """The recipe's rows depend on their index alone, and survive pickling."""
-        plan = _plan(recipe, overrides, plugins, platform=PLATFORM)
-        first, second = (self._session.ask("data:read", plan, seed=seed, backwards=bool(seed)) for seed in (0, 1))
+        request = _request(recipe, overrides, plugins, platform=PLATFORM)
+        first, second = (self._session.ask("data:read", request, seed=seed, backwards=bool(seed)) for seed in (0, 1))
         _require(f"The dataset of {recipe} does not conform", compare.readings(first, second))
 
     def check_attention(
@@ -62,7 +62,7 @@ class Conformance:
     ) -> None:
         """The backend gives the reference's losses and gradients, and no sample of a packed row affects another."""
         slot = f"attention.{kind}"
-        ours, theirs = (_toy_plan(recipe, overrides, plugins, **{slot: each}) for each in (name, reference))
+        ours, theirs = (_toy_request(recipe, overrides, plugins, **{slot: each}) for each in (name, reference))
         packed = ours.catalog.find(AttentionBackend, name, f"{kind} attention backend", kind).record.packed
         measured = self._session.ask("model:attention", ours, slot=slot, packed=packed)
         if not (leak := measured.pop("leak", 0.0)) <= compare.LOSS:
@@ -76,7 +76,9 @@ class Conformance:
 
     def check_dispatcher(self, recipe: str, name: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
         """With the experts on two ranks, the dispatcher gives all-to-all's losses and gradients on both."""
-        ours, theirs = (_toy_plan(recipe, overrides, plugins, dispatcher=each) for each in (name, "builtin:alltoall"))
+        ours, theirs = (
+            _toy_request(recipe, overrides, plugins, dispatcher=each) for each in (name, "builtin:alltoall")
+        )
         ranks = self._session.ask("model:dispatcher", ours)
         for rank, expected in enumerate(self._session.reference("model:dispatcher", theirs)):
             differences = compare.measurements(ranks[rank], expected, f"on rank {rank}")
@@ -84,11 +86,11 @@ class Conformance:
 
     def check_speedup(self, recipe: str, name: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
         """Three steps with the speedup, and those it needs, give the losses and gradient norms of three without."""
-        plain, names = _toy_plan(recipe, overrides, plugins, speedups="none"), [name]
+        plain, names = _toy_request(recipe, overrides, plugins, speedups="none"), [name]
         for each in names:
             with contextlib.suppress(MegaplugError):  # the run names what is missing
                 names += [one for one in plain.catalog.find(Speedup, each, "speedup").record.needs if one not in names]
-        fast = _toy_plan(recipe, overrides, plugins, speedups=json.dumps(names))
+        fast = _toy_request(recipe, overrides, plugins, speedups=json.dumps(names))
         ours = self._session.ask("runs:toy_metrics", fast, steps=3, speedup=name)
         theirs = self._session.reference("runs:toy_metrics", plain, steps=3, speedup=None)
         _require(f"The speedup {name} changes training", compare.steps(ours, theirs))
@@ -96,21 +98,21 @@ class Conformance:
     def train(self, recipe: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> list[dict[str, Any]]:
         """Train the recipe at its full size in a temporary folder, and return the lines of metrics.jsonl."""
         named = any(each.startswith("platform=") for each in overrides)
-        plan = _plan(recipe, overrides, plugins, **{} if named else {"platform": PLATFORM})
-        return self._session.ask("runs:metrics", plan)
+        request = _request(recipe, overrides, plugins, **{} if named else {"platform": PLATFORM})
+        return self._session.ask("runs:metrics", request)
 
 
-def _plan(recipe: str, overrides: Sequence[str], plugins: Files, **choices: str) -> Plan:
+def _request(recipe: str, overrides: Sequence[str], plugins: Files, **choices: str) -> Request:
     """The check's own `choices` replace the caller's."""
     if isinstance(overrides, str) or isinstance(plugins, str | Path):
         raise MegaplugError("overrides and plugins are lists, as in ['train.train_iters=2'].")
     kept = [each for each in overrides if each.partition("=")[0] not in choices]
-    return Plan.create(recipe, [*kept, *(f"{key}={name}" for key, name in choices.items())], plugins=plugins)
+    return Request.create(recipe, [*kept, *(f"{key}={name}" for key, name in choices.items())], plugins=plugins)
 
 
-def _toy_plan(recipe: str, overrides: Sequence[str], plugins: Files, **choices: str) -> Plan:
+def _toy_request(recipe: str, overrides: Sequence[str], plugins: Files, **choices: str) -> Request:
     """A speedup could bypass the component under test."""
-    return _plan(recipe, overrides, plugins, **{"platform": PLATFORM, "speedups": "none", **choices})
+    return _request(recipe, overrides, plugins, **{"platform": PLATFORM, "speedups": "none", **choices})
 
 
 def _require(heading: str, problems: Iterable[str]) -> None:

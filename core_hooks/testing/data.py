@@ -13,20 +13,20 @@ import torch
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
-from core_hooks.config.tree import plain
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
 from core_hooks.testing.runs import toy
+from core_hooks.upstream.tree import plain
 
 _ROWS = 64
 
 
-def read(plan: Plan, folder: Path, seed: int, backwards: bool) -> dict[str, Any]:
+def read(request: Request, folder: Path, seed: int, backwards: bool) -> dict[str, Any]:
     """The fingerprint, and a digest of each split's first rows: as read, and from a pickled copy."""
     for seed_globally in (random.seed, np.random.seed, torch.manual_seed):
         seed_globally(seed)
-    ready = toy(plan, folder, steps=_ROWS // 4, own_data=True)
+    plan = toy(request, folder, steps=_ROWS // 4, own_data=True)
     splits = {}
-    datasets = upstream.build_datasets(ready.config, [_ROWS, _ROWS, 0])
+    datasets = upstream.build_datasets(plan.config, [_ROWS, _ROWS, 0])
     for split, dataset in zip(("training", "validation"), datasets, strict=False):
         if dataset is None:
             continue
@@ -41,7 +41,7 @@ def read(plan: Plan, folder: Path, seed: int, backwards: bool) -> dict[str, Any]
                 "Keep lambdas, local classes and open files out of its state."
             ) from error
         splits[split] = {"length": len(dataset), "rows": rows, "copied": copied}
-    return {"fingerprint": json.loads(json.dumps(plain(ready.data.fingerprint))), "splits": splits}
+    return {"fingerprint": json.loads(json.dumps(plain(plan.data.fingerprint))), "splits": splits}
 
 
 def _digest(row: Any) -> str:

@@ -15,7 +15,7 @@ HEAVY = ("torch", "megatron", "transformer_engine", "transformers", "triton", "d
 def problem(name: str) -> str | None:
     """`name` is an entry point's, or a Python file's path."""
     installed = [point.name for point in importlib_metadata.entry_points(group=PROJECT)]
-    files = [name] * name.endswith(".py")
+    files = [name] if name.endswith(".py") else []
     try:
         plugins = discover([other for other in installed if other != name], files)
     except MegaplugError as error:

@@ -14,10 +14,10 @@ from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_param
 from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
-from core_hooks.launch.process import exit_now
-from core_hooks.plan import Plan
-from core_hooks.rehearsal.toy import VOCABULARY
+from core_hooks.request.request import Request
 from core_hooks.testing.runs import require_chosen, toy, train_ranks
+from core_hooks.training.signals import exit_now
+from core_hooks.verbs.rehearse.toy import VOCABULARY
 
 LENGTHS = (7, 1, 0, 65, 23, 0)
 """Shorter than a convolution, longer than a chunk of 64, and the empty segments that loaders pad with."""
@@ -27,22 +27,22 @@ _PROJECTIONS = 4
 type Sample = tuple[torch.Tensor, torch.Tensor]
 
 
-def attention(plan: Plan, folder: Path, slot: str, packed: bool) -> dict[str, Any]:
-    (result,) = _probe(plan, folder, slot, 1, partial(_attention, packed))
+def attention(request: Request, folder: Path, slot: str, packed: bool) -> dict[str, Any]:
+    (result,) = _probe(request, folder, slot, 1, partial(_attention, packed))
     return result
 
 
-def dispatcher(plan: Plan, folder: Path) -> list[dict[str, Any]]:
+def dispatcher(request: Request, folder: Path) -> list[dict[str, Any]]:
     def measure(chunk: Any) -> dict[str, Any]:
         return _measure(chunk, _alone(chunk, _draw([48], seed=torch.distributed.get_rank())))
 
-    return _probe(plan, folder, "dispatcher", 2, measure)
+    return _probe(request, folder, "dispatcher", 2, measure)
 
 
-def _probe(plan: Plan, folder: Path, slot: str, ranks: int, measure: Callable[[Any], Any]) -> list[Any]:
+def _probe(request: Request, folder: Path, slot: str, ranks: int, measure: Callable[[Any], Any]) -> list[Any]:
     """Start training, and have each rank `measure` its model instead of taking the first step."""
-    ready = toy(plan, folder, ranks=ranks)
-    require_chosen(ready, slot)
+    plan = toy(request, folder, ranks=ranks)
+    require_chosen(plan, slot)
 
     def step(state: Any, batches: Any, model: Any, *rest: Any) -> None:
         result = measure(unwrap_model(model))
@@ -51,7 +51,7 @@ def _probe(plan: Plan, folder: Path, slot: str, ranks: int, measure: Callable[[A
         exit_now(0)
 
     with upstream.vocabulary_of(VOCABULARY):
-        train_ranks(ready, folder, step)
+        train_ranks(plan, folder, step)
     return [json.loads((folder / f"rank{rank}").read_text()) for rank in range(ranks)]
 
 

@@ -10,43 +10,43 @@ from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.machine import Hardware, Machine
+from core_hooks.api.machine import Machine
 from core_hooks.api.records import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Speedup
-from core_hooks.config.components import choose_platform
-from core_hooks.config.describe import describe_recipe
-from core_hooks.config.draft import Rehearsal, lacks_data
-from core_hooks.config.examine import Examination
-from core_hooks.launch.process import exit_now
+from core_hooks.config.build import Shrink, lacks_data
 from core_hooks.launch.ranks import local_ranks
-from core_hooks.plan import Plan
-from core_hooks.rehearsal.rehearse import folding_step
-from core_hooks.rehearsal.toy import VOCABULARY, Toy
+from core_hooks.plan.build import build_plan
+from core_hooks.plan.machines import without_gpus
+from core_hooks.plan.plan import Plan
+from core_hooks.request.request import Request
 from core_hooks.runs.metrics import read_metrics
 from core_hooks.stack.probe import this_machine
 from core_hooks.testing.server import report, run_forked
-from core_hooks.training.preflight import Ready
+from core_hooks.training.signals import exit_now
 from core_hooks.training.train import train
+from core_hooks.verbs.rehearse.rehearse import folding_step
+from core_hooks.verbs.rehearse.toy import VOCABULARY, Toy
+from core_hooks.verbs.show import describe_recipe
 
 
-def show(plan: Plan, folder: Path) -> dict[str, Any]:
-    return describe_recipe(plan)
+def show(request: Request, folder: Path) -> dict[str, Any]:
+    return describe_recipe(request)
 
 
-def metrics(plan: Plan, folder: Path) -> list[dict[str, Any]]:
-    return _metrics(_resolve(plan, None, None), folder, None)
+def metrics(request: Request, folder: Path) -> list[dict[str, Any]]:
+    return _metrics(_resolve(request, None, None), folder, None)
 
 
-def toy_metrics(plan: Plan, folder: Path, steps: int, speedup: str | None) -> list[dict[str, Any]]:
-    ready = toy(plan, folder, steps=steps)
+def toy_metrics(request: Request, folder: Path, steps: int, speedup: str | None) -> list[dict[str, Any]]:
+    plan = toy(request, folder, steps=steps)
     if speedup:
-        record = plan.catalog.find(Speedup, speedup, "speedup").record
-        if f"speedup.{record.name}" not in ready.draft.backends:
-            raise MegaplugError(f"The speedup cannot be checked on a CPU. {' '.join(ready.draft.notices)}")
+        record = request.catalog.find(Speedup, speedup, "speedup").record
+        if f"speedup.{record.name}" not in plan.components.backends:
+            raise MegaplugError(f"The speedup cannot be checked on a CPU. {' '.join(plan.notices)}")
     with upstream.vocabulary_of(VOCABULARY):
-        return _metrics(ready, folder, folding_step(VOCABULARY))
+        return _metrics(plan, folder, folding_step(VOCABULARY))
 
 
-def toy(plan: Plan, folder: Path, *, steps: int = 1, ranks: int = 1, own_data: bool = False) -> Ready:
+def toy(request: Request, folder: Path, *, steps: int = 1, ranks: int = 1, own_data: bool = False) -> Plan:
     """The recipe as a rehearsal shrinks it. Several `ranks` share the experts.
 
     With `own_data`, a generated sample stands in only where the source needs files and none is named.
@@ -65,41 +65,36 @@ def toy(plan: Plan, folder: Path, *, steps: int = 1, ranks: int = 1, own_data: b
         train.train_iters, train.global_batch_size = steps, 4 * ranks * train.micro_batch_size
         config.checkpoint.load = config.checkpoint.save = None
 
-    return _resolve(plan, ranks, shrink)
+    return _resolve(request, ranks, shrink)
 
 
-def require_chosen(ready: Ready, slot: str) -> None:
+def require_chosen(plan: Plan, slot: str) -> None:
     """In a toy, a backend that cannot run gives way to another, which would pass in its place."""
-    name, kind = str(ready.plan.selected(slot)), slot.partition(".")[2] or None
-    entry: Any = ready.plan.catalog.find(AttentionBackend if kind else Dispatcher, name, slot, kind)
-    if ready.draft.backends[slot].entry.exact_name != entry.exact_name:
-        reason = entry.record.unavailable(_machine(), ready.config) or "it takes no packed rows; choose padded data"
+    name, kind = str(plan.request.selected(slot)), slot.partition(".")[2] or None
+    entry: Any = plan.request.catalog.find(AttentionBackend if kind else Dispatcher, name, slot, kind)
+    if plan.components.backends[slot].entry.exact_name != entry.exact_name:
+        reason = entry.record.unavailable(_machine(), plan.config) or "it takes no packed rows; choose padded data"
         raise MegaplugError(f"{slot}={name} cannot be checked on a CPU: {reason}.")
 
 
-def train_ranks(ready: Ready, folder: Path, step: Callable[..., Any] | None) -> None:
+def train_ranks(plan: Plan, folder: Path, step: Callable[..., Any] | None) -> None:
     def rank(variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
-        train(ready, sys.stderr, partial(report, folder), step)
+        train(plan, sys.stderr, partial(report, folder), step)
 
-    ready.folder.create()
-    if not run_forked([partial(rank, variables) for variables in local_ranks(ready.world_size)], folder):
+    plan.folder.create()
+    if not run_forked([partial(rank, variables) for variables in local_ranks(plan.world_size)], folder):
         exit_now(1)
 
 
-def _metrics(ready: Ready, folder: Path, step: Callable[..., Any] | None) -> list[dict[str, Any]]:
-    train_ranks(ready, folder, step)
-    return read_metrics(ready.folder.metrics_file)
+def _metrics(plan: Plan, folder: Path, step: Callable[..., Any] | None) -> list[dict[str, Any]]:
+    train_ranks(plan, folder, step)
+    return read_metrics(plan.folder.metrics_file)
 
 
 def _machine() -> Machine:
-    return replace(this_machine(), hardware=Hardware("cpu"))
+    return without_gpus(this_machine())
 
 
-def _resolve(plan: Plan, ranks: int | None, shrink: Rehearsal | None) -> Ready:
-    platform = choose_platform(plan, _machine())
-    platform.record.activate()
-    examination = Examination(plan, _machine(), platform, described=False, download=True, rehearsal=shrink)
-    examination.resolve(ranks)
-    examination.check_data()
-    return Ready.of(examination)
+def _resolve(request: Request, ranks: int | None, shrink: Shrink | None) -> Plan:
+    return build_plan(request, _machine(), "run", ranks=ranks, shrink=shrink).checked()

@@ -10,35 +10,37 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import Platform
 from core_hooks.launch.failures import Failures, describe_exit
-from core_hooks.launch.process import Forked, exit_now, first_failure
-from core_hooks.plan import Plan
+from core_hooks.launch.process import Forked, first_failure
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
+from core_hooks.request.request import Request
 from core_hooks.testing.session import PLATFORM
+from core_hooks.training.signals import exit_now
 
 
 def answer(folder: Path) -> None:
-    """Do the request in `folder`, and leave there its result or the cause of its failure."""
-    request = json.loads((folder / "request.json").read_text())
-    deadline = time.monotonic() + request["timeout"]
+    """Do the job in `folder`, and leave there its result or the cause of its failure."""
+    job = json.loads((folder / "job.json").read_text())
+    deadline = time.monotonic() + job["timeout"]
 
     def work() -> None:
         with (folder / "log").open("a") as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
-        os.chdir(request["directory"])
-        for name, value in request["environment"].items():  # what the test has changed
+        os.chdir(job["directory"])
+        for name, value in job["environment"].items():  # what the test has changed
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        task = pkgutil.resolve_name(f"core_hooks.testing.{request['task']}")
-        result = task(Plan.from_json(request["plan"]), folder, **request["arguments"])
+        task = pkgutil.resolve_name(f"core_hooks.testing.{job['task']}")
+        result = task(Request.from_json(job["request"]), folder, **job["arguments"])
         (folder / "result.json").write_text(json.dumps(result))
 
     def watch() -> None:
@@ -48,7 +50,7 @@ def answer(folder: Path) -> None:
     try:
         run_forked([work], folder, watch)
     except TimeoutError:
-        message = f"No result after {request['timeout']} s. Do all ranks make the same collective calls?"
+        message = f"No result after {job['timeout']} s. Do all ranks make the same collective calls?"
         Failures(folder).report(message, unexpected=False)
 
 
@@ -73,20 +75,30 @@ def report(folder: Path, error: BaseException) -> None:
     Failures(folder).report(one_line(error), unexpected=not isinstance(error, MegaplugError))
 
 
-def main() -> None:
+def serve(prepare: Callable[[], None], handle: Callable[[Any], Any]) -> None:
+    """Call `prepare` once, and then answer each line of JSON on standard input with a line on standard output."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    Catalog(discover()).find(Platform, PLATFORM, "platform").record.activate()
+    prepare()
+    gc.freeze()  # or each copy's collector writes to every shared page
+    for line in sys.stdin:
+        print(json.dumps(handle(json.loads(line))), file=replies, flush=True)
+
+
+def import_training() -> None:
     upstream.check()
     import hydra.core.override_parser.overrides_parser  # noqa: F401
     import megatron.bridge.training.pretrain  # noqa: F401
 
     import core_hooks.training.train  # noqa: F401
 
-    gc.freeze()
-    for line in sys.stdin:
-        answer(Path(json.loads(line)))
-        print("done", file=replies, flush=True)
+
+def main() -> None:
+    def prepare() -> None:
+        Catalog(discover()).find(Platform, PLATFORM, "platform").record.activate()
+        import_training()
+
+    serve(prepare, lambda folder: answer(Path(folder)))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import Platform
 from core_hooks.launch.failures import Failures
-from core_hooks.plan import Plan
+from core_hooks.request.request import Request
 from core_hooks.stack.requirements import require_stack
 
 PLATFORM = "cpu"
-"""The registry name of the platform that every check runs on."""
+"""The device that every check runs on, and so the name of its platform."""
 
 
 class ConformanceError(AssertionError):
@@ -31,18 +31,18 @@ class Session:
         self._references: dict[str, Any] = {}
         self._server: subprocess.Popen[str] | None = None
 
-    def ask(self, task: str, plan: Plan, **arguments: Any) -> Any:
+    def ask(self, task: str, request: Request, **arguments: Any) -> Any:
         """Do `task`, a "module:function" of this package, in a fresh copy of the server, and return its result."""
         try:
-            plan.catalog.find(Platform, PLATFORM, "platform")
+            request.catalog.find(Platform, PLATFORM, "platform")
         except MegaplugError as error:
             raise MegaplugError(f"The kit runs on the platform {PLATFORM}. Install its plugin.\n{error}") from None
         with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
             folder = Path(scratch)
-            request = {"task": task, "plan": replace(plan, out=str(folder / "run")).to_json(), "arguments": arguments}
             changed = {name: os.environ.get(name) for name, _ in os.environ.items() ^ self._environment.items()}
-            request |= {"directory": str(Path.cwd()), "environment": changed}
-            (folder / "request.json").write_text(json.dumps({**request, "timeout": self._timeout}))
+            job = {"task": task, "request": replace(request, out=str(folder / "run")).to_json(), "arguments": arguments}
+            job |= {"directory": str(Path.cwd()), "environment": changed}
+            (folder / "job.json").write_text(json.dumps({**job, "timeout": self._timeout}))
             self._send(folder)
             if failure := Failures(folder).first():
                 message, unexpected = failure
@@ -50,12 +50,12 @@ class Session:
                 raise ConformanceError("\n".join([message, *log]))
             return json.loads((folder / "result.json").read_text())
 
-    def reference(self, task: str, plan: Plan, **arguments: Any) -> Any:
+    def reference(self, task: str, request: Request, **arguments: Any) -> Any:
         """As `ask`, but only once for the same question: many checks compare with one reference."""
-        files = [Path(file).read_bytes() for file in plan.plugin_files]
-        key = repr((task, plan.to_json(), arguments, files, Path.cwd()))
+        files = [Path(file).read_bytes() for file in request.plugin_files]
+        key = repr((task, request.to_json(), arguments, files, Path.cwd()))
         if key not in self._references:
-            self._references[key] = self.ask(task, plan, **arguments)
+            self._references[key] = self.ask(task, request, **arguments)
         return self._references[key]
 
     def _send(self, folder: Path) -> None:

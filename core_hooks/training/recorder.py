@@ -10,36 +10,36 @@ from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.plan.plan import Plan
 from core_hooks.runs.checkpoints import saved_step
-from core_hooks.runs.manifest import build_manifest
 from core_hooks.runs.metrics import MetricsFile
 from core_hooks.training.collectives import gather
-from core_hooks.training.keeper import Keeper
+from core_hooks.training.manifest import build_manifest
 from core_hooks.training.meter import Meter
-from core_hooks.training.preflight import Ready
 from core_hooks.training.progress import Progress
+from core_hooks.training.saver import Saver
 
 
 class Recorder(Callback):
     """Runs on every rank, since the last pipeline stage has the loss; only rank 0 writes."""
 
-    def __init__(self, ready: Ready, meter: Meter, keeper: Keeper, terminal: TextIO) -> None:
-        self._ready, self._meter, self._keeper, self._terminal = ready, meter, keeper, terminal
-        self._manifest = build_manifest(ready)  # now, before Bridge hangs run-time objects on the config
+    def __init__(self, plan: Plan, meter: Meter, saver: Saver, terminal: TextIO) -> None:
+        self._plan, self._meter, self._saver, self._terminal = plan, meter, saver, terminal
+        self._manifest = build_manifest(plan)  # now, before Bridge hangs run-time objects on the config
         self._metrics: MetricsFile | None = None
         self._progress: Progress | None = None
         self._first_step = True
         self._started = self._lr = 0.0
 
     def _open(self, context: Any) -> None:
-        if (step := context.state.train_state.step) < self._ready.start:
+        if (step := context.state.train_state.step) < self._plan.start.step:
             raise MegaplugError(
-                f"Bridge loaded step {step} instead of step {self._ready.start}, so the run stopped before it could "
-                f"overwrite anything. Restore the files of {self._ready.config.checkpoint.load}."
+                f"Bridge loaded step {step} instead of step {self._plan.start.step}, so the run stopped before it "
+                f"could overwrite anything. Restore the files of {self._plan.config.checkpoint.load}."
             )
         if self._metrics is None and torch.distributed.get_rank() == 0:
-            self._ready.folder.write_manifest(self._manifest)
-            self._metrics = MetricsFile(self._ready.folder.metrics_file, step)
+            self._plan.folder.write_manifest(self._manifest)
+            self._metrics = MetricsFile(self._plan.folder.metrics_file, step)
             self._progress = Progress(self._terminal, step, context.state.cfg.train.train_iters)
 
     on_eval_start = _open
@@ -65,7 +65,7 @@ class Recorder(Callback):
             self._meter.tokens,
             self._meter.supervised_tokens,
             not (context.skipped_iter or math.isfinite(norm or 0)),  # FP16 skips a step that overflows
-            bool(self._keeper.signals.received),
+            bool(self._saver.signals.received),
         ]
         if torch.distributed.get_world_size() > 1:
             summed = torch.tensor(totals, dtype=torch.float64, device="cuda")
@@ -89,14 +89,14 @@ class Recorder(Callback):
             )
             self._progress.step(step, mean, int(tokens), seconds)
         if not math.isfinite(mean):
-            raise self._keeper.diverged(f"The loss at step {step} is {mean}")
+            raise self._saver.diverged(f"The loss at step {step} is {mean}")
         if exploded:
-            raise self._keeper.diverged(f"The gradient at step {step} is not finite")
-        self._keeper.stepped(context.state, signalled=bool(signalled))
+            raise self._saver.diverged(f"The gradient at step {step} is not finite")
+        self._saver.stepped(context.state, signalled=bool(signalled))
 
     def on_eval_end(self, context: Any) -> None:
         loss = (context.total_loss_dict or {}).get("lm loss")
-        everyone = gather((None if loss is None else float(loss), dict(self._meter.source_losses), self._keeper.best()))
+        everyone = gather((None if loss is None else float(loss), dict(self._meter.source_losses), self._saver.best()))
         self._meter.source_losses.clear()
         losses, sources, best = zip(*everyone, strict=True)
         step, loss = context.state.train_state.step, next((each for each in losses if each is not None), None)
@@ -108,19 +108,19 @@ class Recorder(Callback):
             self._metrics.record(step, validation=validation)
             self._progress.validation(step, validation)
         if loss is not None:
-            self._keeper.validated(step, loss, best[0])
+            self._saver.validated(step, loss, best[0])
 
     def on_checkpoint_save(self, context: Any) -> None:
-        if self._metrics and not self._manifest["saved"] and saved_step(self._ready.config.checkpoint.save):
+        if self._metrics and not self._manifest["saved"] and saved_step(self._plan.config.checkpoint.save):
             self._manifest["saved"] = True
-            self._ready.folder.write_manifest(self._manifest)
+            self._plan.folder.write_manifest(self._manifest)
 
     def on_test_end(self, context: Any) -> None:
         self._meter.source_losses.clear()
 
     def _record_kernels(self, model: list[Any]) -> None:
         mine: dict[str, set[str]] = {"format": self._meter.formats}
-        for slot, choice in self._ready.draft.backends.items():
+        for slot, choice in self._plan.components.backends.items():
             observe = choice.record.kernels or (upstream.dispatcher_classes if slot == "dispatcher" else None)
             if observe:
                 mine[slot] = {kernel for chunk in unwrap_model(model) for kernel in observe(chunk)}
@@ -129,12 +129,12 @@ class Recorder(Callback):
             seen = {slot: sorted(set().union(*(each[slot] for each in everyone))) for slot in mine}
             self._manifest["format"] = "+".join(seen.pop("format")) or None
             self._manifest["kernels"] = seen
-            self._ready.folder.write_manifest(self._manifest)
+            self._plan.folder.write_manifest(self._manifest)
 
     def on_train_end(self, context: Any) -> None:
-        if self._metrics and self._ready.draft.platform.record.device == "cuda":
+        if self._metrics and self._plan.components.platform.record.device == "cuda":
             self._manifest["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            self._ready.folder.write_manifest(self._manifest)
+            self._plan.folder.write_manifest(self._manifest)
 
     def close(self) -> None:
         if self._progress:
@@ -142,14 +142,12 @@ class Recorder(Callback):
 
     def finish(self) -> None:
         if self._progress:
-            save = self._ready.config.checkpoint.save
+            save = self._plan.config.checkpoint.save
             saved = f"step {step} is saved in {save}" if (step := saved_step(save)) else "no checkpoint was saved"
-            if best := self._keeper.describe_best():
+            if best := self._saver.describe_best():
                 saved += f"; {best}"
             ended = (
-                "Stopped"
-                if self._keeper.step < self._ready.config.train.train_iters and not self._first_step
-                else "Done"
+                "Stopped" if self._saver.step < self._plan.config.train.train_iters and not self._first_step else "Done"
             )
             again = " The same command resumes." * bool(ended == "Stopped" and step)
             print(f"{ended}: {self._progress.summary()}{saved}.{again}", file=self._terminal)

@@ -15,10 +15,10 @@ from megatron.bridge.training.callbacks import Callback
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
-from core_hooks.launch.process import exit_now
-from core_hooks.launch.stalls import RESUME, Stalls, Status, Stuck
+from core_hooks.runs.stalls import RESUME, Stalls, Status, Stuck
 from core_hooks.training.collectives import gather
-from core_hooks.training.keeper import Keeper
+from core_hooks.training.saver import Saver
+from core_hooks.training.signals import exit_now
 
 TICK = 1.0
 """Seconds. Time is counted in ticks, so a job that was suspended as a whole has waited for nobody."""
@@ -34,8 +34,8 @@ class StuckRankError(MegaplugError):
 class Watchdog(Callback):
     """A rank that is only slow is never ended here: that is for `dist.distributed_timeout_minutes` to decide."""
 
-    def __init__(self, folder: Path, keeper: Keeper, terminal: TextIO, failed: Callable[[BaseException], None]) -> None:
-        self._rank, self._keeper, self._terminal, self._failed = int(os.environ["RANK"]), keeper, terminal, failed
+    def __init__(self, folder: Path, saver: Saver, terminal: TextIO, failed: Callable[[BaseException], None]) -> None:
+        self._rank, self._saver, self._terminal, self._failed = int(os.environ["RANK"]), saver, terminal, failed
         self._stalls = Stalls(folder, int(os.environ["WORLD_SIZE"]))
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -99,11 +99,11 @@ class Watchdog(Callback):
     def _judge(self) -> None:
         if self._idle % _REPORT_EVERY or self._still < _REPORT_EVERY:
             return
-        must_end = self._keeper.signals.received and not self._keeper.is_saving
+        must_end = self._saver.signals.received and not self._saver.is_saving
         if must_end and (stuck := self.stuck()) and min(stuck.still, self._still) >= _SIGNALLED_LIMIT:
             self._end(f"{stuck.text} So the run could not save on the signal.")
         # Only two ranks read every file. The second speaks when the first is the stuck one.
-        may_warn = self._rank < 2 and self._still >= _WARN_AFTER and not (self._warned or self._keeper.is_saving)
+        may_warn = self._rank < 2 and self._still >= _WARN_AFTER and not (self._warned or self._saver.is_saving)
         if may_warn and (stuck := self.stuck()) and stuck.still >= _WARN_AFTER:
             self._warned = True
             if self._rank == 0 or stuck.still == float("inf"):

@@ -94,7 +94,9 @@ def test_the_reference_has_every_hook_and_check():
 def test_the_reference_has_every_field_and_marks_the_required(record):
     text = section(record.__name__) + section("Backends") * hasattr(record, "install")
     fields = [field for field in dataclasses.fields(record) if field.name not in ("name", "summary")]
-    required = {field.name: "*" * (field.default is field.default_factory is dataclasses.MISSING) for field in fields}
+    required = {
+        field.name: "*" if field.default is field.default_factory is dataclasses.MISSING else "" for field in fields
+    }
     assert dict(first_cells(text)) == required
 
 

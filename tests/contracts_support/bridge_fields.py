@@ -12,7 +12,7 @@ from megatron.bridge.models.transformer_config import MLATransformerConfig, Tran
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.config import ConfigContainer, GPTDatasetConfig
 
-from core_hooks.config.tree import _HIDDEN
+from core_hooks.upstream.tree import _HIDDEN
 from megaplug_parquet_blend.training.provider import ParquetBlendConfig
 
 # Sections that take many classes, and the ones that megaplug classes.

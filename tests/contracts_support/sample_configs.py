@@ -15,11 +15,11 @@ from megatron.bridge.peft.dora import DoRA
 from megatron.bridge.peft.lora import LoRA
 
 from core_hooks import upstream
+from core_hooks.api.layout import FIELDS
 from core_hooks.api.machine import Hardware
 from core_hooks.builtin.datasets import pretraining_config
-from core_hooks.check.parallel import FIELDS
 from core_hooks.config.defaults import default_config
-from core_hooks.config.tree import read
+from core_hooks.upstream.tree import read
 from megaplug_nemotron.model import hf_config as nemotron
 from megaplug_qwen35.model import text_config as qwen35
 

@@ -53,8 +53,8 @@ def test_the_page_holds_everything_and_names_stay_text(unbroken, copy, tmp_path)
 def test_the_curves_are_the_metrics(unbroken, monkeypatch):
     from matplotlib.figure import Figure
 
-    from core_hooks.report.figure import draw
-    from core_hooks.report.series import Run
+    from core_hooks.verbs.report.figure import draw
+    from core_hooks.verbs.report.series import Run
 
     drawn = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, *rest, **options: drawn.extend(figure.axes))

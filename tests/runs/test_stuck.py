@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from core_hooks.launch.stalls import Stalls, Status
+from core_hooks.runs.stalls import Stalls, Status
 
 FAST = {"FAULT_TICK": "0.02"}
 THIRD_STEP = {"at": "^step", "count": 3, "env": FAST}

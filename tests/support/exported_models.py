@@ -96,7 +96,7 @@ def generated(folders, token):
 
 
 def ends_of_turn(templates):
-    from core_hooks.export.generation import end_of_turn
+    from core_hooks.verbs.export.generation import end_of_turn
 
     tokenizer, found = transformers.AutoTokenizer.from_pretrained(SAMPLE / "tokenizer"), []
     tokenizer.add_tokens(["</answer>", "<eot>"])
@@ -113,7 +113,7 @@ def chat(folder):
 
 def shard_again(source, folder):
     """Write the tensors in many small shards, then read those with our reader and with transformers."""
-    from core_hooks.export.weights import Source, write_shards
+    from core_hooks.verbs.export.weights import Source, write_shards
 
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     count = write_shards(Source(Path(source)).completing([]), Path(folder), limit=200_000)

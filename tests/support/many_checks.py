@@ -1,8 +1,11 @@
 """Runs where Bridge is imported: many answers of `check` and `show` from one process."""
 
 from core_hooks import MegaplugError
-from core_hooks.config.describe import check_recipe, describe_recipe, examine_here
-from core_hooks.plan import Plan
+from core_hooks.plan.build import build_plan
+from core_hooks.request.request import Request
+from core_hooks.stack.probe import this_machine
+from core_hooks.verbs.check import check_recipe
+from core_hooks.verbs.show import describe_recipe
 
 
 def checks(recipe, cases, on=None, out=None):
@@ -10,7 +13,7 @@ def checks(recipe, cases, on=None, out=None):
 
     def check(words):
         try:
-            return check_recipe(Plan.create(recipe, words, out=out), on)
+            return check_recipe(Request.create(recipe, words, out=out), on)
         except MegaplugError as error:
             return {"error": str(error)}
 
@@ -18,7 +21,7 @@ def checks(recipe, cases, on=None, out=None):
 
 
 def on_hardware(recipes):
-    return {recipe: check_recipe(Plan.create(recipe, []), hardware) for recipe, hardware in recipes.items()}
+    return {recipe: check_recipe(Request.create(recipe, []), hardware) for recipe, hardware in recipes.items()}
 
 
 def refusals(cases):
@@ -26,7 +29,7 @@ def refusals(cases):
 
     def refusal(recipe, word):
         try:
-            describe_recipe(Plan.create(recipe, [word]))
+            describe_recipe(Request.create(recipe, [word]))
         except MegaplugError as error:
             return str(error)
 
@@ -34,15 +37,13 @@ def refusals(cases):
 
 
 def sections(recipe, cases, name):
-    return [describe_recipe(Plan.create(recipe, words))["config"][name] for words in cases]
+    return [describe_recipe(Request.create(recipe, words))["config"][name] for words in cases]
 
 
 def before_running(recipe, cases, out):
     """What `run` into the folder `out` would find about the data."""
     found = []
     for words in cases:
-        examination = examine_here(Plan.create(recipe, words, out=out), None, download=True)
-        examination.check_data()
-        steps = examination.config.train.train_iters
-        found.append({"steps": steps, "problems": examination.problems, "warnings": examination.warnings})
+        plan = build_plan(Request.create(recipe, words, out=out), this_machine(), "check")
+        found.append({"steps": plan.config.train.train_iters, "problems": plan.problems, "warnings": plan.warnings})
     return found

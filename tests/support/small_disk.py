@@ -22,9 +22,8 @@ def fill_and_resume(words, out, kibibytes):
     server, results = sys.modules["__main__"], []
     for size in kibibytes:
         subprocess.run(["mount", "-o", f"remount,size={size}k", disk], check=True)
-        request = {"words": [*words, "--out", str(disk / "run")]}
-        with disk.with_name("errors").open("w+") as errors:
-            status = server.forked(lambda request=request: server.command(request), errors.fileno(), errors.fileno())
-        results.append((status, disk.with_name("errors").read_text()))
+        errors, request = disk.with_name("errors"), {"words": [*words, "--out", str(disk / "run")]}
+        status = server.serve(request | {"cwd": ".", "env": {}, "stdout": os.devnull, "stderr": errors})
+        results.append((status, errors.read_text()))
     shutil.copytree(disk / "run", out)
     return results

@@ -1,40 +1,24 @@
-"""Imports Bridge once, on the CPU platform or with WARM_ON_GPU for a GPU, and forks for each request.
+"""The conformance kit's fork server, with the command line and any function as its jobs.
 
-An import costs more than a test.
+It imports Bridge once, on the CPU platform or with WARM_ON_GPU for a GPU. An import costs more than a test.
 """
 
 import contextlib
-import gc
 import json
 import os
 import pkgutil
 import runpy
 import signal
 import sys
-import traceback
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import megaplug_cpu
-
-
-def forked(function, stdout, stderr):
-    """Run `function` in a child with those descriptors as its output, and return its exit status."""
-    sys.stdout.flush()
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    status = 1
-    try:
-        for number, target in enumerate([os.dup(stdout), os.dup(stderr)], start=1):
-            os.dup2(target, number)
-        status = function() or 0
-    except SystemExit as stop:
-        status = stop.code
-    except BaseException:  # noqa: BLE001
-        traceback.print_exc()
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+from core_hooks.launch.process import Forked, first_failure
+from core_hooks.launch.ranks import local_ranks
+from core_hooks.testing import server
+from core_hooks.training.signals import exit_now
 
 
 def command(request):
@@ -58,40 +42,59 @@ def command(request):
 
 
 def call(request):
+    """With `ranks`, in that many processes, and the result is the list of theirs."""
     sys.path.insert(0, request["folder"])
-    result = pkgutil.resolve_name(request["target"])(**request["arguments"])
-    Path(request["result"]).write_text(json.dumps(result))
+    function = partial(pkgutil.resolve_name(request["target"]), **request["arguments"])
+    result = Path(request["result"])
+    if not request["ranks"]:
+        result.write_text(json.dumps(function()))
+        return 0
+
+    def rank(variables):
+        os.environ.update(variables)
+        result.with_suffix(f".{variables['RANK']}").write_text(json.dumps(function()))
+
+    if first_failure([Forked(partial(rank, variables)) for variables in local_ranks(request["ranks"])]):
+        return 1
+    result.write_text(f"[{','.join(result.with_suffix(f'.{n}').read_text() for n in range(request['ranks']))}]")
+    return 0
 
 
 def serve(request):
+    """Do the request in a copy of this process, and return its exit status."""
+
     def work():
+        for number, name in enumerate(["stdout", "stderr"], start=1):
+            with Path(request[name]).open("w") as file:
+                os.dup2(file.fileno(), number)
         os.chdir(request["cwd"])
         os.environ.update(request["env"])
-        return command(request) if "words" in request else call(request)
+        try:
+            exit_now(command(request) if "words" in request else call(request))
+        except SystemExit as stop:
+            exit_now(stop.code or 0)
 
-    with Path(request["stdout"]).open("w") as stdout, Path(request["stderr"]).open("w") as stderr:
-        return forked(work, stdout.fileno(), stderr.fileno())
-
-
-def importing_for(gpu):
-    if gpu:
-        return runpy.run_path(str(Path(__file__).with_name("before_cuda.py")))["answering_for_the_card"]()
-    megaplug_cpu.activate()
-    return contextlib.nullcontext()
+    return os.waitstatus_to_exitcode(os.waitpid(Forked(work).pid, 0)[1])
 
 
-def main():
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    with importing_for(gpu=bool(os.environ.get("WARM_ON_GPU"))):
-        import hydra.core.override_parser.overrides_parser  # noqa: F401
-        import megatron.bridge.training.gpt_step
-        import megatron.bridge.training.pretrain  # noqa: F401
+@contextlib.contextmanager
+def hiding_gpu_packages():
+    """These come before any real ones on the path, and fail loudly: the platform has to hide what is installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("transformer_engine", "transformer_engine_torch", "fla", "mamba_ssm", "apex"):
+            Path(folder, f"{name}.py").write_text(f"raise SystemExit('the installed {name} was imported')")
+        sys.path.insert(0, folder)
+        megaplug_cpu.activate()
+        yield
+        sys.path.remove(folder)
 
-    gc.freeze()
-    for line in sys.stdin:
-        print(serve(json.loads(line)), file=replies, flush=True)
+
+def prepare():
+    before_cuda = Path(__file__).with_name("before_cuda.py")
+    on_gpu = os.environ.get("WARM_ON_GPU")
+    with runpy.run_path(str(before_cuda))["answering_for_the_card"]() if on_gpu else hiding_gpu_packages():
+        server.import_training()
 
 
 if __name__ == "__main__":
-    main()
+    server.serve(prepare, serve)

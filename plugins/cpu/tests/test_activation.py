@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from core_hooks import Hardware, Machine
-from megaplug_cpu import activation, plugin
+from megaplug_cpu import activation, loopback, plugin
 
 
 def python(code):
@@ -54,5 +54,5 @@ def test_a_name_that_upstream_dropped_is_reported_with_its_reason(job):
 def test_gloo_stays_on_loopback_when_the_master_does(monkeypatch, environment, interfaces):
     environment = dict(environment)
     monkeypatch.setattr(activation.os, "environ", environment)
-    activation.keep_gloo_on_loopback()
+    loopback.keep_gloo_on_loopback()
     assert environment.get("GLOO_SOCKET_IFNAME") in interfaces

@@ -1,6 +1,10 @@
 """What `adapt` changes and refuses, and what a GPU's config keeps without it."""
 
+from types import SimpleNamespace
+
 import pytest
+
+from megaplug_cpu import memory
 
 TP2 = {"model.tensor_model_parallel_size": 2, "model.sequence_parallel": True}
 
@@ -38,18 +42,17 @@ def test_refusals_name_every_remedy_and_change_nothing(job, weights, settings, e
     assert result["changes"] == [{}, {}]
 
 
-def test_a_model_too_large_for_the_machine_is_refused(job, weights):
-    (refusal,) = job("configs:adapt_2b", folder=weights("qwen35"), gib=16)
-    assert "about 1.9B parameters" in refusal
-    assert "this machine has 16 GiB. Run it on a GPU" in refusal
-    assert job("configs:adapt_2b", folder=weights("qwen35"), gib=16, lora={}) == [None]
-    assert job("configs:adapt_2b", folder=weights("qwen35"), gib=64) == [None]
+def test_a_model_too_large_for_the_machine_is_refused(megaplug):
+    error = megaplug("show", "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config", "platform=cpu").error()
+    assert "about 34.7B parameters" in error and "GiB. Run it on a GPU" in error
 
 
-@pytest.mark.parametrize("model", ["qwen35_moe", "nemotron", "llama"])
-def test_the_parameter_count_is_a_close_lower_bound(job, weights, model):
-    ((estimate, real),) = job("configs:parameter_counts", folder=weights(model))
-    assert 0.85 * real < estimate <= real
+@pytest.mark.parametrize(("gib", "peft", "fits"), [(16, None, False), (16, "LoRA", True), (64, None, True)])
+def test_only_trained_weights_need_gradients_and_moments(monkeypatch, gib, peft, fits):
+    monkeypatch.setattr(memory, "total_bytes", lambda: gib * 2**30)
+    model = SimpleNamespace(seq_length=2048, vocab_size=248320)
+    config = SimpleNamespace(model=model, peft=peft, train=SimpleNamespace(micro_batch_size=1))
+    assert (memory.too_large(config, 1_900_000_000) is None) == fits
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,10 @@ It imports Bridge and then waits for a line of input, so that it can import whil
 
 import contextlib
 import os
+import runpy
 import sys
 
 from mirror import become_first_of
-
-from core_hooks.cli import main
 
 if __name__ == "__main__":
     os.environ.update(RANK="0", WORLD_SIZE="1", GROUP_RANK="0")
@@ -20,4 +19,7 @@ if __name__ == "__main__":
         import megatron.bridge.training.pretrain  # noqa: F401
         from megatron.bridge.training import setup
     setup._load_checkpoint_from_path = lambda **unused: None
-    sys.exit(main(sys.argv[2:]) if sys.stdin.readline() else 1)
+    if not sys.stdin.readline():
+        sys.exit(1)
+    del sys.argv[1]
+    runpy.run_module("core_hooks", run_name="__main__")

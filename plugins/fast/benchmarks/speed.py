@@ -21,8 +21,7 @@ import pyarrow.dataset
 import pyarrow.parquet
 from jobs import JOBS
 
-from core_hooks.runs.metrics import read_metrics
-from core_hooks.stack.probe import this_machine
+from core_hooks import this_machine
 
 HERE = Path(__file__).parent
 WARM_UP, LONG, IMPORTING_AHEAD = 3, 32768, 2
@@ -70,7 +69,8 @@ def in_turn(commands: list[list[str]]) -> Iterator[int]:
 
 
 def measure(folder: Path, sharers: int) -> dict[str, Any]:
-    manifest, steps = json.loads((folder / "manifest.json").read_text()), read_metrics(folder / "metrics.jsonl")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     seconds = [step["seconds"] for step in steps[WARM_UP:]]
     return {
         "tokens_per_second": statistics.median(step["tokens"] / step["seconds"] for step in steps[WARM_UP:]) / sharers,

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from megaplug_fast.context import Layout, MicroBatch
-from megaplug_fast.kernels.triton import adam, odds, softmax
+from megaplug_fast.kernels.triton import adam, exponential_sums, softmax
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
 from megaplug_fast.ops.attention_inputs import Groups, attention_inputs
@@ -187,9 +187,9 @@ def attention(bench, count, queries, size):
     angles = (torch.arange(max(bench.lengths), device=bench.device)[:, None] * rates).repeat(1, 2)
 
     def fast(projected, query_gain, key_gain):
-        shared, turns = SharedGradient(projected), bench.batch.turns(angles[:, None, None], packed=True)
+        shared, cos_sin = SharedGradient(projected), bench.batch.cos_sin(angles[:, None, None], packed=True)
         parts = attention_inputs(
-            projected, shared, (Norm(query_gain, 1e-6, 1.0), Norm(key_gain, 1e-6, 1.0)), turns, groups
+            projected, shared, (Norm(query_gain, 1e-6, 1.0), Norm(key_gain, 1e-6, 1.0)), cos_sin, groups
         )
         return [*parts, gate_heads(parts[0], projected, shared, lambda x: groups.split(x)[1])]
 
@@ -217,28 +217,30 @@ def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
     keys = (sender * count + chosen).flatten()
     order, counts = keys.sort(stable=True).indices, keys.bincount(minlength=count * max(senders, 1)).view(-1, count)
 
-    def fast(x, chances, *weights):
+    def fast(x, probabilities, *weights):
         first, second = ExpertMatrices(weights[:count]), ExpertMatrices(weights[count : 2 * count])
         schedule, fan = Schedule.of(counts, len(keys), None if senders else order), 1 if senders else top_k
         layers = Experts(first, schedule, (fan, 1)), Experts(second, schedule, (1, fan))
         block = FeedForward(*map(adapted, layers, (weights[2 * count :][:2], weights[2 * count :][2:])), gated)
         if not senders:
-            return [block(x, chances.flatten(), x)]
+            return [block(x, probabilities.flatten(), x)]
         copies = Copies.of(order, top_k)
-        return [collect(block(spread(x, copies), chances.flatten()[order]), copies, x)]
+        return [collect(block(spread(x, copies), probabilities.flatten()[order]), copies, x)]
 
-    def plain(x, chances, *weights):
+    def plain(x, probabilities, *weights):
         total, factors = x, weights[2 * count :]
         for expert in range(count):
             first, second = merged(weights[expert], factors[:2]), merged(weights[count + expert], factors[2:])
             mine, slots = (chosen == expert).nonzero().unbind(1)
-            total = total.index_add(0, mine, act(x[mine] @ first.T, gated) @ second.T * chances[mine, slots, None])
+            total = total.index_add(
+                0, mine, act(x[mine] @ first.T, gated) @ second.T * probabilities[mine, slots, None]
+            )
         return [total]
 
     shapes = [(inner * (1 + gated), hidden), (hidden, inner)]
     weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes for _ in range(count)]
-    chances = torch.rand(chosen.shape, device=bench.device)
-    return compare(fast, plain, [bench.tokens(hidden), chances], weights + bench.adapters(rank, *shapes))
+    probabilities = torch.rand(chosen.shape, device=bench.device)
+    return compare(fast, plain, [bench.tokens(hidden), probabilities], weights + bench.adapters(rank, *shapes))
 
 
 def router(bench, hidden, count, top_k, sigmoid, normalized=True):
@@ -290,8 +292,8 @@ def softmax_passes(bench, vocabulary):
     return [error(normalizers, wanted[0]), error(logits, wanted[1])]
 
 
-def odds_against_the_target(bench, vocabulary, size, width):
-    """What follows QuACK's product. The last two tokens are so wrong that their odds are huge, and infinite."""
+def exponentials_against_the_target(bench, vocabulary, size, width):
+    """What follows QuACK's product. The last two tokens are so wrong that their exponentials are huge, and infinite."""
     hidden, weight = bench.weight(5, size, std=1), bench.weight(vocabulary, size, std=size**-0.5)
     hidden[3:] *= 70 / (hidden[3].float() @ weight.float().T).max()
     hidden[4] *= 3
@@ -301,18 +303,18 @@ def odds_against_the_target(bench, vocabulary, size, width):
     exact = (logits - logits[hit][:, None] + 0.1).exp()
     sums = functional.pad(exact, (0, -vocabulary % width), value=7).unflatten(1, (-1, width)).sum(2)
     stored = exact.to(bench.dtype, copy=True)
-    losses, totals = odds.finish(stored, sums, width, exact[hit], hidden, weight, targets)
+    losses, totals = exponential_sums.finish(stored, sums, width, exact[hit], hidden, weight, targets)
     wanted = functional.cross_entropy(logits, targets, reduction="none")
     assert 60 < wanted[3] < wanted[4] and exact[4].isinf().any()
     return [error(losses / wanted, wanted / wanted), error(stored / totals[:, None], logits.softmax(1) * ~hit)]
 
 
-def loss_by_odds(bench, vocabulary, size):
+def loss_by_exponentials(bench, vocabulary, size):
     """What surrounds that product, with many tokens for each target."""
     labels = torch.arange(sum(bench.lengths), device=bench.device) % 3
     rows, scales = torch.arange(len(labels), device=bench.device), torch.rand(len(labels), device=bench.device)
 
-    def odds_in(space, hidden, weight, targets):
+    def fill_exponentials(space, hidden, weight, targets):
         logits = hidden.float() @ weight.float().T
         space.copy_(logits.softmax(1).scatter(1, targets[:, None], 0) * 7)
         return functional.cross_entropy(logits, targets, reduction="none"), torch.full_like(scales, 7)
@@ -320,7 +322,7 @@ def loss_by_odds(bench, vocabulary, size):
     ours, weight = bench.tokens(size).requires_grad_(), bench.weight(vocabulary, size, std=0.3).requires_grad_()
     x, w = (each.detach().float().requires_grad_() for each in (ours, weight))
     weight.main_grad = torch.ones_like(w)
-    supervised_losses(ours, labels, Head(weight, None, odds_in), rows, scales).backward(scales)
+    supervised_losses(ours, labels, Head(weight, None, fill_exponentials), rows, scales).backward(scales)
     functional.cross_entropy(x @ w.T, labels, reduction="none").backward(scales)
     return [error(ours.grad, x.grad), error(weight.main_grad - 1, w.grad)]
 
@@ -373,8 +375,8 @@ if __name__ == "__main__":
         "softmax router": router(ragged, 32, 12, 3, False),
         "softmax router, not normalized": router(full, 32, 8, 2, False, normalized=False),
         "sigmoid router": router(ragged, 32, 12, 3, True),
-        "odds": odds_against_the_target(full, 301, 272, 48),
-        "loss by odds": loss_by_odds(full, 50, 16),
+        "exponentials": exponentials_against_the_target(full, 301, 272, 48),
+        "loss by exponentials": loss_by_exponentials(full, 50, 16),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
     }

@@ -53,12 +53,12 @@ LAYERS = {
 
 def write_inputs(folder, row):
     """Rows with an empty end and samples of odd lengths, and a checkpoint's name for LoRA to insist on."""
-    chance, rows = random.Random(0), []
+    generator, rows = random.Random(0), []
     for _ in range(16):
         ids, mask, starts, free = [], [], [], row
-        while free >= (length := chance.randint(3, row // 3)) + 8:
+        while free >= (length := generator.randint(3, row // 3)) + 8:
             starts.append(len(ids))
-            ids += [chance.randrange(380) for _ in range(length)]
+            ids += [generator.randrange(380) for _ in range(length)]
             mask += [0] * (length // 3) + [1] * (length - length // 3 - 1) + [0]
             free -= length + 8
         rows.append({"input_ids": ids, "loss_mask": mask, "seq_start_id": starts})
@@ -78,7 +78,7 @@ def probed_steps(count, megaplug, folder, row, recipe, layout, speedups, *more):
     if layout.model != "nano":
         words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
-    variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" * layout.skewed}
+    variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" if layout.skewed else ""}
     words += [f"train.train_iters={count}", f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
     run = megaplug.train(recipe, *words, out=out, env=variables)
     steps = [[torch.load(out / f"{step}-{rank}.pt") for rank in range(layout.ranks)] for step in range(count)]

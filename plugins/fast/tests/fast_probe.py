@@ -90,8 +90,8 @@ def fill(step):
             if weight is chunk.shared_embedding_or_output_weight() and chunk.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"
             if isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias"):
-                chance = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
-                weight.data.copy_(values(name, weight, chance, chunk.config).bfloat16())
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
+                weight.data.copy_(values(name, weight, generator, chunk.config).bfloat16())
     DRAWN.append(step)
     LOSSES.clear()
 
@@ -104,7 +104,7 @@ def owner(name, groups):
     return stage, any(word in name for word in ("norm", "router", "gate_weight")) or groups.tp.rank()
 
 
-def values(name, weight, chance, config):
+def values(name, weight, generator, config):
     """The embedding spells out each token's experts, the layers write little there, and the routers read that. So
     rounding changes no route.
 
@@ -112,10 +112,10 @@ def values(name, weight, chance, config):
     """
     import torch
 
-    noise, experts = torch.randn(weight.shape, generator=chance), config.num_moe_experts
+    noise, experts = torch.randn(weight.shape, generator=generator), config.num_moe_experts
     if "embedding" in name and experts:
         allowed = torch.arange(1, experts // 2) if os.environ.get("PROBE_SKEWED") else torch.arange(experts)
-        picks = torch.rand(len(noise), len(allowed), generator=chance).topk(config.moe_router_topk).indices
+        picks = torch.rand(len(noise), len(allowed), generator=generator).topk(config.moe_router_topk).indices
         noise[:, :experts] = torch.zeros(len(noise), experts).scatter(1, allowed[picks], 12.0)
     if experts and re.search(r"(out_proj|linear_proj|linear_fc2)\.(?!adapter.linear_in)", name):
         noise[:experts] /= 4

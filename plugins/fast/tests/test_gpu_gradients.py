@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_platform")]
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # before cuBLAS loads, or Transformer Engine's FP32 products are TF32
 
 LENGTHS = [1, 3, 63, 64, 65, 129, *[211] * 7, 246]
@@ -26,10 +26,7 @@ def build(name, exact):
     from megatron.bridge import AutoBridge
     from megatron.core.transformer.enums import AttnBackend
 
-    from core_hooks import upstream
-    from core_hooks.launch.ranks import free_port
-
-    os.environ.setdefault("MASTER_PORT", str(free_port()))
+    os.environ.setdefault("MASTER_PORT", "0")
     qwen = name.startswith("qwen")
     provider = importlib.import_module("megaplug_qwen35.model" if qwen else "megaplug_nemotron.model")
     backend = importlib.import_module("megaplug_qwen35.gdn.install" if qwen else "megaplug_nemotron.mamba.install")
@@ -45,7 +42,6 @@ def build(name, exact):
     if exact:
         model.params_dtype, model.bf16, model.autocast_dtype = torch.float32, False, None
     kernel = "reference" if exact else "flash_qla" if qwen else "mamba_ssm"
-    upstream.supply_missing_apex()
     backend.configure(kernel, SimpleNamespace(model=model))
     (chunk,) = bridge.get_model(model, load_weights=False, wrap_with_ddp=False, mixed_precision_wrapper=None)
     backend.install(kernel, chunk)

@@ -32,7 +32,9 @@ def with_whole(sizes, tallies):
 def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
     layout = (ALONE | RECIPES)[name]
-    run = (tmp_path, ROW, recipe, layout._replace(words=f"{layout.words} {REAL_HEADS * (layout.model == 'nano')}"))
+    if layout.model == "nano":
+        layout = layout._replace(words=f"{layout.words} {REAL_HEADS}")
+    run = (tmp_path, ROW, recipe, layout)
     exact, _ = probed_steps(DRAWS, megaplug, *run, "probe", "platform=cpu")
     stock, _ = probed_steps(DRAWS, gpu_megaplug, *run, "probe", "--share-gpus")
     fast, manifest = probed_steps(DRAWS, gpu_megaplug, *run, "auto", "--share-gpus")

@@ -37,7 +37,7 @@ REAL_SIZES = {
     "nano router": ("router", 2688, 128, 6, True),
     "adam": ("adam_steps", 12288 * 2048),
     "qwen softmax": ("softmax_passes", 248320),
-    "qwen odds": ("odds_against_the_target", 248320, 2048, 208),
+    "qwen exponentials": ("exponentials_against_the_target", 248320, 2048, 208),
 }
 BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five
 
@@ -88,7 +88,7 @@ def test_short_attention(kernels, heads, size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.6, 1])
 def test_the_loss_at_the_full_vocabulary(kernels, share):
-    from megaplug_fast.kernels.quack.exponentials import odds_in
+    from megaplug_fast.kernels.quack.exponentials import fill_exponentials
     from megaplug_fast.ops.cross_entropy import Head, all_losses, supervised_losses
 
     torch = kernels.torch
@@ -98,13 +98,17 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
     scales *= torch.rand_like(scales) < share
     rows = scales.nonzero()[:, 0]
 
-    def foreseen(x, w, odds=None):
-        return supervised_losses(x, labels, Head(w, None, odds), rows, scales[rows])
+    def foreseen(x, w, exponentials=None):
+        return supervised_losses(x, labels, Head(w, None, exponentials), rows, scales[rows])
 
     x, w = hidden.float().requires_grad_(), weight.float().requires_grad_()
     wanted = torch.nn.functional.cross_entropy(x @ w.T, labels, reduction="none")
     wanted.backward(scales)
-    for losses in (foreseen, partial(foreseen, odds=odds_in), lambda x, w: all_losses(x, labels, Head(w, None))[0]):
+    for losses in (
+        foreseen,
+        partial(foreseen, exponentials=fill_exponentials),
+        lambda x, w: all_losses(x, labels, Head(w, None))[0],
+    ):
         mine, head = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
         head.main_grad = torch.zeros_like(w)
         (found := losses(mine, head)).backward(scales)
@@ -116,14 +120,14 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
 @pytest.mark.parametrize("loss", [1e-3, 1, 30, 70, 300])
 def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
     """Each token is sure of one word. Only at the smallest loss is that its target."""
-    from megaplug_fast.kernels.quack.exponentials import odds_in
+    from megaplug_fast.kernels.quack.exponentials import fill_exponentials
 
     torch = kernels.torch
     weight = kernels.Bench([], "cuda", torch.bfloat16).weight(248320, 2048, std=2048**-0.5)
     targets = torch.tensor([0, 207, 208, 248319, 131072], device="cuda")
     hidden = weight[targets] * 19.3 if loss < 1 else weight[targets - 300] * loss
     logits, space = hidden.float() @ weight.float().T, hidden.new_empty(5, 248320)
-    losses, totals = odds_in(space, hidden, weight, targets)
+    losses, totals = fill_exponentials(space, hidden, weight, targets)
     wanted = torch.nn.functional.cross_entropy(logits.double(), targets, reduction="none")
     assert losses.tolist() == pytest.approx(wanted.tolist(), rel=2e-3) and float(wanted.mean()) > loss / 2
     others = logits.double().softmax(1).scatter(1, targets[:, None], 0)

@@ -14,7 +14,6 @@ from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_param
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch.distributed.checkpoint import FileSystemReader
 
-from core_hooks.launch.ranks import free_port
 from megaplug_nemotron import model as provider
 from megaplug_nemotron.mamba import install
 from megaplug_nemotron.recipes.workloads import SAMPLE
@@ -56,7 +55,7 @@ def transformers_model(folder):
 def core_model(folder, backend="reference"):
     """The plugin's model in FP32, and the bridge that loaded it."""
     if not torch.distributed.is_initialized():
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
         torch.distributed.init_process_group("gloo", rank=0, world_size=1)
     config = provider.model_config(TINY, folder)
     config.moe_aux_loss_coeff = 0.0  # transformers' model has no such loss

@@ -19,12 +19,11 @@ def mamba_model(backend):
     import torch
     from megatron.bridge import AutoBridge
 
-    from core_hooks.launch.ranks import free_port
-    from core_hooks.stack.probe import this_machine
+    from core_hooks import this_machine
     from megaplug_nemotron import model, upstream
     from megaplug_nemotron.mamba.backends import backends
 
-    os.environ.setdefault("MASTER_PORT", str(free_port()))
+    os.environ.setdefault("MASTER_PORT", "0")
     bridge = AutoBridge.from_hf_config(model.hf_config("nemotron_3_nano", hybrid_override_pattern="M", vocab_size=128))
     config = SimpleNamespace(model=bridge.get_model_config())
     config.model.gradient_accumulation_fusion = False

@@ -152,7 +152,7 @@ def test_an_index_without_a_checksum_gets_one_and_keeps_its_files(foreign, tmp_p
 
 
 def test_nodes_whose_locks_do_not_meet_leave_each_others_work_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("megaplug_parquet_blend.cache.FileLock", lambda _: nullcontext())
+    monkeypatch.setattr("megaplug_parquet_blend.cache.file_lock", lambda path, wait: nullcontext())
     cache = Cache.at(tmp_path)
 
     def quick(folder):

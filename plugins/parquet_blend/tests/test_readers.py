@@ -14,6 +14,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.feather import write_feather
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend import pack
@@ -134,6 +135,32 @@ def test_a_workbooks_cells(packed):
     report, sequences = packed(workbook(Data=rows), "a.xlsx")
     assert [sequence.learned for sequence in sequences] == [[f"{x}<|im_end|>"] for x in ("42", "0.25", "007", "x\ry")]
     assert report.unused_fields == {"added": 1, "column_4": 1}
+
+
+def test_merged_cells_hold_for_each_row_and_an_uncomputed_formula_is_named(packed):
+    def saved(*rows):
+        book = openpyxl.Workbook()
+        for row in [["System", *HEADER], *rows]:
+            book.active.append(row)
+        book.active.merge_cells("A2:A3")
+        book.save(file := io.BytesIO())
+        return file.getvalue()
+
+    _, sequences = packed(saved(["Be brief", "a", "b"], [None, "c", "d"], [None, "e", "f"]), "a.xlsx")
+    assert ["Be brief" in sequence.text for sequence in sequences] == [True, True, False]
+    with pytest.raises(MegaplugError, match=r"row 3: .*a formula that was never computed"):
+        packed(saved(["S", "a", "b"], [None, "c", "=B3"]), "b.xlsx")
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.parquet", pq.write_table), ("a.feather", write_feather)])
+@pytest.mark.parametrize(
+    ("column", "values", "cause"),
+    [("answer", ["c"], "two columns are called 'answer'"), ("at", pa.array([10**15], pa.timestamp("ms")), "9999")],
+)
+def test_a_column_that_cannot_be_read_is_named(packed, tmp_path, name, write, column, values, cause):
+    write(pa.table([["a"], ["b"], values], names=["question", "answer", column]), tmp_path / name)
+    with pytest.raises(MegaplugError, match=cause):
+        packed(tmp_path / name)
 
 
 def test_a_workbook_that_unpacks_beyond_the_limit(packed, monkeypatch):

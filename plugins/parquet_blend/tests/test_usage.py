@@ -36,7 +36,8 @@ def text(words, **fields):
         (chat(said([text("A", citations=["c"])])), ["part.citations"]),
         (chat(said("", tool_calls=[CALL | {"id": "c1", "input": {"b": 2}}])), ["tool_call.id", "tool_call.input"]),
         ({"messages": [USER | {"weight": 1}, ANSWER]}, ["user message.weight"]),
-        (PAIR | {"reasoning": "on", "label": 0, "input": "Q"}, ["reasoning", "label", "input"]),
+        (PAIR | {"reasoning": "none", "label": 2, "input": "Q"}, ["reasoning", "label", "input"]),
+        ({"question": "Q", "answer": "A", "reasoning": "on", "label": 0}, ["reasoning", "label"]),
         (PAIR | {"context": "C", "input": "I", "system": "S", "system_prompt": "T"}, ["input", "system_prompt"]),
         (PAIR | {"chosen": "A", "rejected": "B"}, ["chosen", "rejected"]),
         ({"prompt": "Q", "extra_info": {"answer": "A", "index": 3}}, ["extra_info.index"]),
@@ -105,7 +106,18 @@ def test_a_trimmed_turn_keeps_the_place_of_what_is_not_learned(packed, real_temp
     assert sequence.learned == ["yes<|eot_id|>"]
 
 
-@pytest.mark.parametrize("flag", [{"kto_tag": False}, {"label": "FALSE"}, {"weight": 0}, {"train": False}])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"kto_tag": False},
+        {"label": "FALSE"},
+        {"weight": 0},
+        {"train": False},
+        {"train": "No"},
+        {"label": "undesirable"},
+        {"ktoTag": False},
+    ],
+)
 def test_a_record_that_is_flagged_is_dropped_unless_the_flag_is_ignored(packed, flag):
     assert packed([PAIR, PAIR | flag])[0].flagged_dropped == 1
     assert packed([PAIR, PAIR | flag], ignore_fields=list(flag))[0].conversations == 2
@@ -151,3 +163,34 @@ def test_text_that_resembles_messages_stays_text(packed):
     assert (sequence.learned, report.messages_as_text) == ([turns + END], 2)
     report, (sequence,) = packed([{"prompt": json.dumps([USER]), "completion": turns}])
     assert (sequence.learned, report.messages_as_text) == (["A" + END], 0)
+
+
+@pytest.mark.parametrize("flag", [{"lossMask": False}, {"ignore": True}, {"Train": "no"}])
+def test_a_turns_flag_holds_in_any_spelling(packed, flag):
+    _, (flagged, plain) = packed([chat(said("B", **each), USER, ANSWER) for each in (flag, {"weight": 0})])
+    assert flagged == plain
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (PAIR | {"chosenResponse": "B", "rejectedResponse": "A"}, "preference data"),
+        (PAIR | {"imageUrl": "a.png"}, "the field image_url"),
+        (PAIR | {"picture": "a.png"}, "the field picture"),
+        (PAIR | {"label": 0}, "write it as false"),
+        (PAIR | {"label": -1}, "--ignore-field label"),
+        (chat(said("A", metadata={"weight": 0})), "the field metadata, which may say what to learn"),
+        ({"messages": [USER | {"attachments": [{"type": "image/png"}]}, ANSWER]}, "the field attachments"),
+        ({"messages": [USER | {"content": None}, ANSWER]}, "has no content"),
+    ],
+)
+def test_what_would_change_the_lesson_is_refused_in_any_spelling(packed, record, cause):
+    with pytest.raises(MegaplugError, match=cause):
+        packed([record])
+
+
+def test_results_follow_the_order_of_their_calls(packed):
+    calls = said("", toolCalls=[CALL | {"id": "a"}, {"name": "g", "arguments": {}, "id": "b"}])
+    first, second = ({"role": "tool", "tool_call_id": each, "content": f"of {each}"} for each in "ab")
+    _, (swapped,) = packed([chat(calls, second, first, ANSWER)], chat_template=TOOLS)
+    assert swapped.text.index(CALLED) < swapped.text.index("of a") < swapped.text.index("of b")

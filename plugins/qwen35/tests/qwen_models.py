@@ -14,7 +14,6 @@ from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_param
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from safetensors.torch import save_file
 
-from core_hooks.launch.ranks import free_port
 from megaplug_qwen35 import model as provider
 from megaplug_qwen35.gdn import install
 from megaplug_qwen35.recipes.workloads import SAMPLE
@@ -62,7 +61,7 @@ def save(size, folder, released=False):
 def core_model(size, folder=None, **fields):
     """The plugin's model with its reference backend, in FP32."""
     if not torch.distributed.is_initialized():
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
         torch.distributed.init_process_group("gloo", rank=0, world_size=1)
     config = provider.model_config(size, folder)
     plain = {"params_dtype": torch.float32, "bf16": False, "autocast_dtype": None, "moe_aux_loss_coeff": 0.0}
@@ -95,3 +94,13 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+
+
+def parameters(size):
+    """Of the text model without MTP, as transformers builds it."""
+    import transformers
+
+    from megaplug_qwen35.model import text_config
+
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(text_config(size)).num_parameters()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_platform")]
 
 # Empty segments first, inside and last; lengths around a chunk of 64; 8,192 tokens in all.
 LENGTHS = [0, 1, 3, 63, 0, 0, 64, 65, *[211] * 30, 1666, 0]
@@ -18,13 +18,11 @@ def gdn_layer(backend, fused):
     import torch
     from megatron.bridge import AutoBridge
 
-    from core_hooks import upstream as host
-    from core_hooks.launch.ranks import free_port
-    from core_hooks.stack.probe import this_machine
+    from core_hooks import this_machine
     from megaplug_qwen35 import model, upstream
     from megaplug_qwen35.gdn.backends import backends
 
-    os.environ.setdefault("MASTER_PORT", str(free_port()))
+    os.environ.setdefault("MASTER_PORT", "0")
     shape = model.text_config("qwen35_2b")
     shape.num_hidden_layers, shape.layer_types, shape.vocab_size = 1, ["linear_attention"], 128
     shape.mtp_num_hidden_layers = 0
@@ -36,7 +34,6 @@ def gdn_layer(backend, fused):
     record = next(record for record in backends() if record.name == backend)
     if reason := record.unavailable(this_machine(), config):
         pytest.skip(reason)
-    host.supply_missing_apex()
     record.configure(config)
     (chunk,) = bridge.get_model(config.model, load_weights=False, wrap_with_ddp=False, mixed_precision_wrapper=None)
     record.install(chunk)

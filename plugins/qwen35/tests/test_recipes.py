@@ -128,3 +128,13 @@ def test_gsm8k_makes_116_steps(shown):
     data = (f"dataset.raw_train_data_path={GSM8K.resolve()}", f"tokenizer.tokenizer_model={SAMPLE / 'tokenizer'}")
     config = shown(SIXTEEN, *data)["config"]
     assert config["train"]["train_iters"] == config["scheduler"]["lr_decay_iters"] == 116
+
+
+@pytest.mark.parametrize(
+    ("size", "billions"),
+    [("0p8b", 0.752), ("2b", 1.882), ("4b", 4.206), ("9b", 8.954), ("35b_a3b", 34.661)],
+)
+def test_each_size_has_the_parameters_of_its_name(megaplug, size, billions):
+    assert megaplug.call(
+        Path(__file__).with_name("qwen_models.py"), "parameters", size=f"qwen35_{size}"
+    ) / 1e9 == pytest.approx(billions, abs=0.001)

@@ -1,9 +1,7 @@
 """Prepare this process to import and run Megatron without a GPU."""
 
 import functools
-import ipaddress
 import os
-import socket
 import sys
 
 from core_hooks import MegaplugError
@@ -50,15 +48,3 @@ def activate() -> None:
     from megaplug_cpu import seams
 
     seams.install()
-
-
-def keep_gloo_on_loopback() -> None:
-    """Gloo binds to whatever the host name resolves to, which on a laptop may be nothing, or a public address."""
-    address = os.environ.get("MASTER_ADDR", "localhost")
-    try:
-        local = ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        local = address == "localhost"
-    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    if local and names:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from megaplug_cpu import activation, memory, refusals
+from megaplug_cpu import activation, refusals
 from megaplug_cpu.fields import read, replace
 
 # These choose kernels, buffers and schedules. What is computed stays the same without them.
@@ -58,7 +58,6 @@ def adapt(config: Any) -> None:
 
     precision = config.mixed_precision and get_mixed_precision_config(config.mixed_precision)
     refusals.check(config, precision)
-    memory.check(config)
 
     _use_fp32(config, precision)
     for path in _paths(_SWITCHED_OFF):

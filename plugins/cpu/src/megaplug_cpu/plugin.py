@@ -15,6 +15,7 @@ def megaplug_platforms() -> Iterator[Platform]:
         device="cpu",
         activate=activate,
         adapt=adapt,
+        too_large=lazy("megaplug_cpu.memory:too_large"),
         candidates={"attention.softmax": ("reference",), "dispatcher": ("alltoall",)},
         notes=(
             "Transformer Engine's linear layers, norms, attention and Adam are plain torch, under the same names.",

@@ -12,8 +12,8 @@ import torch._dynamo  # indexes the functions of torch.cuda as it loads, so it h
 
 from core_hooks import Seam, require_seams
 from megaplug_cpu import device
-from megaplug_cpu.activation import keep_gloo_on_loopback
 from megaplug_cpu.engine import package
+from megaplug_cpu.loopback import keep_gloo_on_loopback
 
 type Function = Callable[..., Any]
 

@@ -5,14 +5,12 @@ from types import SimpleNamespace
 
 import torch
 import training
-import transformers
-from megatron.bridge import AutoBridge
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
 from megatron.bridge.training.config import runtime_config_update
 
 import megaplug_cpu
 from core_hooks import MegaplugError
-from megaplug_cpu import memory, seams
+from megaplug_cpu import seams
 from megaplug_cpu.fields import read
 
 
@@ -44,33 +42,6 @@ def resolve_for_gpus(folder, settings):
     training.override(config, settings)
     runtime_config_update(config)
     return [path for path, value in settings.items() if read(config, path) != value]
-
-
-def adapt_2b(folder, gib, lora=None):
-    memory.total_bytes = lambda: gib * 2**30
-    shape = transformers.Qwen3_5TextConfig(
-        hidden_size=2048,
-        intermediate_size=6144,
-        num_hidden_layers=24,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-        linear_num_value_heads=16,
-        tie_word_embeddings=True,
-        architectures=["Qwen3_5ForCausalLM"],
-    )
-    config = training.configure(folder, lora=lora)
-    config.model = AutoBridge.from_hf_config(shape).get_model_config()
-    config.model.seq_length = 2048
-    try:
-        megaplug_cpu.adapt(config)
-    except MegaplugError as error:
-        return str(error)
-    return None
-
-
-def parameter_counts(folder):
-    real = transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters()
-    return memory.parameters(training.configure(folder).model), real
 
 
 def activate_again():

@@ -5,6 +5,7 @@ from megatron.bridge import AutoBridge
 from megatron.bridge.data.packing.config import PackedSequenceSpecs
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.recipes.common import _sft_common
+from megatron.bridge.training import initialize
 from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.config import TokenizerConfig
 from megatron.bridge.training.finetune import finetune
@@ -15,6 +16,8 @@ from models import VOCAB
 import megaplug_cpu
 from megaplug_cpu.engine.attention import kernels
 from megaplug_cpu.fields import read
+
+initialize.compile_helpers = lambda: None  # the wheel has no Makefile
 
 
 def override(config, settings):

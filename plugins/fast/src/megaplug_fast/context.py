@@ -41,7 +41,7 @@ class MicroBatch:
         self.width, self.merged = layout.width, len(layout.row_lengths) or 1
         self.supervised: Supervised | None = None
         self._spare: weakref.ref[Tensor] | None = None
-        self._turns: tuple[Tensor, Tensor] | None = None
+        self._cos_sin: tuple[Tensor, Tensor] | None = None
 
     def attach(self, packing: Any) -> None:
         _BY_PACKING[packing] = self
@@ -74,16 +74,16 @@ class MicroBatch:
         numbers = np.searchsorted(ends, self._mine, "right").astype(np.int32)
         return upload(torch.from_numpy(numbers), self._device)
 
-    def turns(self, angles: Tensor, packed: bool) -> Tensor:
+    def cos_sin(self, angles: Tensor, packed: bool) -> Tensor:
         """The cosines and sines of this rank's tokens, from Core's rotary angles, which list every pair twice.
 
         For packed rows those are by position in the sample. Otherwise they are already cut to this rank's.
         """
-        if self._turns is None or self._turns[0].data_ptr() != angles.data_ptr():
+        if self._cos_sin is None or self._cos_sin[0].data_ptr() != angles.data_ptr():
             pairs = angles.flatten(1)[:, : angles.size(-1) // 2].float()
             mine = pairs.index_select(0, self._positions) if packed else pairs.repeat_interleave(self.width, 0)
-            self._turns = angles, torch.stack([mine.cos(), mine.sin()], dim=1)
-        return self._turns[1]
+            self._cos_sin = angles, torch.stack([mine.cos(), mine.sin()], dim=1)
+        return self._cos_sin[1]
 
     @property
     def _positions(self) -> Tensor:

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import xxhash
-from filelock import FileLock
 
-from core_hooks import MegaplugError
+from core_hooks import MegaplugError, file_lock
 
 VERSION = 1
 _ENTRY = "entry.json"
@@ -62,7 +61,7 @@ class Cache:
         partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
+            with file_lock(folder.with_suffix(".lock"), wait=True):
                 if found := self.find(kind, key):
                     return found
                 _remove_abandoned(folder)

@@ -40,7 +40,7 @@ class Inspection:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.source}: {self.rows:,} valid rows in {self.files:,} file{'s' * (self.files > 1)}",
+            f"{self.source}: {self.rows:,} valid rows in {self.files:,} file{'s' if self.files > 1 else ''}",
             f"{self.conversations:,} conversations, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised "
             f"({self.supervised_tokens / self.tokens:.1%})",
             f"Packing efficiency {self.efficiency:.1%} of {self.pack_size:,} tokens a row",

@@ -37,11 +37,11 @@ class Attention(FusedLayer):
         if self._sharers > 1:
             projected = self._own_heads(projected)
         if self._gated:
-            shared, turns = (
+            shared, cos_sin = (
                 SharedGradient(projected),
-                call.batch.turns(call.rotary_pos_emb, bool(call.packed_seq_params)),
+                call.batch.cos_sin(call.rotary_pos_emb, bool(call.packed_seq_params)),
             )
-            mixed = self._attend(attention_inputs(projected, shared, self._head_norms, turns, groups), call)
+            mixed = self._attend(attention_inputs(projected, shared, self._head_norms, cos_sin, groups), call)
             mixed = gate_heads(mixed, projected, shared, lambda whole: groups.split(whole)[1])
         else:
             split = projected.unflatten(1, (groups.keys, -1, groups.size)).split([groups.queries, 1, 1], dim=2)

@@ -24,11 +24,11 @@ class Products:
         self.ran.add("QuACK products with SwiGLU")
         return swiglu_in_products(block, x, residual, use)
 
-    def odds(self, space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        from megaplug_fast.kernels.quack.exponentials import odds_in
+    def exponentials(self, space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        from megaplug_fast.kernels.quack.exponentials import fill_exponentials
 
         self.ran.add("QuACK output layer with exponentials")
-        return odds_in(space, hidden, weight, targets)
+        return fill_exponentials(space, hidden, weight, targets)
 
 
 _OFFERS: WeakKeyDictionary[Any, Products] = WeakKeyDictionary()

@@ -24,7 +24,7 @@ def install(chunk: Any) -> None:
 
 def kernels(chunk: Any) -> list[str]:
     ran = any(attention.core_attention.forward.ran for attention in upstream.self_attentions(chunk))
-    return ["PyTorch FlashAttention"] * ran
+    return ["PyTorch FlashAttention"] if ran else []
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | None) -> Tensor:

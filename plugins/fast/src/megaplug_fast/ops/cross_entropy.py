@@ -19,8 +19,8 @@ class Head:
     group: Any
     """The tensor-parallel ranks, each with an equal share of the vocabulary. None for one rank."""
 
-    odds: Callable[..., tuple[Tensor, Tensor]] | None = None
-    """`exponentials.odds_in`, to take gradients with no pass over the logits. Only for one rank."""
+    exponentials: Callable[..., tuple[Tensor, Tensor]] | None = None
+    """`exponentials.fill_exponentials`, to take gradients with no pass over the logits. Only for one rank."""
 
     tokens: int | None = None
     """Of the micro-batch, supervised or not."""
@@ -35,7 +35,7 @@ class Head:
         The weight's gradient is then added to its `main_grad`.
         """
         losses, grad_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-        with_gradient = self._by_odds if self.odds else self._by_logits
+        with_gradient = self._by_exponentials if self.exponentials else self._by_logits
         for part, space in self._chunks(hidden):
             chunk = (space, hidden[part], labels[part])
             if scales is None:
@@ -60,13 +60,13 @@ class Head:
         add_product(self.weight, space, hidden)
         return losses
 
-    def _by_odds(self, space: Tensor, hidden: Tensor, labels: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
+    def _by_exponentials(self, space: Tensor, hidden: Tensor, labels: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
         """Each row of `space` is right but for a factor, which goes onto the narrow side of the two products.
 
         The target's own term is the largest, and would be rounded twice in them. So it is added apart, in FP32.
         """
-        assert self.odds
-        losses, totals = self.odds(space, hidden, self.weight, labels)
+        assert self.exponentials
+        losses, totals = self.exponentials(space, hidden, self.weight, labels)
         factors, misses = (scales / totals)[:, None], (scales * torch.expm1(-losses))[:, None]
         others = torch.mm(space, self.weight, **widened(space, torch.float32)).mul_(factors)
         torch.addcmul(others, self.weight.index_select(0, labels), misses, out=grad)

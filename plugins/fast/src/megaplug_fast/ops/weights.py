@@ -42,7 +42,7 @@ class Dense:
     fans = (1, 1)
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.trained = weight, [weight] * weight.requires_grad
+        self.weight, self.trained = weight, [weight] if weight.requires_grad else []
 
     def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
         if term and residual is not None:  # added by itself, most of the term would be rounded away

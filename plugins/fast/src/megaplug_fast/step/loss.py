@@ -75,7 +75,7 @@ def _losses(
     if torch.is_grad_enabled():
         scales = mask.index_select(0, rows) * upstream.loss_factor(step.config, mask, step.micro_batches)
     if (offer := products.offered(chunk)) and len(head.weight) % 8 == 0:  # QuACK needs rows of whole 16 bytes
-        head = replace(head, odds=offer.odds)
+        head = replace(head, exponentials=offer.exponentials)
     step.ran_on = hidden.device.type
     losses = supervised_losses(hidden, labels.t().flatten(), head, rows, scales)
     return losses.view(-1, len(labels)).t().contiguous()

@@ -38,7 +38,7 @@ def describe_unused(unused: Mapping[str, tuple[int, str]]) -> list[str]:
         places.setdefault(where, []).append(f"{name if name.isprintable() else ascii(name)} ({count:,})")
     lines = [
         f"Fields not used, with the records that have them: {', '.join(names[:_SHOWN])}"
-        f"{f' and {len(names) - _SHOWN:,} more' * (len(names) > _SHOWN)} (first at {where})."
+        f"{f' and {len(names) - _SHOWN:,} more' if len(names) > _SHOWN else ''} (first at {where})."
         for where, names in places.items()
     ]
     if len(lines) > _SHOWN:

@@ -100,7 +100,7 @@ class Sampler:
         if len(tokens) - 1 <= limit:
             return tokens
         if self.overlong == "error":
-            count = f"{'at least ' * (len(tokens) > 2 * limit)}{len(tokens) - 1}"
+            count = f"{'at least ' if len(tokens) > 2 * limit else ''}{len(tokens) - 1}"
             raise BadRecord(
                 f"the conversation has {count} tokens, more than the sequence length of {limit}. "
                 "Raise that, or set the overlong policy to drop or truncate."

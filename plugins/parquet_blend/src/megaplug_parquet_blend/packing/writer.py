@@ -1,6 +1,5 @@
 """Write packed rows so that the output is either complete or as it was before."""
 
-import fcntl
 import os
 import socket
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from core_hooks import MegaplugError
+from core_hooks import MegaplugError, file_lock
 from megaplug_parquet_blend.store.format import ID, LEARNED, SCHEMA, Header, is_parquet
 
 FILE_NAME = "packed.idx.parquet"
@@ -34,13 +33,7 @@ def replacing(folder: Path) -> Iterator[IO[bytes]]:
                 f"{folder} holds other Parquet files ({others[0]}), which would be read as part of this source. "
                 "Choose another --out."
             )
-        with partial.open("ab") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise MegaplugError(f"Another pack is writing to {folder}. Wait, or choose another --out.") from None
-            except OSError:
-                pass  # Some cluster file systems have no locks.
+        with file_lock(partial) as file:
             try:
                 file.truncate(0)
                 file.seek(0)
@@ -51,6 +44,8 @@ def replacing(folder: Path) -> Iterator[IO[bytes]]:
             except BaseException:
                 partial.unlink(missing_ok=True)
                 raise
+    except BlockingIOError:
+        raise MegaplugError(f"Another pack is writing to {folder}. Wait, or choose another --out.") from None
     except OSError as error:
         raise MegaplugError(f"Cannot write to {folder}: {error}. Choose a writable --out with room.") from error
     finally:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megaplug_parquet_blend.raw.content import as_text
-from megaplug_parquet_blend.raw.flags import rules_out_record
+from megaplug_parquet_blend.raw.flags import refuse_numeric_verdict, rules_out_record
 from megaplug_parquet_blend.raw.messages import (
     as_messages,
     is_messages,
@@ -25,7 +25,7 @@ _EXCHANGE_EXTRAS = {
     "history": ("history",),
 }
 # NVIDIA's post-training sets have a `reasoning` column that holds a setting, not a thought.
-_SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high")
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "auto", "minimal", "low", "medium", "high")
 
 
 def to_conversation(record: Any, columns: Mapping[str, str], usage: Usage) -> Conversation | None:
@@ -46,6 +46,8 @@ def to_conversation(record: Any, columns: Mapping[str, str], usage: Usage) -> Co
     refuse_media(others, "the record")
     if rules_out_record(others):
         return None
+    if layout.get("response") == "completion":
+        refuse_numeric_verdict(others)
     usage.leave(others)
     if "messages" in layout:
         messages = as_messages(parts["messages"], layout["messages"], usage)

@@ -4,16 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from megaplug_parquet_blend.raw.record import BadRecord
+from megaplug_parquet_blend.raw.record import BadRecord, plain_keys
 from megaplug_parquet_blend.raw.usage import is_empty, or_ignore
 
 # Each with the value that means "learn this". They come from OpenAI, ms-swift, Axolotl, LLaMA-Factory and torchtune.
 _FLAGS = {
     **dict.fromkeys(["weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask"], 1),
     **dict.fromkeys(["train", "training", "trainable", "learn", "kto_tag"], 1),
-    "masked": 0,
+    **dict.fromkeys(["masked", "ignore", "skip", "exclude"], 0),
 }
-_VALUES = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
+_VALUES = dict.fromkeys(["1", "1.0", "true", "yes"], 1) | dict.fromkeys(["0", "0.0", "false", "no"], 0)
+_BAD_LABELS = ("false", "undesirable", "rejected")
 _FLAG_LIKE = re.compile(r"(?<![a-z])(loss|(un)?train(ing|able)?|learn|mask(ed)?|weight|supervised?)s?(?![a-z])")
 
 
@@ -31,7 +32,9 @@ def take_flag(fields: dict[str, Any], owner: str) -> int | None:
 
 def refuse_unknown_flags(fields: Mapping[str, Any], owner: str) -> None:
     for key, value in fields.items():
-        if _FLAG_LIKE.search(key) and not is_empty(value):
+        if (_FLAG_LIKE.search(key) and not is_empty(value)) or (
+            isinstance(value, dict) and _has_veto(plain_keys(value))
+        ):
             raise BadRecord(
                 f"{owner} has the field {key}, which may say what to learn, in a way that is not known. "
                 f"Put `weight: 0` on the turns or text parts that are not to be learned, or {or_ignore(key)}"
@@ -42,9 +45,20 @@ def rules_out_record(fields: Mapping[str, Any]) -> bool:
     """Whether the fields beside a conversation say that none of it is to be learned."""
     refuse_unknown_flags({key: value for key, value in fields.items() if isinstance(value, list)}, "the record")
     # A label of 0 is more often a class than a verdict.
-    return str(fields.get("label")).strip().lower() == "false" or any(
-        _as_flag(value) == 1 - _FLAGS[key] for key, value in fields.items() if key in _FLAGS
-    )
+    return str(fields.get("label")).strip().lower() in _BAD_LABELS or _has_veto(fields)
+
+
+def refuse_numeric_verdict(fields: Mapping[str, Any]) -> None:
+    """For a prompt and a completion, which with a label are trl's layout for KTO."""
+    if (label := str(fields.get("label")).strip()) in ("0", "0.0", "-1", "-1.0"):
+        raise BadRecord(
+            f"the label {label} may mark an answer that is not to be learned. If it does, write it as false. "
+            f"If it is a class, {or_ignore('label')}"
+        )
+
+
+def _has_veto(fields: Mapping[str, Any]) -> bool:
+    return any(_as_flag(value) == 1 - _FLAGS[key] for key, value in fields.items() if key in _FLAGS)
 
 
 def _as_flag(value: Any) -> int | None:

@@ -60,5 +60,7 @@ def skipped_files(spec: str | Path, split: str = "train") -> list[str]:
     skipped = [file for file in found if file not in taken and file not in walked and file.name not in _NOT_DATA]
     if not skipped:
         return []
-    names = ", ".join(file.name + "/" * file.is_dir() for file in skipped[:_SHOWN]) + ", ..." * (len(skipped) > _SHOWN)
+    names = ", ".join(f"{file.name}/" if file.is_dir() else file.name for file in skipped[:_SHOWN])
+    if len(skipped) > _SHOWN:
+        names += ", ..."
     return [f"Files and folders skipped in {spec}: {len(skipped):,} ({names}). Name one to read it."]

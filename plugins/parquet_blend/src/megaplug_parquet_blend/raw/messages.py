@@ -75,7 +75,18 @@ def as_messages(value: Any, name: str, usage: Usage) -> list[Message]:
                     _join(messages[-1], message, owner, usage)
                 else:
                     messages.append(message)
+    _order_results(messages)
     return messages
+
+
+def _order_results(messages: list[Message]) -> None:
+    """Most templates write no ids, so only its place ties a result to its call."""
+    for start, message in enumerate(messages, 1):
+        ids = [call.get("id") for call in message.get("tool_calls", ())]
+        if len(ids) > 1 and all(isinstance(each, str) for each in ids):
+            results = {str(each.get("tool_call_id")): each for each in messages[start : start + len(ids)]}
+            if sorted(results) == sorted(ids):
+                messages[start : start + len(ids)] = [results[each] for each in ids]
 
 
 def _unpaired(item: Any, owner: str, usage: Usage) -> list[dict[str, Any]]:
@@ -145,6 +156,10 @@ def _take_content(message: dict[str, Any], speaker: str, owner: str, usage: Usag
         others = sorted(key for key, item in message.items() if key not in known and not is_empty(item))
         if others:
             raise BadRecord(f"{owner} has no content, only {', '.join(others)}. Put its text under `content`.")
+        if _ROLES[speaker] == "user":
+            raise BadRecord(
+                f"{owner} is the user's and has no content, so the reply answers nothing. Fill or remove it."
+            )
     if speaker in _CALLERS:
         if isinstance(value, str) and (match := _THOUGHT.match(value)):
             content.add("reasoning_content", match[1])

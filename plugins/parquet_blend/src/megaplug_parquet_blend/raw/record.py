@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 MAX_RECORD_CHARS = 16 * 2**20
@@ -11,6 +12,11 @@ MAX_PYTHON_SYNTAX = 2**18
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. Split or remove it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten or remove it."
 _PYTHON_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.S)
+_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+_KEYWORDS = re.compile(
+    "loss|mask|weight|train|learn|supervis|kto|chosen|rejected|image|img|video|audio|picture|photo|screenshot"
+    "|tool|function|call|reasoning|system|_text|extra|reward|ground"
+)
 
 REASONING_COPIES = ("thinking", "reasoning")
 """Other keys under which templates look for a message's `reasoning_content`."""
@@ -103,8 +109,16 @@ def nested(value: Any, name: str) -> Any:
     return parsed
 
 
+@lru_cache(maxsize=1024)
+def _plain_name(name: str) -> str:
+    words = _HUMP.sub("_", name).lower()
+    # A name with none of these words is only lowered, so `--column` finds BestAnswer as bestanswer.
+    return (words if _KEYWORDS.search(words) else name.lower()).replace(" ", "_").replace("-", "_")
+
+
 def plain_name(name: Any) -> str:
-    return str(name).strip().lower().replace(" ", "_").replace("-", "_")
+    """In lower case and with underscores, also for camelCase."""
+    return _plain_name(str(name).strip())
 
 
 def plain_keys(value: dict[Any, Any]) -> dict[str, Any]:

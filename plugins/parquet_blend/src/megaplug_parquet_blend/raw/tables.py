@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -32,12 +33,24 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
         yield content
 
 
+def _rows(batch: pa.RecordBatch, path: Path) -> list[dict[str, Any]]:
+    if twice := [name for name, count in Counter(batch.schema.names).items() if count > 1]:
+        raise MegaplugError(f"{path}: two columns are called {twice[0]!r}. Rename one.")
+    try:
+        return batch.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise MegaplugError(
+            f"{path} has a value that Python cannot hold, such as a date beyond the year 9999 ({error}). "
+            "Drop that column, or save it as text."
+        ) from error
+
+
 def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
     """Each record with the share of the file that is done."""
     with _seekable(path) as content, pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False) as file:
         if "seq_start_id" in file.schema_arrow.names:
             raise MegaplugError(f"{path} is packed already. Train on it with dataset.packed_train_data_path.")
-        rows = (row for batch in file.iter_batches(_BATCH, use_threads=False) for row in batch.to_pylist())
+        rows = (row for batch in file.iter_batches(_BATCH, use_threads=False) for row in _rows(batch, path))
         for number, record in enumerate(_records(rows, str(path)), 1):
             yield record, number / file.metadata.num_rows
 
@@ -52,7 +65,7 @@ def read_feather(path: Path) -> Iterator[tuple[Record, float]]:
                 batch = file.get_batch(number)
                 for start in range(0, len(batch), _BATCH):
                     done = (number + start / len(batch)) / file.num_record_batches
-                    yield from batch.slice(start, _BATCH).to_pylist()
+                    yield from _rows(batch.slice(start, _BATCH), path)
 
         for record in _records(rows(), str(path)):
             yield record, done
@@ -66,7 +79,7 @@ def read_arrow(path: Path) -> Iterator[tuple[Record, float]]:
             rows = _datasets().Dataset.from_file(str(path))  # Only the library knows which text is JSON.
         else:
             file.seek(0)
-            rows = (row for batch in pa.ipc.open_stream(file) for row in batch.to_pylist())
+            rows = (row for batch in pa.ipc.open_stream(file) for row in _rows(batch, path))
         for record in _records(rows, str(path)):
             yield record, file.tell() / size
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from megaplug_parquet_blend.raw.record import BadRecord, plain_keys
 
-_MEDIA = re.compile(r"(image|img|video|audio)s?(_(url|path|file|bytes|base64|data)s?)?")
+_MEDIA = re.compile(r"(image|img|picture|photo|screenshot|video|audio)s?(_(url|path|file|bytes|base64|data)s?)?")
 _LONGEST_NAME = 80
 
 
@@ -49,9 +49,17 @@ def or_ignore(name: str) -> str:
     return f"pass --ignore-field {name} (in a run, dataset.ignore_fields=[{name}])."
 
 
+def _is_media(key: str, value: Any) -> bool:
+    if _MEDIA.fullmatch(key):
+        return not is_empty(value) and not isinstance(value, int)
+    items = value if key in ("attachments", "files", "media") and isinstance(value, list) else ()
+    kinds = (str(item.get(name)) for item in items if isinstance(item, dict) for name in ("type", "mime_type"))
+    return any(map(_MEDIA.match, kinds))
+
+
 def refuse_media(fields: Mapping[str, Any], owner: str) -> None:
     for key, value in fields.items():
-        if _MEDIA.fullmatch(key) and not is_empty(value) and not isinstance(value, int):
+        if _is_media(key, value):
             raise BadRecord(
                 f"{owner} has the field {key}, and only text can be packed, so the model would learn an answer about "
                 f"something that it never saw. Remove such records or, if the text stands alone, {or_ignore(key)}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw.header import HEADER_WITHIN, check_header, column_names, named_cells
@@ -55,7 +56,7 @@ def _records(book: Any, path: Path, columns: Mapping[str, str], notes: list[str]
     for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
         sheet.reset_dimensions()  # Some programs record too small a size.
         name, titled = f"{path}, sheet {sheet.title}", False
-        rows = enumerate(([_value(cell) for cell in row] for row in sheet.iter_rows()), 1)
+        rows = enumerate(_shown_rows(sheet), 1)
         for above, row in islice(rows, HEADER_WITHIN):
             if is_header(header := column_names(row), columns):
                 check_header(header, f"{name}, row {above}")
@@ -75,6 +76,42 @@ def _records(book: Any, path: Path, columns: Mapping[str, str], notes: list[str]
                 yield Record(f"{name}, row {number}", cells, size)
         return
     raise MegaplugError(f"{path}: no sheet has a header with known columns. {NAME_THE_COLUMNS}")
+
+
+def _shown_rows(sheet: Any) -> Iterator[list[Any]]:
+    """A cell that is merged down a column holds for each of its rows."""
+    uncomputed, merged = _formulas_and_merges(sheet)
+    held: dict[int, tuple[int, Any]] = {}
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        row = dict(enumerate(map(_value, cells), 1))
+        row |= dict.fromkeys(uncomputed.get(number, ()), _NotText("a formula that was never computed"))
+        row |= {column: value for column, (last, value) in held.items() if number <= last}
+        held |= {column: (last, row.get(column)) for column, last in merged.get(number, ())}
+        yield [row.get(column) for column in range(1, max(row, default=0) + 1)]
+
+
+def _formulas_and_merges(sheet: Any) -> tuple[dict[int, list[int]], dict[int, list[tuple[int, int]]]]:
+    """By row: the columns of formulas without a stored value, and the column and last row of each merge.
+
+    A sheet that openpyxl streams tells of neither.
+    """
+    from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+
+    uncomputed: dict[int, list[int]] = {}
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "c" and element.find("{*}f") is not None and element.get("t") != "str":
+                if not element.findtext("{*}v") and (place := element.get("r")):
+                    number, column = coordinate_to_tuple(place)
+                    uncomputed.setdefault(number, []).append(column)
+            elif tag == "mergeCell":
+                column, first, _, last = range_boundaries(element.attrib["ref"])
+                merged.setdefault(first, []).append((column, last))
+            elif tag == "row":
+                element.clear()
+    return uncomputed, merged
 
 
 def _value(cell: Any) -> Any:

@@ -17,20 +17,20 @@ def use_sample(cfg: Any, folder: str, vocabulary: int) -> None:
     files = [str(Path(folder, f"sample{seed}.parquet")) for seed in (0, 1)]
     for seed, file in enumerate(files):
         if not Path(file).exists():
-            chance = random.Random(seed)
-            rows = [_row(chance, cfg.dataset.seq_length, vocabulary) for _ in range(_ROWS)]
+            generator = random.Random(seed)
+            rows = [_row(generator, cfg.dataset.seq_length, vocabulary) for _ in range(_ROWS)]
             pq.write_table(pa.Table.from_pylist(rows), file)
     cfg.dataset.packed_train_data_blend = [files, [3, 1]]
     cfg.dataset.cache_dir = str(Path(folder, "cache"))
 
 
-def _row(chance: random.Random, width: int, vocabulary: int) -> dict[str, list[int]]:
+def _row(generator: random.Random, width: int, vocabulary: int) -> dict[str, list[int]]:
     row: dict[str, list[int]] = {"input_ids": [], "loss_mask": [], "seq_start_id": []}
     free = width
-    while free >= (length := chance.randint(3, width // 3)) + _ROOM:
-        prompt = chance.randint(1, length - 1)
+    while free >= (length := generator.randint(3, width // 3)) + _ROOM:
+        prompt = generator.randint(1, length - 1)
         row["seq_start_id"].append(len(row["input_ids"]))
-        row["input_ids"] += [chance.randrange(vocabulary - 1) for _ in range(length)]
+        row["input_ids"] += [generator.randrange(vocabulary - 1) for _ in range(length)]
         row["loss_mask"] += [0] * (prompt - 1) + [1] * (length - prompt) + [0]
         free -= length + _ROOM
     return row

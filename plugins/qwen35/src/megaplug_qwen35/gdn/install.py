@@ -123,4 +123,4 @@ def _others(name: str, config: Any) -> list[str]:
     if name == "reference":
         return ["PyTorch convolution"]
     convolution = "Core fused convolution and gates" if config.gdn_pre_gated_delta_rule_fusion else "FLA convolution"
-    return [convolution, *["Core fused gated norm"] * config.gdn_gated_output_norm_fusion]
+    return [convolution, "Core fused gated norm"] if config.gdn_gated_output_norm_fusion else [convolution]

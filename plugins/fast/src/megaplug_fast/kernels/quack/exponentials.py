@@ -8,14 +8,14 @@ from quack.epilogue.math import pexp
 from quack.epilogue.ops import ColVecLoad, ColVecReduce, ColVecSelect
 from torch import Tensor
 
-from megaplug_fast.kernels.triton.odds import finish
+from megaplug_fast.kernels.triton.exponential_sums import finish
 
 _TILES = {"tile_M": 128, "tile_N": 208, "cluster_M": 2, "cluster_N": 1, "pingpong": True, "max_swizzle_size": 12}
 """Twelve clusters span a chunk of Qwen's logits, so the weight is read once."""
 _TARGET = ColVecLoad("target")
 
 
-def odds_in(space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def fill_exponentials(space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's loss and a total. Its row of `space` gets the softmax times that, and zero at the target."""
     weight, width = weight.detach(), _TILES["tile_N"]
     shifts = (hidden * weight.index_select(0, targets)).sum(1, dtype=torch.float32)  # about the target's logit
@@ -32,5 +32,5 @@ def odds_in(space: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor) -> t
     extra_ops=(_TARGET,),
 )
 def _exponentiate(acc: Any, shift: Any) -> dict[str, Any]:
-    odds = pexp(acc - shift)
-    return {"D": odds, "sums": odds, "hit": odds}
+    exponentials = pexp(acc - shift)
+    return {"D": exponentials, "sums": exponentials, "hit": exponentials}

@@ -11,32 +11,32 @@ from megaplug_fast.kernels.triton.partials import PROGRAMS
 from megaplug_fast.kernels.triton.sizes import cdiv
 
 
-def norm_and_rotate(x: Tensor, gain: Tensor, eps: float, shift: float, turns: Tensor) -> Tensor:
+def norm_and_rotate(x: Tensor, gain: Tensor, eps: float, shift: float, cos_sin: Tensor) -> Tensor:
     """From a strided [tokens, groups, heads, size] to [tokens, groups * heads, size].
 
-    `turns` is [tokens, 2, pairs]: cosines and sines. Feature i is paired with i + pairs; the rest stay unrotated.
+    `cos_sin` is [tokens, 2, pairs]: cosines and sines. Feature i is paired with i + pairs; the rest stay unrotated.
     """
-    count, sizes = _layout(x, turns)
+    count, sizes = _layout(x, cos_sin)
     output = x.new_empty(len(x), count // len(x), x.size(3))
-    _forward[(cdiv(count, sizes["ROWS"]),)](x, gain, turns, output, count, eps, shift, **sizes)
+    _forward[(cdiv(count, sizes["ROWS"]),)](x, gain, cos_sin, output, count, eps, shift, **sizes)
     return output
 
 
 def norm_and_rotate_backward(
-    x: Tensor, gain: Tensor, eps: float, shift: float, turns: Tensor, grad: Tensor, grad_x: Tensor
+    x: Tensor, gain: Tensor, eps: float, shift: float, cos_sin: Tensor, grad: Tensor, grad_x: Tensor
 ) -> Tensor:
     """Fill `grad_x`, whose strides are those of `x`, and return the partial gradients of the gain."""
-    count, sizes = _layout(x, turns)
+    count, sizes = _layout(x, cos_sin)
     programs = min(2 * PROGRAMS, cdiv(count, sizes["ROWS"]))
     partials = x.new_empty(programs, sizes["SIZE"], dtype=torch.float32)
-    _backward[(programs,)](x, gain, turns, grad, grad_x, partials, count, eps, shift, **sizes)
+    _backward[(programs,)](x, gain, cos_sin, grad, grad_x, partials, count, eps, shift, **sizes)
     return partials
 
 
-def _layout(x: Tensor, turns: Tensor) -> tuple[int, dict[str, int]]:
+def _layout(x: Tensor, cos_sin: Tensor) -> tuple[int, dict[str, int]]:
     tokens, groups, heads, size = x.shape
     sizes = {"TOKEN_STRIDE": x.stride(0), "GROUP_STRIDE": x.stride(1), "GROUPS": groups, "HEADS": heads, "SIZE": size}
-    return tokens * groups * heads, sizes | {"PAIRS": turns.size(2), "ROWS": 2048 // size, "num_warps": 8}
+    return tokens * groups * heads, sizes | {"PAIRS": cos_sin.size(2), "ROWS": 2048 // size, "num_warps": 8}
 
 
 @triton.jit
@@ -49,9 +49,11 @@ def _by_half(
 
 
 @triton.jit
-def _turn(turns: tl.tensor, token: tl.tensor, columns: tl.tensor, inside: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+def _load_cos_sin(
+    cos_sin: tl.tensor, token: tl.tensor, columns: tl.tensor, inside: tl.tensor, PAIRS: tl.constexpr
+) -> tl.tensor:
     """What a feature and its partner are each multiplied by."""
-    cosines = turns + token * (2 * PAIRS)
+    cosines = cos_sin + token * (2 * PAIRS)
     cosine = tl.where(columns < 2 * PAIRS, _by_half(cosines, cosines - PAIRS, columns, inside, PAIRS), 1)
     sine = _by_half(cosines + PAIRS, cosines, columns, inside, PAIRS)
     return cosine, tl.where(columns < PAIRS, -sine, sine)
@@ -59,7 +61,7 @@ def _turn(turns: tl.tensor, token: tl.tensor, columns: tl.tensor, inside: tl.ten
 
 @triton.jit(do_not_specialize=["count"])
 def _forward(
-    inputs: tl.tensor, weight: tl.tensor, turns: tl.tensor, outputs: tl.tensor, count: tl.tensor, eps: tl.tensor,
+    inputs: tl.tensor, weight: tl.tensor, cos_sin: tl.tensor, outputs: tl.tensor, count: tl.tensor, eps: tl.tensor,
     shift: tl.tensor, TOKEN_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr, GROUPS: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,7 +70,7 @@ def _forward(
     x = tl.load(heads + columns, inside, other=0).to(tl.float32)
     partner = _by_half(heads + PAIRS, heads - PAIRS, columns, inside, PAIRS)
     partner *= _by_half(weight + PAIRS, weight - PAIRS, columns, columns < SIZE, PAIRS) + shift
-    cosine, sine = _turn(turns, rows // (GROUPS * HEADS), columns, inside, PAIRS)
+    cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, inside, PAIRS)
     y = x * (tl.load(weight + columns).to(tl.float32) + shift) * cosine + partner * sine
     y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
     tl.store(outputs + rows.to(tl.int64) * SIZE + columns, y, inside)
@@ -76,7 +78,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    inputs: tl.tensor, weight: tl.tensor, turns: tl.tensor, grads: tl.tensor, grad_inputs: tl.tensor,
+    inputs: tl.tensor, weight: tl.tensor, cos_sin: tl.tensor, grads: tl.tensor, grad_inputs: tl.tensor,
     partials: tl.tensor, count: tl.tensor, eps: tl.tensor, shift: tl.tensor, TOKEN_STRIDE: tl.constexpr,
     GROUP_STRIDE: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -87,7 +89,7 @@ def _backward(
         rows = first + tl.arange(0, ROWS)[:, None]
         at, inside = head_offsets(rows, TOKEN_STRIDE, GROUP_STRIDE, GROUPS, HEADS, SIZE) + columns, rows < count
         x, heads = tl.load(inputs + at, inside, other=0).to(tl.float32), grads + rows.to(tl.int64) * SIZE
-        cosine, sine = _turn(turns, rows // (GROUPS * HEADS), columns, inside, PAIRS)
+        cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, inside, PAIRS)
         grad = tl.load(heads + columns, inside, other=0).to(tl.float32) * cosine
         grad -= _by_half(heads + PAIRS, heads - PAIRS, columns, inside, PAIRS) * sine
         unit, grad_x = norm_backward(x, grad * gain, eps, SIZE)

@@ -44,6 +44,6 @@ def _gradient(
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = logits + row.to(tl.int64) * WIDTH + columns
-    chance = tl.exp(tl.load(at, columns < WIDTH, other=0).to(tl.float32) - tl.load(normalizers + row))
-    error = tl.where(columns == tl.load(targets + row).to(tl.int32), chance - 1, chance)
+    probability = tl.exp(tl.load(at, columns < WIDTH, other=0).to(tl.float32) - tl.load(normalizers + row))
+    error = tl.where(columns == tl.load(targets + row).to(tl.int32), probability - 1, probability)
     tl.store(at, error * tl.load(scales + row), columns < WIDTH)

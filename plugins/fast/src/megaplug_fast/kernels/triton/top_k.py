@@ -66,8 +66,8 @@ def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
     if SIGMOID:
         return tl.sigmoid(logits)
     else:
-        odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-        return odds / tl.sum(odds, 1, keep_dims=True)
+        exponentials = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        return exponentials / tl.sum(exponentials, 1, keep_dims=True)
 
 
 @triton.jit

@@ -1,0 +1,56 @@
+"""What LoRA and its relatives demand of the model and the parallel sizes."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from core_hooks.api.layout import Parallel, nearest_multiples
+from core_hooks.check.linears import all_linears, is_adapted, is_lora
+from core_hooks.check.shape import Shape
+
+_OTHER_TARGETS = re.compile(r"router|output_layer|embedding|eh_proj|latent|conv|experts|mtp")
+"""Modules and paths that `all_linears` leaves out, or may spell otherwise."""
+
+
+def rank_problems(peft: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
+    """An adapter on a column-parallel linear layer splits its rank over TP."""
+    tp = parallel.tp
+    if not is_lora(peft) or peft.dim < 1 or peft.dim % tp == 0 or shape.model.multi_latent_attention:
+        return
+    if any(each.column and not each.experts and is_adapted(peft, each) for each in all_linears(shape)):
+        yield f"peft.dim ({peft.dim}) does not divide by TP {tp}. Set it to {nearest_multiples(peft.dim, tp)}."
+
+
+def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
+    """Bridge only logs targets that match nothing, and goes on with nothing to train."""
+    if not (shape.is_known and is_lora(peft)) or any(map(_OTHER_TARGETS.search, peft.target_modules)):
+        return
+    linears = list(all_linears(shape))
+    if not any(is_adapted(peft, each) for each in linears):
+        names = dict.fromkeys(each.path.rpartition(".")[2] for each in linears)
+        yield (
+            f"peft.target_modules ({', '.join(peft.target_modules)}) match no layer, so nothing would be trained. "
+            f"Use Megatron's names: {', '.join(names)}."
+        )
+
+
+def expert_problems(peft: Any, model: Any, parallel: Parallel) -> Iterator[str]:
+    """Bridge's adapters leave out the sum over expert-TP ranks between their two matrices, and its gradient."""
+    if parallel.etp > 1 and model.num_moe_experts and hasattr(peft, "match") and _adapts_experts(peft, model):
+        yield (
+            f"Bridge's adapters on experts compute wrong values at ETP {parallel.etp}: they omit the sum over those "
+            "ranks. Set model.expert_tensor_parallel_size=1, or leave the experts out of peft.target_modules."
+        )
+
+
+def _adapts_experts(peft: Any, model: Any) -> bool:
+    matcher = copy.deepcopy(peft)  # matching is recorded
+    if not matcher.target_modules:  # every linear layer but those excluded
+        return True
+    experts = "experts" if model.moe_grouped_gemm else "experts.local_experts.0"
+    return any(
+        matcher.match(None, name, f"decoder.layers.{layer}.mlp.{experts}")
+        for layer in range(model.num_layers or len(model.hybrid_layer_pattern))
+        for name in ("linear_fc1", "linear_fc2")
+    )

@@ -1,0 +1,51 @@
+"""The bytes that parameters take on one rank: weights, gradients and the optimizer's states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from core_hooks.api.footprint import FP32
+from core_hooks.api.layout import Parallel
+from core_hooks.check.memory.parameters import Group
+
+
+@dataclass(frozen=True)
+class State:
+    weights: float
+    gradients: float
+    optimizer: float
+    during_step: float
+    """FP32 copies of narrower gradients, which live only around the optimizer's step."""
+
+
+def state_bytes(config: Any, parallel: Parallel, groups: Sequence[Group]) -> State:
+    optimizer = config.optimizer
+    element = config.model.params_dtype.itemsize
+    gradient = FP32 if config.ddp.grad_reduce_in_fp32 else element
+    trained = [group for group in groups if group.trainable]
+    owned = sum(group.count / _shards(config, parallel, group) for group in trained)
+    on_gpu = 1 - optimizer.optimizer_offload_fraction if optimizer.optimizer_cpu_offload else 1
+    widened = gradient < FP32 and not optimizer.use_precision_aware_optimizer
+    return State(
+        weights=element * sum(group.count for group in groups),
+        gradients=gradient * sum(group.count for group in trained),
+        optimizer=owned * on_gpu * _per_parameter(optimizer, element),
+        during_step=owned * FP32 if widened else 0,
+    )
+
+
+def _shards(config: Any, parallel: Parallel, group: Group) -> float:
+    if not config.optimizer.use_distributed_optimizer:
+        return 1
+    replicas = parallel.expert_dp if group.expert else parallel.dp * parallel.cp
+    return max(replicas / config.ddp.num_distributed_optimizer_instances, 1)
+
+
+def _per_parameter(optimizer: Any, element: int) -> int:
+    master, moments = FP32, FP32 * (2 if optimizer.optimizer == "adam" else 1)
+    if optimizer.use_precision_aware_optimizer:
+        master = optimizer.main_params_dtype.itemsize
+        if master == FP32 and optimizer.bf16 and optimizer.store_param_remainders:
+            master -= element  # the weight itself is the upper half
+        moments = optimizer.exp_avg_dtype.itemsize + optimizer.exp_avg_sq_dtype.itemsize
+    return moments + (master if element < FP32 else 0)

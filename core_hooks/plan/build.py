@@ -1,0 +1,147 @@
+"""From a request and a machine to a plan, with every problem found on the way."""
+
+import contextlib
+import os
+import sys
+from dataclasses import replace
+from typing import Literal, TextIO
+
+from core_hooks import upstream
+from core_hooks.api.layout import world_size
+from core_hooks.api.machine import Hardware, Machine
+from core_hooks.api.records import DatasetSource, ModelProvider, PreparedData
+from core_hooks.api.types import Config
+from core_hooks.check.loggers import logger_problems
+from core_hooks.check.memory.parameters import count_parameters
+from core_hooks.check.schedule import epoch_warnings, rate_warnings, too_few_samples
+from core_hooks.check.values import is_sound_model, value_problems
+from core_hooks.config.build import Built, Shrink, build_config, configure, lacks_data
+from core_hooks.config.components import Components, choose_backends, choose_named, choose_platform
+from core_hooks.config.resolve import resolve
+from core_hooks.config.speedups import choose_speedups
+from core_hooks.plan.epochs import count_steps, forget_steps
+from core_hooks.plan.findings import Findings
+from core_hooks.plan.fit import check_memory, has_trained
+from core_hooks.plan.machines import import_bridge, without_gpus
+from core_hooks.plan.plan import Plan
+from core_hooks.plan.start import Start, find_start
+from core_hooks.plan.weights import check_weights, find_weights, recipe_warnings
+from core_hooks.request.request import Request
+
+type Purpose = Literal["show", "rehearse", "check", "run"]
+"""Each looks at more than the one before: the config; the data; the checkpoints and the memory; the run folder."""
+
+
+def build_plan(
+    request: Request,
+    machine: Machine,
+    purpose: Purpose,
+    *,
+    ranks: int | None = None,
+    shrink: Shrink | None = None,
+    terminal: TextIO | None = None,
+) -> Plan:
+    """`ranks` is the world size, where a launcher has fixed it. A `terminal` gets the progress bars.
+
+    In a toy, which `shrink` makes, a named component that cannot run gives way to one that can.
+    """
+    started_with, found, recipe = set(os.environ), Findings(), request.recipe.record
+    platform = choose_platform(request, machine)
+    if platform.record.device == "cpu" and not machine.is_described:
+        machine = without_gpus(machine)
+    model = choose_named(request, ModelProvider, "model", recipe.model)
+    components = Components(platform, model, choose_named(request, DatasetSource, "dataset", recipe.dataset))
+    with contextlib.redirect_stderr(terminal or sys.stderr):
+        weights = find_weights(request, download=purpose == "run" and not shrink)
+    found.warnings.extend(import_bridge(request, machine, platform.record))
+
+    with upstream.as_on(machine.hardware) if machine.is_described else contextlib.nullcontext():
+        built = build_config(request, components, weights.folder, shrink, found.problems)
+        components, notices, refused = _add_backends(request, machine, built, components, found, strict=not shrink)
+        config = built.config
+        has_data = "dataset" not in refused and not lacks_data(config, components.source)
+        epoch_size = count_steps(config, built.epochs, has_data=has_data) if built.epochs else None
+        ranks = ranks or _ranks(request, machine, config, found)
+        found.problems.extend(value_problems(config, ranks, components.provider))
+        if is_resolved := not found.problems:  # Bridge would only repeat the first of them
+            with found.problems.collect():
+                resolve(config, built.assigned, ranks)
+            is_resolved = not found.problems
+    if built.epochs and epoch_size is None:
+        forget_steps(config, built.epochs)
+    elif is_resolved:
+        found.warnings.extend(rate_warnings(config))
+    found.warnings.extend(recipe_warnings(request, config, components.provider))
+
+    data, memory, start = PreparedData({}), None, Start()
+    if purpose != "show" and "dataset" not in refused:
+        with contextlib.redirect_stderr(terminal or sys.stderr):
+            data = _prepare_data(config, components.source, found, described=machine.is_described)
+    if purpose in ("check", "run"):
+        check_weights(request, config, found, described=machine.is_described, fetched=purpose == "run")
+        if built.epochs and epoch_size:
+            sizes = (built.epochs, epoch_size, config.train.global_batch_size)
+            found.warnings.extend(epoch_warnings(*sizes))
+            found.add(filter(None, [too_few_samples(*sizes)]), only_warn=has_trained(request, config))
+        if not machine.is_described:
+            found.problems.extend(logger_problems(config.logger))
+        if is_resolved:
+            memory = check_memory(request, machine, config, components, ranks, found)
+    if purpose == "run" and not found.problems:
+        with found.problems.collect():
+            start = find_start(request, config, data)
+    return Plan(
+        request=request,
+        machine=machine,
+        world_size=ranks,
+        config=config,
+        components=components,
+        data=data,
+        memory=memory,
+        start=start,
+        problems=tuple(found.problems),
+        warnings=tuple(found.warnings),
+        notices=(*notices, *filter(None, [weights.notice])),
+        convergence_changes=built.convergence_changes,
+        platform_changes=built.platform_changes,
+        late_variables={name: str(value) for name, value in config.env_vars.items() if name not in started_with},
+    )
+
+
+def _add_backends(
+    request: Request, machine: Machine, built: Built, components: Components, found: Findings, *, strict: bool
+) -> tuple[Components, list[str], set[str]]:
+    """Also return why speedups were left out, and the slots that refused the config."""
+    config, provider, platform = built.config, components.provider, components.platform.record
+    if not is_sound_model(config, provider):  # no component can compute with it, and the checks say which size is wrong
+        return components, [], {"dataset"}
+    if platform.too_large and (parameters := count_parameters(config, provider)):
+        found.problems.extend(filter(None, [platform.too_large(config, parameters)]))
+    backends = choose_backends(request, config, machine, provider, platform, found.problems, strict=strict)
+    speedups, notices = choose_speedups(request, config, machine, provider, backends, found.problems, strict=strict)
+    components = replace(components, backends=backends | speedups)
+    return components, notices, configure(built, components, found.problems)
+
+
+def _ranks(request: Request, machine: Machine, config: Config, found: Findings) -> int:
+    """Those asked for, or else the recipe's as far as they fit."""
+    hardware = machine.hardware
+    preferred = min(hardware.count, Hardware.parse(request.recipe.record.hardware).count)
+    ranks = request.nproc or world_size(config.model, preferred)
+    if hardware.is_gpu and ranks > hardware.count and not (machine.is_described or request.share_gpus):
+        found.problems.append(
+            f"This run needs {ranks} GPUs, and this machine has {hardware.count}. "
+            "Use a smaller layout, or start it on several nodes with torchrun or srun."
+        )
+    return ranks
+
+
+def _prepare_data(config: Config, source: DatasetSource | None, found: Findings, *, described: bool) -> PreparedData:
+    from core_hooks.builtin.datasets import prepare_unmanaged
+
+    if described and lacks_data(config, source):
+        found.warnings.append("No training data is named, so none was checked.")
+    else:
+        with found.problems.collect():
+            return source.prepare(config) if source else prepare_unmanaged(config)
+    return PreparedData({})

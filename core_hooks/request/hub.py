@@ -1,0 +1,128 @@
+"""Turn the folder or hub name of a Hugging Face model into a local folder."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from core_hooks.api.errors import MegaplugError, one_line
+
+_WEIGHTS = "*.safetensors"
+_DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model")
+_LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md")
+
+
+def is_model_folder(path: str | None) -> bool:
+    return path is not None and Path(path, "config.json").is_file()
+
+
+def has_tokenizer(folder: str) -> bool:
+    return Path(folder, "tokenizer_config.json").is_file()
+
+
+def has_weights(folder: str) -> bool:
+    return any(file.is_file() for file in Path(folder).glob(_WEIGHTS))
+
+
+def is_local(name: str) -> bool:
+    """Whether `name` means a folder, even a missing one, and not a repository."""
+    return name.startswith(("/", ".", "~")) or Path(name).exists()
+
+
+def commit_of(folder: str | None, name: str) -> str | None:
+    """The commit, if `folder` is the cache's snapshot of the repository `name`."""
+    parts = Path(folder or "").parts
+    return parts[-1] if parts[-3:-1] == (f"models--{name.replace('/', '--')}", "snapshots") else None
+
+
+def cached(name: str, revision: str | None = None) -> str:
+    """As `fetch`, but with no download and no checks: a name that is not on this machine stays a name."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if is_local(name):
+        return str(Path(name).expanduser().absolute())
+    with contextlib.suppress(ValueError):  # not a name that the hub could have
+        if isinstance(file := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return str(Path(file).parent)
+    return name
+
+
+@cache
+def fetch_config(name: str, revision: str | None = None) -> str:
+    """As `fetch`, but a download brings only the config and the tokenizer."""
+    folder = cached(name, revision)
+    # A cached model is left as it is. Asking the hub could move the cache to a commit whose weights it lacks.
+    if not (is_local(name) or (is_model_folder(folder) and has_weights(folder))):
+        try:
+            folder = _download(name, revision, _DESCRIPTION)
+        except MegaplugError:
+            if not is_model_folder(folder):  # else `lacks_weights` tells the user that the hub is out of reach
+                raise
+    return _with_config(name, folder)
+
+
+@cache
+def fetch(name: str, revision: str | None = None) -> str:
+    """The folder itself, or the hub's snapshot of that name, downloaded if need be."""
+    local = is_local(name)
+    folder = _with_config(name, cached(name) if local else _download(name, revision, [*_DESCRIPTION, _WEIGHTS]))
+    if not has_weights(folder):
+        raise MegaplugError(no_weights(name))
+    if not local:
+        _add_files_for_export(name, Path(folder))
+    return folder
+
+
+def lacks_weights(name: str, folder: str) -> bool:
+    """Whether a `fetch` would find none. Raises if that takes the hub, and it cannot be asked."""
+    if has_weights(folder) or is_local(name):
+        return not has_weights(folder)
+    from huggingface_hub import HfApi
+
+    try:
+        files = [each.rfilename for each in HfApi().model_info(name, revision=commit_of(folder, name)).siblings]
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise MegaplugError(
+            f"The weights of hf_model={name} are not in the cache, and the hub could not be asked for them "
+            f"({one_line(error)[:200]}). A run needs to reach it."
+        ) from error
+    return not any("/" not in file and Path(file).match(_WEIGHTS) for file in files)
+
+
+def no_weights(name: str) -> str:
+    return f"hf_model={name} has no .safetensors weights. Save the model with save_pretrained."
+
+
+def _with_config(name: str, folder: str) -> str:
+    if not Path(folder).exists():
+        raise MegaplugError(f"hf_model={name} does not exist. Check the path.")
+    if not is_model_folder(folder):
+        raise MegaplugError(f"hf_model={name} has no config.json. Give a folder that transformers saved.")
+    return folder
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise MegaplugError(
+            f"hf_model={name} is no folder, and the Hugging Face hub did not supply it"
+            f"{f' at revision {revision}' if revision else ''} ({one_line(error)[:200]}). "
+            "Check the name, the network and HF_TOKEN, or give a local folder."
+        ) from error
+
+
+def _add_files_for_export(name: str, snapshot: Path) -> None:
+    """The licences, and for an `auto_map` the Python files, which import each other. Nothing runs them here.
+
+    Training needs none of these, so a cache that lacks them still trains offline.
+    """
+    has_code = any(b'"auto_map"' in file.read_bytes() for file in snapshot.glob("*config.json"))
+    try:  # with config.json, or the client warns of a repository that has none of the others
+        _download(name, snapshot.name, ["config.json", *_LICENCES, *(["*.py"] if has_code else [])])
+    except MegaplugError as error:
+        cause = one_line(error.__cause__ or error)[:200]
+        print(f"warning: an export will lack the licence or code of {name}, not fetched ({cause}).", file=sys.stderr)

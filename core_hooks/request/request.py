@@ -1,0 +1,125 @@
+"""What a command asks for, settled as far as it can be without importing Megatron."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.records import AttentionBackend, DatasetSource, ModelProvider, Recipe, Record
+from core_hooks.registry.catalog import Catalog, Entry
+from core_hooks.registry.discovery import discover
+from core_hooks.request.overrides import Override, read_overrides
+from core_hooks.request.scalars import unescaped
+
+SELECTORS = ("model", "dataset", "dispatcher", "platform", "hf_model", "hf_revision", "speedups")
+"""Keys that choose a component rather than set one of Bridge's fields. So does `attention.KIND`."""
+
+
+def is_attention(key: str) -> bool:
+    return key.startswith("attention.") and key.count(".") == 1
+
+
+def selectors(catalog: Catalog) -> tuple[str, ...]:
+    kinds = dict.fromkeys(entry.record.kind for entry in catalog.entries(AttentionBackend))
+    return *(f"attention.{kind}" for kind in kinds), *SELECTORS
+
+
+@dataclass(frozen=True)
+class Request:
+    """Travels to worker processes as JSON. Each loads the plugins again and so gets the same records."""
+
+    recipe_name: str
+    overrides: Sequence[Override]
+    notices: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    plugin_files: Sequence[str] = ()
+    out: str | None = None
+    nproc: int | None = None
+    ignore_memory: bool = False
+    allow_changes: bool = False
+    share_gpus: bool = False
+
+    @classmethod
+    def create(
+        cls,
+        recipe: str,
+        overrides: Sequence[str],
+        *,
+        config: str | Path | None = None,
+        disable: Sequence[str] = (),
+        plugins: Sequence[str | Path] = (),
+        out: str | Path | None = None,
+        nproc: int | None = None,
+        ignore_memory: bool = False,
+    ) -> Self:
+        """Make a request whose recipe exists."""
+        if nproc is not None and nproc < 1:
+            raise MegaplugError(f"--nproc must be at least 1, not {nproc}.")
+        read, notices = read_overrides(overrides, [config] if config else [])
+        folder = None if out is None else str(Path(out).expanduser().absolute())
+        request = cls(
+            recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc, ignore_memory
+        )
+        request._require_parts()
+        return request
+
+    def _require_parts(self) -> None:
+        """Another plugin may declare the recipe's model or dataset. Say so before Megatron is imported."""
+        recipe = self.recipe.record
+        parts: list[tuple[type[Record], str, str | None]] = [
+            (ModelProvider, "model", None if self.selected("model") else recipe.model),
+            (DatasetSource, "dataset", recipe.dataset),
+        ]
+        for record_type, what, name in parts:
+            try:
+                if name:
+                    self.catalog.find(record_type, name, what)
+            except MegaplugError as error:
+                if not str(error).startswith("No "):  # declared twice
+                    raise
+                raise MegaplugError(
+                    f"Recipe {recipe.name} needs the {what} {name}. Install the plugin that declares it.\n{error}"
+                ) from None
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(discover(self.disable, self.plugin_files))
+
+    @cached_property
+    def recipe(self) -> Entry[Recipe]:
+        return self.catalog.find_recipe(self.recipe_name)[0]
+
+    def identity(self) -> dict[str, str]:
+        recipe = self.recipe.record
+        return {"recipe": recipe.name, "plugin": self.recipe.plugin.name, "tier": recipe.tier, "task": recipe.task}
+
+    def all_notices(self) -> list[str]:
+        broken = [
+            f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in self.catalog.plugins if plugin.error
+        ]
+        return [*broken, *self.catalog.find_recipe(self.recipe_name)[1], *self.notices]
+
+    @property
+    def field_overrides(self) -> list[Override]:
+        return [each for each in self.overrides if not (each.key in SELECTORS or is_attention(each.key))]
+
+    def selected(self, selector: str) -> str | None:
+        """The name that the user gave for a selector."""
+        for override in self.overrides:
+            if override.key == selector:
+                name = override.text or override.value
+                if not isinstance(name, str) or not name.strip("'\""):
+                    raise MegaplugError(f"{override} is wrong: {selector} takes a name.")
+                return unescaped(name.strip("'\""))
+        return None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        values = json.loads(text)
+        return cls(**values | {"overrides": [Override(**override) for override in values["overrides"]]})

@@ -1,0 +1,59 @@
+"""Everything in the host that reaches into Bridge's, Core's or Transformer Engine's internals."""
+
+from core_hooks.upstream.config import (
+    as_on,
+    build_datasets,
+    explain,
+    hf_names,
+    hiding_secrets,
+    is_config,
+    named_function,
+    named_precision,
+    resolve,
+)
+from core_hooks.upstream.loop import (
+    collectives_entered,
+    groups_of_a_step,
+    loading_other_rates,
+    saving,
+    set_allocator,
+    train,
+)
+from core_hooks.upstream.model import (
+    adapters_from,
+    attention_kernels,
+    before_wrapping,
+    dispatcher_classes,
+    load_weights,
+    replace_dispatchers,
+    supply_missing_apex,
+    vocabulary_of,
+)
+from core_hooks.upstream.seams import check
+
+__all__ = [
+    "adapters_from",
+    "as_on",
+    "attention_kernels",
+    "before_wrapping",
+    "build_datasets",
+    "check",
+    "collectives_entered",
+    "dispatcher_classes",
+    "explain",
+    "groups_of_a_step",
+    "hf_names",
+    "hiding_secrets",
+    "is_config",
+    "load_weights",
+    "loading_other_rates",
+    "named_function",
+    "named_precision",
+    "replace_dispatchers",
+    "resolve",
+    "saving",
+    "set_allocator",
+    "supply_missing_apex",
+    "train",
+    "vocabulary_of",
+]

@@ -1,0 +1,34 @@
+"""The private names that this package touches, each with its reason."""
+
+from core_hooks.api.seams import Seam, require_seams
+
+PACKING_RULES = "_validate_thd_per_token_loss_mode"
+
+SEAMS = (
+    Seam("megatron.bridge.training.initialize:compile_helpers", "skipping a `make` that has no Makefile"),
+    Seam("megatron.bridge.training.pretrain:runtime_config_update", "training on the config as it was checked"),
+    Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
+    Seam("megatron.bridge.training.train:save_checkpoint_and_time", "marking a checkpoint until it is complete"),
+    Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
+    Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
+    Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"),
+    Seam("megatron.bridge:AutoBridge._model_bridge", "exporting a changed architecture"),
+    Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),
+    Seam("megatron.bridge.training.setup:_bind_dataset_provider_context", "checking a dataset without a model"),
+    Seam("megatron.bridge.training.setup:_validate_and_set_vocab_size", "rehearsing with a toy vocabulary"),
+    Seam("megatron.bridge.training.setup:_apply_peft_transformation", "rehearsing every layout on the same adapters"),
+    Seam("megatron.bridge.peft.utils:_expert_parallel_replicated_params", "rehearsing with a comparable gradient norm"),
+    Seam(f"megatron.bridge.training.config:ConfigContainer.{PACKING_RULES}", "global-batch packing in a pipeline"),
+    Seam("megatron.bridge.training.config:_get_key_config_values", "keeping secrets out of the log"),
+    Seam("megatron.bridge.training.mixed_precision:MIXED_PRECISION_RECIPES", "precision recipes by name"),
+    Seam("megatron.bridge.training.utils.checkpoint_utils:file_exists", "showing a config without its files"),
+    Seam("megatron.bridge.utils.activation_map:str_to_callable", "activation functions by name"),
+    Seam("megatron.core.tensor_parallel.layers:_grad_accum_fusion_available", "running without APEX"),
+    Seam("megatron.core.transformer.moe.moe_layer:MoELayer", "replacing the token dispatcher"),
+    Seam("torch.distributed:ProcessGroup._get_sequence_number_for_group", "naming a rank that is stuck"),
+)
+
+
+def check() -> None:
+    require_seams("megaplug", SEAMS)

@@ -1,0 +1,73 @@
+"""`megaplug doctor`: what is installed, and what is wrong."""
+
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import Platform
+from core_hooks.registry.catalog import Catalog
+from core_hooks.registry.discovery import discover
+from core_hooks.registry.listing import describe_plugins
+from core_hooks.stack.probe import this_machine
+from core_hooks.stack.requirements import REPORTED, stack_problems, tested_versions
+from core_hooks.version import __version__
+
+_TRY_IMPORT = """
+import json, sys
+from core_hooks import Platform, upstream
+from core_hooks.registry.catalog import Catalog
+from core_hooks.registry.discovery import discover
+name, disable, files = json.loads(sys.argv[1])
+Catalog(discover(disable, files)).find(Platform, name, "platform").record.activate()
+upstream.check()
+"""
+
+
+def doctor(*, quick: bool = False, disable: Sequence[str] = (), plugins: Sequence[str | Path] = ()) -> dict[str, Any]:
+    """Report on this machine. Unless `quick`, also import Bridge, in another process."""
+    machine, tested = this_machine(), tested_versions()
+    files = [str(file) for file in plugins]
+    catalog = Catalog(discover(disable, files))
+    name = "cuda" if machine.hardware.is_gpu else "cpu"
+    problems = [*stack_problems(machine), *_platform_problems(catalog, machine, name)]
+    if not problems and not quick:
+        problems += _import_problems(name, disable, files)
+    problems += [f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in catalog.plugins if plugin.error]
+    return {
+        "megaplug": __version__,
+        "python": platform.python_version(),
+        "hardware": str(machine.hardware) if machine.hardware.is_gpu else "cpu",
+        "platform": name,
+        "packages": [
+            {"name": name, "version": (found := machine.version(name)) and str(found), "tested": tested.get(name)}
+            for name in REPORTED
+        ],
+        "plugins": describe_plugins(catalog),
+        "problems": problems,
+    }
+
+
+def _platform_problems(catalog: Catalog, machine: Machine, name: str) -> Iterator[str]:
+    try:
+        reason = catalog.find(Platform, name, "platform").record.unavailable(machine)
+    except MegaplugError:
+        reason = "there is no GPU, and no plugin supplies that platform; install one"
+    if reason:
+        yield f"Cannot train on {name}: {reason}."
+
+
+def _import_problems(name: str, disable: Sequence[str], files: Sequence[str]) -> Iterator[str]:
+    command = [sys.executable, "-P", "-c", _TRY_IMPORT, json.dumps([name, disable, files])]
+    child = subprocess.run(command, capture_output=True, text=True, check=False)
+    if child.returncode:
+        lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
+        start = max(
+            (i for i, line in enumerate(lines) if "Error" in line.partition(":")[0] and line[0] != " "), default=-1
+        )
+        yield "Bridge does not import; `megaplug setup --force` installs the tested stack.\n" + "\n".join(lines[start:])

@@ -1,0 +1,70 @@
+"""The launcher's side of an export: the folder appears whole, or not at all."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.config.components import device_platform
+from core_hooks.launch.launcher import ask_worker
+from core_hooks.launch.worker import Worker
+from core_hooks.request.request import Request
+from core_hooks.runs.folder import locked
+from core_hooks.runs.lost_plugins import naming_lost_plugins
+from core_hooks.stack.probe import this_machine
+from core_hooks.verbs.export.job import ExportJob
+
+
+def export(
+    run: str | Path,
+    *,
+    out: str | Path,
+    step: int | str = "latest",
+    adapter: bool | Literal["vllm"] = False,
+    dtype: str | None = None,
+    base: str | None = None,
+    disable: Sequence[str] = (),
+    plugins: Sequence[str | Path] = (),
+) -> dict[str, Any]:
+    """Write a checkpoint of the run folder `run` as the Hugging Face folder `out`, and say what it holds.
+
+    `adapter="vllm"` writes the adapter under the names that vLLM looks for.
+    """
+    run, out = (Path(each).expanduser().resolve() for each in (run, out))
+    job = ExportJob.create(run, out, step, adapter=adapter, dtype=dtype, base=base)
+    request = Request("", [], disable=list(disable), plugin_files=[str(file) for file in plugins])
+    staging = out.with_name(f".{out.name}.exporting")
+    folder = staging / "model"
+    try:
+        staging.mkdir(parents=True, exist_ok=True)
+        with locked(staging, "--out"), naming_lost_plugins(run, disable, plugins):
+            try:
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
+                folder.mkdir()
+                result = ask_worker(request, _in_worker, job=asdict(job), folder=str(folder))
+                out.mkdir(exist_ok=True)
+                for file in sorted(folder.iterdir(), key=lambda file: file.name.endswith("config.json")):
+                    shutil.move(file, out)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise MegaplugError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+    return result
+
+
+def _in_worker(worker: Worker, job: dict[str, Any], folder: str) -> dict[str, Any]:
+    catalog = worker.request.catalog
+    try:  # on the CPU if it can be: the whole model must fit, and the GPUs may be training
+        platform = device_platform(catalog, "cpu")
+    except MegaplugError:
+        platform = device_platform(catalog, "cuda")
+    if reason := platform.unavailable(this_machine()):
+        raise MegaplugError(f"Export needs a plugin with a CPU platform, or a GPU, and {reason}.")
+    platform.activate()
+    upstream.check()
+    from core_hooks.verbs.export.convert import convert
+
+    return convert(ExportJob(**job), catalog, Path(folder))
