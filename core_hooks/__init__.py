@@ -1,5 +1,6 @@
 """megaplug's host. The names in `__all__` are the public API; everything else may change."""
 
+from core_hooks.api.callback import Callback, Run
 from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.footprint import Footprint
@@ -11,36 +12,47 @@ from core_hooks.api.machine import Hardware, Machine
 from core_hooks.api.mixer import Mixer
 from core_hooks.api.records import (
     AttentionBackend,
+    CallbackProvider,
     Command,
     DatasetSource,
     Dispatcher,
+    Gpu,
     ModelProvider,
+    Objective,
     Platform,
     PreparedData,
     Recipe,
     Speedup,
 )
 from core_hooks.api.seams import Seam, require_seams
+from core_hooks.api.types import Chunk, Config
 from core_hooks.stack.probe import this_machine
 from core_hooks.version import HOOK_VERSION, __version__
 
 __all__ = [
     "HOOK_VERSION",
     "AttentionBackend",
+    "Callback",
+    "CallbackProvider",
+    "Chunk",
     "Command",
+    "Config",
     "DatasetSource",
     "Dispatcher",
     "Footprint",
+    "Gpu",
     "Hardware",
     "Machine",
     "MegaplugError",
     "Mixer",
     "ModelProvider",
+    "Objective",
     "Parallel",
     "Platform",
     "PreparedData",
     "Recipe",
     "Rule",
+    "Run",
     "Seam",
     "Speedup",
     "__version__",

@@ -6,10 +6,13 @@ import pluggy
 
 from core_hooks.api.records import (
     AttentionBackend,
+    CallbackProvider,
     Command,
     DatasetSource,
     Dispatcher,
+    Gpu,
     ModelProvider,
+    Objective,
     Platform,
     Recipe,
     Speedup,
@@ -66,4 +69,22 @@ def megaplug_platforms() -> Iterable[Platform]:
 @hookspec
 def megaplug_commands() -> Iterable[Command]:
     """Verbs of the `megaplug` command."""
+    return ()
+
+
+@hookspec
+def megaplug_objectives() -> Iterable[Objective]:
+    """Losses."""
+    return ()
+
+
+@hookspec
+def megaplug_callbacks() -> Iterable[CallbackProvider]:
+    """Things that follow a run."""
+    return ()
+
+
+@hookspec
+def megaplug_hardware() -> Iterable[Gpu]:
+    """Kinds of GPU."""
     return ()

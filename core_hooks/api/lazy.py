@@ -14,5 +14,10 @@ def lazy(target: str, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
     return partial(_call, target, *args, **kwargs)
 
 
+def target_of(function: object) -> str | None:
+    """The target, if `lazy` made this function."""
+    return function.args[0] if isinstance(function, partial) and function.func is _call else None
+
+
 def _call(target: str, /, *args: Any, **kwargs: Any) -> Any:
     return pkgutil.resolve_name(target)(*args, **kwargs)

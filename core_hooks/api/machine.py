@@ -1,6 +1,6 @@
 """What a component is judged against: this machine, or hardware that is only described."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,8 +10,11 @@ from packaging.version import Version
 from core_hooks.api.errors import MegaplugError, suggest
 
 # Compute capability and usable memory in GiB.
-_GPUS = {
+GPUS = {
     "a100": ((8, 0), 79.2),
+    "a100-40gb": ((8, 0), 39.4),
+    "l40s": ((8, 9), 44.4),
+    "rtx4090": ((8, 9), 23.5),
     "h100": ((9, 0), 79.2),
     "h20": ((9, 0), 95.0),
     "h200": ((9, 0), 139.8),
@@ -19,7 +22,23 @@ _GPUS = {
     "gb200": ((10, 0), 184.0),
     "b300": ((10, 3), 267.7),
     "gb300": ((10, 3), 276.5),
+    "rtx5090": ((12, 0), 31.4),
 }
+
+
+def name_and_count(text: str) -> tuple[str, int]:
+    name, _, count = text.strip().lower().partition(":")
+    if count and not (count.isdecimal() and int(count) > 0):
+        raise MegaplugError(f"{text!r} needs a positive number of devices after the colon, as in h100:8.")
+    return name, int(count or 1)
+
+
+def require_known(name: str, gpus: Collection[str]) -> None:
+    if name != "cpu" and name not in gpus:
+        raise MegaplugError(
+            f"Unknown hardware {name!r}.{suggest(name, gpus)} Known: cpu, {', '.join(gpus)}. "
+            "A plugin can declare another with megaplug_hardware."
+        )
 
 
 @dataclass(frozen=True)
@@ -33,13 +52,10 @@ class Hardware:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read "h100:8", "gb200" or "cpu"."""
-        name, _, count = text.strip().lower().partition(":")
-        if name != "cpu" and name not in _GPUS:
-            raise MegaplugError(f"Unknown hardware {name!r}.{suggest(name, _GPUS)} Known: cpu, {', '.join(_GPUS)}.")
-        if count and not (count.isdecimal() and int(count) > 0):
-            raise MegaplugError(f"{text!r} needs a positive number of devices after the colon, as in h100:8.")
-        return cls(name, int(count or 1), *_GPUS.get(name, (None, None)))
+        """Read "h100:8", "gb200" or "cpu". It knows the built-in names, and no plugin's."""
+        name, count = name_and_count(text)
+        require_known(name, GPUS)
+        return cls(name, count, *GPUS.get(name, (None, None)))
 
     @property
     def is_gpu(self) -> bool:

@@ -8,17 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from core_hooks.api.callback import Callback
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.machine import Machine
 from core_hooks.api.mixer import Mixer
-from core_hooks.api.types import Config
+from core_hooks.api.types import Chunk, Config, ForwardStep, Loss, ModelConfig, Optimizer
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-
-type Module = Any
-"""A `torch.nn.Module`."""
 
 
 def _nothing(*arguments: Any) -> None:
@@ -41,10 +39,10 @@ class Backend(Record):
     configure: Callable[[Config], None] = _nothing
     """Set the config fields that it needs. Runs after the user's overrides."""
 
-    install: Callable[[Module], None] = _nothing
+    install: Callable[[Chunk], None] = _nothing
     """Put it into a built model chunk. Must not add, remove or rename parameters."""
 
-    kernels: Callable[[Module], Iterable[str]] | None = None
+    kernels: Callable[[Chunk], Iterable[str]] | None = None
     """After the first step: the kernels that this model chunk really ran, for the manifest."""
 
     memory: Callable[[Machine, Config, Footprint], Footprint] | None = None
@@ -77,10 +75,13 @@ class Dispatcher(Backend):
 class Speedup(Backend):
     """A faster way to compute the same thing, chosen with `speedups=[NAME,...]`. Installed after the backends."""
 
-    wrap_step: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
-    """Given Bridge's `forward_step(state, data_iterator, model, return_schedule_plan)`, return one that calls it."""
+    wrap_step: Callable[[ForwardStep], ForwardStep] | None = None
+    """Given Bridge's `forward_step(state, data_iterator, model, return_schedule_plan)`, return one that calls it.
 
-    install_optimizer: Callable[[Any], None] = _nothing
+    The step has the attribute `objective`, a name, where its loss is not Bridge's cross entropy.
+    """
+
+    install_optimizer: Callable[[Optimizer], None] = _nothing
     """Put it into Core's optimizer, before the first step. Must leave the optimizer's saved state as it is."""
 
     bypasses: Sequence[str] = ()
@@ -94,7 +95,7 @@ class Speedup(Backend):
 class ModelProvider(Record):
     """An architecture, chosen with `model=NAME`."""
 
-    build: Callable[[str | None], Any]
+    build: Callable[[str | None], ModelConfig]
     """Return Bridge's model config: offline for None, else for the Hugging Face folder at that path."""
 
     attention: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"softmax": ("fused", "flash")})
@@ -191,7 +192,8 @@ class Recipe(Record):
 
     components: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     """By slot ("attention.gdn", "dispatcher", "platform"): one name, or candidates for `auto`.
-    Under "speedups": "auto", or the names of all that must run."""
+    Under "speedups": "auto", or the names of all that must run. Under "objective": a name.
+    Under "callbacks": names."""
 
     notice: str = ""
     """Shown whenever the recipe is used."""
@@ -220,6 +222,32 @@ class Platform(Record):
 
     notes: Sequence[str] = ()
     """What it replaces beyond config fields, shown when a run starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(Record):
+    """What training minimises, chosen with `objective=NAME`."""
+
+    build: Callable[[], Loss | None]
+    """Return a function `(batch, log_probs)` that gives a micro-batch's summed loss and its metrics. If that is a
+    dataclass, `objective.FIELD=VALUE` sets its fields. None is Bridge's own cross entropy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallbackProvider(Record):
+    """Something that follows a run, chosen with `callbacks=[NAME,...]`."""
+
+    build: Callable[[], Callback]
+    """If the callback is a dataclass, `callbacks.NAME.FIELD=VALUE` sets its fields."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Record):
+    """A kind of GPU, for a recipe's `hardware` and for `check --on NAME:COUNT`."""
+
+    capability: tuple[int, int]
+    memory_gib: float
+    """What torch can use of it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,22 @@ from collections.abc import Iterator
 
 from core_hooks.api.hooks import hookimpl
 from core_hooks.api.lazy import lazy
-from core_hooks.api.records import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Platform
+from core_hooks.api.machine import GPUS
+from core_hooks.api.records import (
+    AttentionBackend,
+    CallbackProvider,
+    DatasetSource,
+    Dispatcher,
+    Gpu,
+    ModelProvider,
+    Objective,
+    Platform,
+)
 from core_hooks.builtin import dispatchers, softmax
 from core_hooks.builtin.cuda import size_plan_cache, why_not_cuda
 from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS
+
+DEFAULT_OBJECTIVE = "cross_entropy"
 
 
 @hookimpl
@@ -60,3 +72,23 @@ def megaplug_platforms() -> Iterator[Platform]:
         activate=lazy("core_hooks.upstream:supply_missing_apex"),
         adapt=size_plan_cache,
     )
+
+
+@hookimpl
+def megaplug_objectives() -> Iterator[Objective]:
+    yield Objective(name=DEFAULT_OBJECTIVE, summary="Bridge's next-token loss; the default", build=lambda: None)
+
+
+@hookimpl
+def megaplug_callbacks() -> Iterator[CallbackProvider]:
+    yield CallbackProvider(
+        name="early_stop",
+        summary="Stop when validation no longer improves",
+        build=lazy("core_hooks.builtin.early_stop:EarlyStop"),
+    )
+
+
+@hookimpl
+def megaplug_hardware() -> Iterator[Gpu]:
+    for name, (capability, memory_gib) in GPUS.items():
+        yield Gpu(name=name, capability=capability, memory_gib=memory_gib)

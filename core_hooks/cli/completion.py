@@ -6,7 +6,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import AttentionBackend, Command, DatasetSource, Dispatcher, ModelProvider, Platform, Recipe
+from core_hooks.api.records import (
+    AttentionBackend,
+    CallbackProvider,
+    Command,
+    DatasetSource,
+    Dispatcher,
+    ModelProvider,
+    Objective,
+    Platform,
+    Recipe,
+)
 from core_hooks.contracts.classes import listed
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.listing import CATEGORIES
@@ -17,6 +27,8 @@ _RECORDS: dict[str, Any] = {
     "dataset": DatasetSource,
     "dispatcher": Dispatcher,
     "platform": Platform,
+    "objective": Objective,
+    "callbacks": CallbackProvider,
     "attention": AttentionBackend,
 }
 

@@ -42,6 +42,9 @@ def _cells(row: Row) -> list[str]:
             tier = "[benchmark]" if row["tier"] == "benchmark" else ""
             notes = " ".join(filter(None, [tier, row["summary"], aliases]))
             return [row["name"], row["plugin"], row["hardware"], notes]
+        case "hardware":
+            facts = f"{row['memory_gib']:g} GiB, compute capability {'.'.join(map(str, row['capability']))}"
+            return [row["name"], row["plugin"], "; ".join(filter(None, [facts, row["summary"]]))]
         case "attention":
             return [f"attention.{row['kind']}={row['name']}", row["plugin"], row["summary"]]
     return [row["name"], row["plugin"], row["summary"]]

@@ -8,8 +8,20 @@ from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
 from core_hooks.api.problems import Problems
-from core_hooks.api.records import AttentionBackend, Backend, DatasetSource, Dispatcher, ModelProvider, Platform, Record
+from core_hooks.api.records import (
+    AttentionBackend,
+    Backend,
+    CallbackProvider,
+    DatasetSource,
+    Dispatcher,
+    ModelProvider,
+    Objective,
+    Platform,
+    Record,
+)
+from core_hooks.builtin.plugin import DEFAULT_OBJECTIVE
 from core_hooks.registry.catalog import Catalog, Entry
+from core_hooks.registry.discovery import BUILTIN
 from core_hooks.request.request import Request, is_attention, selectors
 
 type Wish = str | Sequence[str]
@@ -36,13 +48,19 @@ class Choice[R: Record]:
         }
 
 
+type Backends = Mapping[str, Choice[Backend]]
+"""By slot: attention, the dispatcher and the speedups."""
+
+
 @dataclass(frozen=True)
 class Components:
     platform: Choice[Platform]
     model: Choice[ModelProvider] | None
     dataset: Choice[DatasetSource] | None
-    backends: Mapping[str, Choice[Backend]] = field(default_factory=dict)
-    """By slot: attention, the dispatcher and the speedups. One that cannot run is missing."""
+    objective: Choice[Objective]
+    callbacks: Mapping[str, Choice[CallbackProvider]]
+    backends: Backends = field(default_factory=dict)
+    """One that cannot run is missing."""
 
     @property
     def provider(self) -> ModelProvider | None:
@@ -54,10 +72,38 @@ class Components:
 
     def describe(self) -> dict[str, dict[str, Any]]:
         chosen: dict[str, Any] = {"platform": self.platform, "model": self.model, "dataset": self.dataset}
-        return {slot: choice.describe() for slot, choice in {**chosen, **self.backends}.items() if choice}
+        chosen |= {**self.backends, "objective": self.objective}
+        chosen |= {f"callback.{name}": choice for name, choice in self.callbacks.items()}
+        return {slot: choice.describe() for slot, choice in chosen.items() if choice}
 
 
-def choose_named[R: Record](request: Request, record_type: type[R], key: str, default: str | None) -> Choice[R] | None:
+def choose_components(request: Request, machine: Machine) -> Components:
+    """All but the backends, whose choice depends on the config."""
+    recipe = request.recipe.record
+    objective = _choose_named(request, Objective, "objective", str(recipe.components.get("objective", "")) or None)
+    return Components(
+        choose_platform(request, machine),
+        _choose_named(request, ModelProvider, "model", recipe.model),
+        _choose_named(request, DatasetSource, "dataset", recipe.dataset),
+        objective or Choice(request.catalog.find(Objective, f"{BUILTIN}:{DEFAULT_OBJECTIVE}", "objective"), "default"),
+        _choose_callbacks(request),
+    )
+
+
+def _choose_callbacks(request: Request) -> dict[str, Choice[CallbackProvider]]:
+    given = next((override for override in request.overrides if override.key == "callbacks"), None)
+    wish = given.parsed() if given else request.recipe.record.components.get("callbacks", ())
+    names = [] if wish in (None, "none") else [wish] if isinstance(wish, str) else wish
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise MegaplugError(f"callbacks={wish} is wrong: it takes none or names, as in 'callbacks=[a,b]'.")
+    entries = [request.catalog.find(CallbackProvider, name, "callback") for name in names]
+    choices = {each.record.name: Choice(each, f"named by the {'user' if given else 'recipe'}") for each in entries}
+    if len(choices) < len(entries):
+        raise MegaplugError(f"callbacks=[{','.join(names)}] has one name twice. Keep one.")
+    return choices
+
+
+def _choose_named[R: Record](request: Request, record_type: type[R], key: str, default: str | None) -> Choice[R] | None:
     """For a slot that has no `auto`."""
     named = request.selected(key)
     if (name := named or default) is None:
@@ -98,7 +144,7 @@ def choose_backends(
     wishes = _provider_wishes(config, provider) if provider else _config_wishes(config)
     slots = {*filter(is_attention, selectors(request.catalog)), "dispatcher", *wishes}
     for slot in recipe.components:
-        if slot not in (*slots, "platform", "speedups"):
+        if slot not in (*slots, "platform", "speedups", "objective", "callbacks"):
             raise MegaplugError(
                 f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, slots)}"
             )

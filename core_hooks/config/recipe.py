@@ -33,12 +33,12 @@ def run_recipe(request: Request, provider: ModelProvider | None, folder: str | N
         )
     if provider and config.model is not model:
         raise MegaplugError(f"model={provider.name} would not hold: recipe {recipe.name} builds its own model.")
-    _expand_precision(config)
+    expand_precision(config)
     if recipe.profile:
         before = snapshot(config)
         if _call(recipe, recipe.profile, config) not in (None, config):
             raise MegaplugError(f"The profile of {recipe.name} returns another config. It must edit the one it gets.")
-        _expand_precision(config)
+        expand_precision(config)
         refuse_strays(config, f"Recipe {recipe.name}", strays)
         require_contract(recipe.name, before, snapshot(config), recipe.differences)
     elif not from_bridge:  # some of Bridge's own leave attributes for their own forward steps
@@ -84,6 +84,6 @@ def _call(recipe: Recipe, function: Callable[[Any], Any], config: Any) -> Any:
         ) from error
 
 
-def _expand_precision(config: Any) -> None:
+def expand_precision(config: Any) -> None:
     if isinstance(config.mixed_precision, str):
         config.mixed_precision = upstream.named_precision(config.mixed_precision)

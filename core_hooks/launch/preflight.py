@@ -13,6 +13,8 @@ from core_hooks.runs.checksums import require_intact
 from core_hooks.runs.resume import GO_BACK
 from core_hooks.stack.probe import this_machine
 
+_CONVERGENCE = ("model", "dataset", "hf_model", "objective")
+
 
 def preflight(request: Request, terminal: TextIO | None, ranks: int | None) -> Plan:
     """`ranks` is the world size if it is already fixed. With a `terminal`, say what is about to run."""
@@ -35,11 +37,16 @@ def _summary(plan: Plan) -> list[str]:
     lines = [f"  {slot}: {each['name']} ({each['reason']})" for slot, each in plan.components.describe().items()]
     lines += [*map(_wrapped, plan.notices), *platform_lines(plan), *(f"  {line}" for line in plan.data.report)]
     changes = [f"{key} {old} -> {new}" for key, (old, new) in without_secrets(plan.convergence_changes).items()]
-    named = [str(each) for each in plan.request.overrides if each.key in ("model", "dataset", "hf_model")]
+    named = [
+        str(each) for each in plan.request.overrides if each.key in _CONVERGENCE or each.key.startswith("objective.")
+    ]
     if changes or named:
         lines.append(_wrapped(f"overrides that change convergence: {'; '.join([*named, *changes])}"))
     if allowed := "; ".join(f"{key} {before} -> {after}" for key, (before, after) in plan.start.changes.items()):
         lines.append(_wrapped(f"changed since the checkpoint: {allowed}"))
+    dropped = plan.start.earlier.get("settings", {}).get("callbacks", {}).keys() - plan.settings.callbacks.keys()
+    if dropped:
+        lines.append(f"  callbacks that ran before, and do not now: {', '.join(sorted(dropped))}")
     if plan.start.step:
         weights = f"resuming from step {plan.start.step}"
     elif config.checkpoint.load not in (None, config.checkpoint.save):

@@ -62,7 +62,7 @@ class Slurm:
 def write_script(request: Request, words: Sequence[str], slurm: Slurm) -> str:
     """Free text goes only into shell words, quoted. Directives, which no shell reads, take only plain words."""
     name, out = request.recipe.record.name, Path(str(request.out))
-    slurm = _sized(slurm, Hardware.parse(request.recipe.record.hardware))
+    slurm = _sized(slurm, request.hardware)
     program = ["megaplug"] if slurm.container else [sys.executable, "-P", "-m", "core_hooks"]
     command = [*program, "run", request.recipe_name, *words, f"--out={out}"]
     if min(slurm.nodes or 0, slurm.gpus_per_node or 0, slurm.save_minutes) < 1:

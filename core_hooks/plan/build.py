@@ -8,16 +8,17 @@ from typing import Literal, TextIO
 
 from core_hooks import upstream
 from core_hooks.api.layout import world_size
-from core_hooks.api.machine import Hardware, Machine
-from core_hooks.api.records import DatasetSource, ModelProvider, PreparedData
+from core_hooks.api.machine import Machine
+from core_hooks.api.records import DatasetSource, PreparedData
 from core_hooks.api.types import Config
 from core_hooks.check.loggers import logger_problems
 from core_hooks.check.memory.parameters import count_parameters
 from core_hooks.check.schedule import epoch_warnings, rate_warnings, too_few_samples
 from core_hooks.check.values import is_sound_model, value_problems
 from core_hooks.config.build import Built, Shrink, build_config, configure, lacks_data
-from core_hooks.config.components import Components, choose_backends, choose_named, choose_platform
+from core_hooks.config.components import Components, choose_backends, choose_components
 from core_hooks.config.resolve import resolve
+from core_hooks.config.settings import build_settings
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.epochs import count_steps, forget_steps
 from core_hooks.plan.findings import Findings
@@ -28,8 +29,11 @@ from core_hooks.plan.start import Start, find_start
 from core_hooks.plan.weights import check_weights, find_weights, recipe_warnings
 from core_hooks.request.request import Request
 
-type Purpose = Literal["show", "rehearse", "check", "run"]
-"""Each looks at more than the one before: the config; the data; the checkpoints and the memory; the run folder."""
+type Purpose = Literal["show", "rehearse", "check", "run", "script"]
+"""Each looks at more than the one before: the config; the data; the checkpoints and the memory; the run folder.
+
+For a script, the config is left for Bridge to resolve, so that the script can still edit it.
+"""
 
 
 def build_plan(
@@ -45,15 +49,15 @@ def build_plan(
 
     In a toy, which `shrink` makes, a named component that cannot run gives way to one that can.
     """
-    started_with, found, recipe = set(os.environ), Findings(), request.recipe.record
-    platform = choose_platform(request, machine)
+    started_with, found = set(os.environ), Findings()
+    components = choose_components(request, machine)
+    platform, trains = components.platform, purpose in ("script", "run")
     if platform.record.device == "cpu" and not machine.is_described:
         machine = without_gpus(machine)
-    model = choose_named(request, ModelProvider, "model", recipe.model)
-    components = Components(platform, model, choose_named(request, DatasetSource, "dataset", recipe.dataset))
     with contextlib.redirect_stderr(terminal or sys.stderr):
-        weights = find_weights(request, download=purpose == "run" and not shrink)
+        weights = find_weights(request, download=trains and not shrink)
     found.warnings.extend(import_bridge(request, machine, platform.record))
+    settings = build_settings(request, components)
 
     with upstream.as_on(machine.hardware) if machine.is_described else contextlib.nullcontext():
         built = build_config(request, components, weights.folder, shrink, found.problems)
@@ -63,7 +67,7 @@ def build_plan(
         epoch_size = count_steps(config, built.epochs, has_data=has_data) if built.epochs else None
         ranks = ranks or _ranks(request, machine, config, found)
         found.problems.extend(value_problems(config, ranks, components.provider))
-        if is_resolved := not found.problems:  # Bridge would only repeat the first of them
+        if is_resolved := purpose != "script" and not found.problems:  # Bridge would only repeat the first
             with found.problems.collect():
                 resolve(config, built.assigned, ranks)
             is_resolved = not found.problems
@@ -71,14 +75,16 @@ def build_plan(
         forget_steps(config, built.epochs)
     elif is_resolved:
         found.warnings.extend(rate_warnings(config))
+    if is_resolved:
+        found.problems.extend(settings.problems(config))
     found.warnings.extend(recipe_warnings(request, config, components.provider))
 
     data, memory, start = PreparedData({}), None, Start()
     if purpose != "show" and "dataset" not in refused:
         with contextlib.redirect_stderr(terminal or sys.stderr):
-            data = _prepare_data(config, components.source, found, described=machine.is_described)
-    if purpose in ("check", "run"):
-        check_weights(request, config, found, described=machine.is_described, fetched=purpose == "run")
+            data = _prepare_data(config, components.source, found, optional=machine.is_described or purpose == "script")
+    if trains or purpose == "check":
+        check_weights(request, config, found, described=machine.is_described, fetched=trains)
         if built.epochs and epoch_size:
             sizes = (built.epochs, epoch_size, config.train.global_batch_size)
             found.warnings.extend(epoch_warnings(*sizes))
@@ -89,13 +95,14 @@ def build_plan(
             memory = check_memory(request, machine, config, components, ranks, found)
     if purpose == "run" and not found.problems:
         with found.problems.collect():
-            start = find_start(request, config, data)
+            start = find_start(request, config, data, components, settings)
     return Plan(
         request=request,
         machine=machine,
         world_size=ranks,
         config=config,
         components=components,
+        settings=settings,
         data=data,
         memory=memory,
         start=start,
@@ -126,7 +133,7 @@ def _add_backends(
 def _ranks(request: Request, machine: Machine, config: Config, found: Findings) -> int:
     """Those asked for, or else the recipe's as far as they fit."""
     hardware = machine.hardware
-    preferred = min(hardware.count, Hardware.parse(request.recipe.record.hardware).count)
+    preferred = min(hardware.count, request.hardware.count)
     ranks = request.nproc or world_size(config.model, preferred)
     if hardware.is_gpu and ranks > hardware.count and not (machine.is_described or request.share_gpus):
         found.problems.append(
@@ -136,10 +143,10 @@ def _ranks(request: Request, machine: Machine, config: Config, found: Findings) 
     return ranks
 
 
-def _prepare_data(config: Config, source: DatasetSource | None, found: Findings, *, described: bool) -> PreparedData:
+def _prepare_data(config: Config, source: DatasetSource | None, found: Findings, *, optional: bool) -> PreparedData:
     from core_hooks.builtin.datasets import prepare_unmanaged
 
-    if described and lacks_data(config, source):
+    if optional and lacks_data(config, source):
         found.warnings.append("No training data is named, so none was checked.")
     else:
         with found.problems.collect():

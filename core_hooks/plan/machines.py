@@ -14,7 +14,7 @@ from core_hooks.stack.requirements import stack_problems
 
 def own_machine(request: Request) -> Machine:
     """The recipe's hardware, unless the user names a platform of the other kind."""
-    hardware = Hardware.parse(request.recipe.record.hardware)
+    hardware = request.hardware
     if (name := request.selected("platform")) not in (None, "auto"):
         wants_gpu = request.catalog.find(Platform, str(name), "platform").record.device == "cuda"
         if wants_gpu != hardware.is_gpu:

@@ -10,6 +10,7 @@ from core_hooks.api.problems import Problems
 from core_hooks.api.records import PreparedData
 from core_hooks.api.types import Config
 from core_hooks.config.components import Components
+from core_hooks.config.settings import Settings
 from core_hooks.plan.start import Start
 from core_hooks.request.request import Request
 from core_hooks.runs.folder import RunFolder
@@ -22,6 +23,7 @@ class Plan:
     world_size: int
     config: Config
     components: Components
+    settings: Settings
     data: PreparedData
     memory: dict[str, Any] | None
     start: Start
@@ -55,4 +57,5 @@ class Plan:
             "hardware": f"{self.machine.hardware.name}:{self.world_size}",
             "notices": [*self.request.all_notices(), *self.notices],
             "components": self.components.describe(),
+            "settings": self.settings.describe(),
         }

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from core_hooks.api.errors import MegaplugError, suggest
-from core_hooks.api.records import AttentionBackend, Recipe, Record
+from core_hooks.api.machine import GPUS, Hardware, name_and_count, require_known
+from core_hooks.api.records import AttentionBackend, Gpu, Recipe, Record
 from core_hooks.registry.discovery import BRIDGE, Plugin
 
 
@@ -43,6 +44,15 @@ class Catalog:
         if not matches:
             self._missing(what, name, entries)
         return _only(matches, what, name)
+
+    def hardware(self, text: str) -> Hardware:
+        """As `Hardware.parse`, with the plugins' GPUs too. A built-in name keeps its meaning."""
+        name, count = name_and_count(text)
+        if name == "cpu" or name in GPUS:
+            return Hardware.parse(text)
+        require_known(name, dict.fromkeys(entry.record.name for entry in self.entries(Gpu)))
+        gpu = self.find(Gpu, name, "hardware").record
+        return Hardware(name, count, (gpu.capability[0], gpu.capability[1]), gpu.memory_gib)
 
     def find_recipe(self, name: str) -> tuple[Entry[Recipe], list[str]]:
         """The recipe that `name` reaches, and what the user should know about the choice."""

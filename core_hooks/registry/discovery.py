@@ -34,6 +34,9 @@ HOOKS: dict[str, type[Record]] = {
     "megaplug_recipes": records.Recipe,
     "megaplug_platforms": records.Platform,
     "megaplug_commands": records.Command,
+    "megaplug_objectives": records.Objective,
+    "megaplug_callbacks": records.CallbackProvider,
+    "megaplug_hardware": records.Gpu,
 }
 
 _HOST_REQUIREMENT = re.compile(r"megaplug\s*(?:\[[^\]]*\])?\s*\(?([<>=!~][^;)]*)\)?\s*(?:;(?!.*extra).*)?$", re.I)

@@ -17,8 +17,23 @@ CATEGORIES: dict[str, type[records.Record]] = {
     "speedups": records.Speedup,
     "datasets": records.DatasetSource,
     "platforms": records.Platform,
+    "objectives": records.Objective,
+    "callbacks": records.CallbackProvider,
+    "hardware": records.Gpu,
 }
-_DETAILS = ("kind", "aliases", "tier", "task", "hardware", "model", "packed", "context_parallel", "summary")
+_DETAILS = (
+    "kind",
+    "aliases",
+    "tier",
+    "task",
+    "hardware",
+    "model",
+    "packed",
+    "context_parallel",
+    "capability",
+    "memory_gib",
+    "summary",
+)
 
 
 def list_entries(

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.machine import Hardware
-from core_hooks.api.records import AttentionBackend, Recipe, Record
+from core_hooks.api.machine import name_and_count
+from core_hooks.api.records import AttentionBackend, Gpu, Recipe, Record
 
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -20,9 +20,11 @@ def validate(record: Record) -> None:
         if isinstance(record.aliases, str):
             raise MegaplugError(f"{what}: aliases must be a list of names, not one string.")
         names += record.aliases
-        Hardware.parse(record.hardware)
+        name_and_count(record.hardware)  # another plugin may declare the name
     if isinstance(record, AttentionBackend) and not (isinstance(record.kind, str) and record.kind.isidentifier()):
         raise MegaplugError(f"{what}: kind must be one word, such as 'softmax', not {record.kind!r}.")
+    if isinstance(record, Gpu) and not _is_gpu(record):
+        raise MegaplugError(f"{what}: give a name in lower case, a capability such as (8, 9), and memory_gib above 0.")
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "auto":
             raise MegaplugError(f"{what}: a name has letters, digits, _, . and - only, and is not 'auto'.")
@@ -33,6 +35,11 @@ def validate(record: Record) -> None:
     for name in functions:
         if not callable(getattr(record, name)):
             raise MegaplugError(f"{what}: {name} must be a function. Use lazy('module:function') to name one.")
+
+
+def _is_gpu(gpu: Gpu) -> bool:
+    is_pair = isinstance(gpu.capability, tuple | list) and list(map(type, gpu.capability)) == [int, int]
+    return is_pair and isinstance(gpu.memory_gib, int | float) and gpu.memory_gib > 0 and gpu.name == gpu.name.lower()
 
 
 @cache

@@ -8,18 +8,34 @@ from pathlib import Path
 from typing import Self
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.machine import Hardware
 from core_hooks.api.records import AttentionBackend, DatasetSource, ModelProvider, Recipe, Record
 from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import discover
 from core_hooks.request.overrides import Override, read_overrides
 from core_hooks.request.scalars import unescaped
 
-SELECTORS = ("model", "dataset", "dispatcher", "platform", "hf_model", "hf_revision", "speedups")
+SELECTORS = (
+    "model",
+    "dataset",
+    "dispatcher",
+    "platform",
+    "hf_model",
+    "hf_revision",
+    "speedups",
+    "objective",
+    "callbacks",
+)
 """Keys that choose a component rather than set one of Bridge's fields. So does `attention.KIND`."""
 
 
 def is_attention(key: str) -> bool:
     return key.startswith("attention.") and key.count(".") == 1
+
+
+def is_setting(key: str) -> bool:
+    """Whether it is a field of the objective or of a callback."""
+    return key.startswith(("objective.", "callbacks."))
 
 
 def selectors(catalog: Catalog) -> tuple[str, ...]:
@@ -67,8 +83,9 @@ class Request:
         return request
 
     def _require_parts(self) -> None:
-        """Another plugin may declare the recipe's model or dataset. Say so before Megatron is imported."""
+        """Another plugin may declare the recipe's model, dataset or hardware. Say so before Megatron is imported."""
         recipe = self.recipe.record
+        self.catalog.hardware(recipe.hardware)
         parts: list[tuple[type[Record], str, str | None]] = [
             (ModelProvider, "model", None if self.selected("model") else recipe.model),
             (DatasetSource, "dataset", recipe.dataset),
@@ -92,6 +109,11 @@ class Request:
     def recipe(self) -> Entry[Recipe]:
         return self.catalog.find_recipe(self.recipe_name)[0]
 
+    @property
+    def hardware(self) -> Hardware:
+        """What the recipe was written for."""
+        return self.catalog.hardware(self.recipe.record.hardware)
+
     def identity(self) -> dict[str, str]:
         recipe = self.recipe.record
         return {"recipe": recipe.name, "plugin": self.recipe.plugin.name, "tier": recipe.tier, "task": recipe.task}
@@ -104,7 +126,8 @@ class Request:
 
     @property
     def field_overrides(self) -> list[Override]:
-        return [each for each in self.overrides if not (each.key in SELECTORS or is_attention(each.key))]
+        others = (each for each in self.overrides if each.key not in SELECTORS)
+        return [each for each in others if not (is_attention(each.key) or is_setting(each.key))]
 
     def selected(self, selector: str) -> str | None:
         """The name that the user gave for a selector."""

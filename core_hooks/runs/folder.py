@@ -14,10 +14,19 @@ from core_hooks.api.secrets import HIDDEN, is_secret, without_secrets
 from core_hooks.runs.checkpoints import write_whole
 
 FORMAT_VERSION = 1
-"""Covers manifest.json, metrics.jsonl and the marker files among the checkpoints."""
+"""Covers manifest.json, metrics.jsonl, callbacks.json and the marker files among the checkpoints."""
 
 _LOCK = ".megaplug.lock"
-_SETTINGS = ("overrides", "convergence_changes", "platform_changes", "began_with", "resumes", "notices", "config")
+_SETTINGS = (
+    "overrides",
+    "convergence_changes",
+    "platform_changes",
+    "began_with",
+    "resumes",
+    "notices",
+    "config",
+    "settings",
+)
 """The manifest's keys that can hold a secret. Under the others, a name such as passwords.csv is a file's."""
 _FROM_FILE = re.compile(r"^([\w.-]+): .*( \(in .*\))$", re.DOTALL)
 """An override from a YAML file."""

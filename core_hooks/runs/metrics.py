@@ -25,11 +25,15 @@ class MetricsFile:
                     self._last, self._last_start, self._end = row, file.tell() - len(line), file.tell()
             file.truncate(self._end)
 
-    def record(self, step: int, **values: Any) -> None:
+    def record(self, step: int, /, **values: Any) -> None:
         """Start the line of `step`, or add to it: validation comes after the step itself."""
         if self._last.get("step") != step:
             self._last, self._last_start = {"step": step}, self._end
-        self._last |= {name: _finite(value) for name, value in values.items()}
+        if (
+            line := self._last | {name: _finite(value) for name, value in values.items()}
+        ) == self._last and self._last_start < self._end:
+            return
+        self._last = line
         with self._path.open("r+b") as file:
             file.seek(self._last_start)
             file.write(json.dumps(self._last, allow_nan=False).encode() + b"\n")

@@ -51,8 +51,8 @@ def _hardware() -> Hardware:
     found = json.loads(child.stdout) if child.returncode == 0 else None
     if not found:
         return Hardware("cpu")
-    short = re.search(r"\b(G?[ABH]\d{2,3})\b", found["name"])
-    name = (short[1] if short else found["name"]).lower()
+    short = re.search(r"\b(G?[ABH]\d{2,3}|L40S|RTX [45]090)\b", found["name"])
+    name = (short[1].replace(" ", "") if short else found["name"]).lower()
     return Hardware(name, found["count"], tuple(found["capability"]), found["bytes"] / 2**30)
 
 

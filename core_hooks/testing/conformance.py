@@ -34,7 +34,7 @@ class Conformance:
         self._session.close()
 
     def check_imports(self, plugin: str | Path) -> None:
-        """The plugin, given by its name or its file, loads, and imports no heavy package in doing so."""
+        """The plugin, by name or file, loads, imports no heavy package in doing so, and has each `lazy` target."""
         command = [sys.executable, "-P", "-m", "core_hooks.testing.imports", str(plugin)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if problem := done.stderr[-2000:] if done.returncode else json.loads(done.stdout.splitlines()[-1]):
@@ -94,6 +94,24 @@ class Conformance:
         ours = self._session.ask("runs:toy_metrics", fast, steps=3, speedup=name)
         theirs = self._session.reference("runs:toy_metrics", plain, steps=3, speedup=None)
         _require(f"The speedup {name} changes training", compare.steps(ours, theirs))
+
+    def check_objective(self, recipe: str, name: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
+        """Its loss and metrics for two micro-batches are the sums of those for each, and a toy trains with it."""
+        request = _toy_request(recipe, overrides, plugins, objective=name)
+        _require(f"objective={name} does not conform", self._session.ask("plugged:objective", request))
+
+    def check_callback(self, recipe: str, name: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> None:
+        """A toy that is resumed half-way logs what an unbroken one does, and stops where that does."""
+        request = _toy_request(recipe, overrides, plugins, callbacks=json.dumps([name]))
+        _require(f"The callback {name} does not conform", self._session.ask("plugged:callback", request))
+
+    def check_hardware(
+        self, recipe: str, on: str, overrides: Sequence[str] = (), *, plugins: Files = ()
+    ) -> dict[str, Any]:
+        """The recipe passes `check` on that hardware, such as "l40s:4". Returns what `check` does."""
+        report = self._session.ask("runs:check", _request(recipe, overrides, plugins), on=on)
+        _require(f"{recipe} does not run on {on}", (problem.rstrip(".") for problem in report["problems"]))
+        return report
 
     def train(self, recipe: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> list[dict[str, Any]]:
         """Train the recipe at its full size in a temporary folder, and return the lines of metrics.jsonl."""

@@ -8,6 +8,7 @@ import importlib_metadata
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.hooks import PROJECT
 from core_hooks.registry.discovery import discover
+from core_hooks.registry.targets import missing_targets
 
 HEAVY = ("torch", "megatron", "transformer_engine", "transformers", "triton", "datasets", "pyarrow", "numpy")
 
@@ -31,7 +32,7 @@ def problem(name: str) -> str | None:
             f"Loading plugin {found[0].label} imports {', '.join(heavy)}, which every megaplug command would wait "
             "for. Import inside functions, or name the functions with lazy('module:function')."
         )
-    return None
+    return "\n".join(problem for plugin in found for problem in missing_targets(plugin)) or None
 
 
 if __name__ == "__main__":

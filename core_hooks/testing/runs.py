@@ -12,6 +12,7 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import AttentionBackend, DatasetSource, Dispatcher, ModelProvider, Speedup
+from core_hooks.api.types import Config, ForwardStep
 from core_hooks.config.build import Shrink, lacks_data
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.plan.build import build_plan
@@ -23,6 +24,7 @@ from core_hooks.stack.probe import this_machine
 from core_hooks.testing.server import report, run_forked
 from core_hooks.training.signals import exit_now
 from core_hooks.training.train import train
+from core_hooks.verbs.check import check_recipe
 from core_hooks.verbs.rehearse.rehearse import folding_step
 from core_hooks.verbs.rehearse.toy import VOCABULARY, Toy
 from core_hooks.verbs.show import describe_recipe
@@ -30,6 +32,10 @@ from core_hooks.verbs.show import describe_recipe
 
 def show(request: Request, folder: Path) -> dict[str, Any]:
     return describe_recipe(request)
+
+
+def check(request: Request, folder: Path, on: str) -> dict[str, Any]:
+    return check_recipe(request, on)
 
 
 def metrics(request: Request, folder: Path) -> list[dict[str, Any]]:
@@ -42,19 +48,33 @@ def toy_metrics(request: Request, folder: Path, steps: int, speedup: str | None)
         record = request.catalog.find(Speedup, speedup, "speedup").record
         if f"speedup.{record.name}" not in plan.components.backends:
             raise MegaplugError(f"The speedup cannot be checked on a CPU. {' '.join(plan.notices)}")
+    return train_toy(plan, folder)
+
+
+def train_toy(plan: Plan, folder: Path, step: ForwardStep | None = None) -> list[dict[str, Any]]:
     with upstream.vocabulary_of(VOCABULARY):
-        return _metrics(plan, folder, folding_step(VOCABULARY))
+        return _metrics(plan, folder, step or folding_step(VOCABULARY))
 
 
-def toy(request: Request, folder: Path, *, steps: int = 1, ranks: int = 1, own_data: bool = False) -> Plan:
+def toy(
+    request: Request,
+    folder: Path,
+    *,
+    steps: int = 1,
+    ranks: int = 1,
+    own_data: bool = False,
+    edit: Callable[[Config, bool], None] | None = None,
+) -> Plan:
     """The recipe as a rehearsal shrinks it. Several `ranks` share the experts.
 
     With `own_data`, a generated sample stands in only where the source needs files and none is named.
+    `edit` has the last word, and is told whether the recipe validates.
     """
 
     def shrink(config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
         if own_data and source and not lacks_data(config, source):
             source = replace(source, sample=None)
+        validates = config.validation.eval_iters != 0
         Toy("weights", 1, folder, pad_multiple=None)(config, provider, source)
         model, train = config.model, config.train
         if ranks > 1 and (not model.num_moe_experts or model.num_moe_experts % ranks):
@@ -64,6 +84,8 @@ def toy(request: Request, folder: Path, *, steps: int = 1, ranks: int = 1, own_d
             model.mtp_loss_scaling_factor = 0.0  # its mean is over the row, so it depends on the packing
         train.train_iters, train.global_batch_size = steps, 4 * ranks * train.micro_batch_size
         config.checkpoint.load = config.checkpoint.save = None
+        if edit:
+            edit(config, validates)
 
     return _resolve(request, ranks, shrink)
 

@@ -1,6 +1,7 @@
 """What a run's manifest says."""
 
 import platform
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ def build_manifest(plan: Plan) -> dict[str, Any]:
         "saved": bool(plan.start.earlier),
         "hardware": f"{machine.hardware.name if on_gpus else 'cpu'}:{plan.world_size}",
         "components": plan.components.describe(),
+        "settings": plan.settings.describe(),
+        "recipe_hardware": asdict(request.hardware),
         "notices": plan.notices,
         "format": None,
         "kernels": {},

@@ -9,14 +9,14 @@ import torch
 from megatron.core.utils import unwrap_model
 
 
-class _Peek:
+class Peek:
     """An iterator that remembers what it gave."""
 
     def __init__(self, batches: Iterator[dict[str, Any]]) -> None:
         self._batches = batches
         self.batch: dict[str, Any] | None = None
 
-    def __iter__(self) -> "_Peek":
+    def __iter__(self) -> "Peek":
         return self
 
     def __next__(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Meter:
         """For validation: each source's summed loss and supervised tokens."""
 
     def __call__(self, state: Any, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
-        peek = None if data_iterator is None else _Peek(data_iterator)
+        peek = None if data_iterator is None else Peek(data_iterator)
         output, loss = self._step(state, peek, model, return_schedule_plan)
         chunk = unwrap_model(model)
         if peek is None or (batch := peek.batch) is None or not chunk.post_process or chunk.pg_collection.tp.rank():

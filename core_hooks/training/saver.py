@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from megatron.bridge.training.callbacks import Callback
 
+from core_hooks.api.callback import Run
 from core_hooks.api.errors import MegaplugError
 from core_hooks.plan.plan import Plan
+from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints, saved_step, sync
 from core_hooks.runs.metrics import read_metrics, unsaved_best, validation_losses
 from core_hooks.training.collectives import gather
@@ -19,10 +21,10 @@ from core_hooks.training.signals import Signals
 
 
 class Saver(Callback):
-    """Runs on every rank, and every rank decides alike from what `Recorder` has gathered. Only rank 0 has files."""
+    """Runs on every rank, and every rank decides alike from what `Events` has gathered. Only rank 0 has files."""
 
-    def __init__(self, plan: Plan, rank: int, started: Callable[[], None]) -> None:
-        self._plan, self._started = plan, started
+    def __init__(self, plan: Plan, run: Run, states: CallbackStates, started: Callable[[], None]) -> None:
+        self._plan, self._run, self._states, self._started = plan, run, states, started
         self.signals = Signals()
         self.stopped_by: int | None = None
         self.step = plan.start.step
@@ -30,10 +32,13 @@ class Saver(Callback):
 
         save, self._keep = plan.config.checkpoint.save, plan.config.checkpoint.most_recent_k
         self.manages = bool(save) and "://" not in save
-        self.checkpoints = Checkpoints(Path(save)) if self.manages and rank == 0 else None
+        self.checkpoints = Checkpoints(Path(save)) if self.manages and run.rank == 0 else None
         self._losses: dict[int, float] = {}
         self._saved: int | None = None
         self._unhashed: set[int] = set()
+        self.committed: list[int] = []
+        """The complete checkpoints that the callbacks have not heard of yet."""
+
         self._improved = self._untidy = self._writing = False
         self._schedule: tuple[Any, Any] | None = None
 
@@ -66,7 +71,7 @@ class Saver(Callback):
     @property
     def is_saving(self) -> bool:
         """After the decision to stop, an asynchronous save may still be under way."""
-        return self._writing or self.stopped_by is not None
+        return self._writing or self.stopped_by is not None or self._run.stop_reason is not None
 
     def best(self) -> tuple[int, float] | None:
         """The kept checkpoint with the lowest validation loss, and that loss."""
@@ -91,7 +96,9 @@ class Saver(Callback):
         if self._untidy:
             self._untidy = self.tidy() < (self._saved or 0)  # an asynchronous save takes several steps
         improved, self._improved = self._improved, False
-        return improved or bool(self.stopped_by), bool(self.stopped_by)
+        asked, self._run.wants_save = self._run.wants_save, False
+        stops = bool(self.stopped_by or (self._run.stop_reason and self.step < self._plan.config.train.train_iters))
+        return improved or asked or stops, stops
 
     def save(self, state: Any, write: Callable[[], None]) -> None:
         """Around each of Bridge's saves. A step is written once, since writing it again would first destroy it."""
@@ -102,6 +109,8 @@ class Saver(Callback):
         if self.checkpoints:
             sync(self._plan.folder.metrics_file)
             self.checkpoints.begin(step)
+        if self._run.rank == 0:
+            self._states.save(step, self.checkpoints.steps() if self.checkpoints else ())
         torch.distributed.barrier()
         self._unhashed.add(step)
         self._writing = True
@@ -116,6 +125,10 @@ class Saver(Callback):
         if (step := gather(self.checkpoints and self.checkpoints.latest())[0]) in self._unhashed:
             self._unhashed.remove(step)
             record_checksums(Checkpoints(Path(self._plan.config.checkpoint.save)).folder(step))
+            self.committed.append(step)
+        elif not self.manages and self._unhashed:  # in a remote store, which has no checksums
+            self.committed += sorted(self._unhashed)
+            self._unhashed.clear()
 
     def tidy(self) -> int:
         if not self.checkpoints:

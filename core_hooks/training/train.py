@@ -4,29 +4,32 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import torch
-from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.gpt_step import forward_step
 from torch.distributed.checkpoint.api import CheckpointException
 
 from core_hooks import upstream
+from core_hooks.api.callback import Run
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.records import Dispatcher, Speedup
 from core_hooks.check.memory.estimate import ways_to_save_memory
 from core_hooks.plan.plan import Plan
+from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.disk import full_disk
 from core_hooks.runs.folder import locked, names_by_slot
 from core_hooks.runs.stalls import RESUME
+from core_hooks.training import install
 from core_hooks.training.collectives import gather
+from core_hooks.training.events import Events
 from core_hooks.training.gpu_memory import Communicators, configure_allocator
 from core_hooks.training.integrity import missing_base, verify_start
-from core_hooks.training.loggers import continue_wandb
+from core_hooks.training.loggers import WandbRun, continue_wandb
 from core_hooks.training.meter import Meter
+from core_hooks.training.progress import Progress
 from core_hooks.training.recorder import Recorder
 from core_hooks.training.saver import Saver
 from core_hooks.training.signals import shield_forks, shielding_spawns
@@ -48,13 +51,19 @@ def train(
     started: Callable[[], None] = lambda: None,
 ) -> int | None:
     """Return the signal that stopped the run, if one did. From the call of `started` on, a signal makes it save."""
-    step = _sped_up(plan, step or forward_step)
-    meter, saver = Meter(step), Saver(plan, int(os.environ["RANK"]), started)
-    recorder = Recorder(plan, meter, saver, terminal)
+    meter, run = Meter(install.planned_step(plan, step or forward_step)), _run(plan)
+    states = CallbackStates(plan.folder.path / "callbacks.json", plan.settings.callbacks)
+    if plan.start.earlier:
+        states.load(plan.start.step)
+    saver = Saver(plan, run, states, started)
+    recorder, progress = Recorder(plan, meter), Progress(terminal, saver)
+    events = Events(plan, run, meter, saver, [recorder, progress] if run.rank == 0 else [recorder])
     watchdog = Watchdog(plan.folder.path, saver, terminal, failed)
     explain = partial(_explain, plan=plan, saver=saver, watchdog=watchdog)
     upstream.before_wrapping(plan.config, lambda chunks: watchdog.start())
-    upstream.before_wrapping(plan.config, partial(_install, plan))
+    upstream.before_wrapping(plan.config, lambda chunks: _require_ranks_alike(plan))
+    upstream.before_wrapping(plan.config, partial(install.into_model, plan.components.backends))
+    upstream.before_training(partial(install.into_optimizer, plan.components.backends))
     continue_wandb(plan.config.logger, plan.start.earlier)
     shield_forks()
     if plan.components.platform.record.device == "cuda" and plan.late_variables:
@@ -68,11 +77,11 @@ def train(
         upstream.before_wrapping(plan.config, lambda chunks: _prepare_loading(plan, saver, stack))
         stack.enter_context(shielding_spawns())
         stack.enter_context(upstream.hiding_secrets())
-        stack.callback(recorder.close)
+        stack.callback(progress.close)
         stack.callback(watchdog.close)
         stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages))
         try:
-            callbacks = [recorder, saver, watchdog, _IntoOptimizer(plan), Communicators()]
+            callbacks = [WandbRun(recorder.manifest), saver, watchdog, Communicators(), events]
             upstream.train(plan.config, meter, callbacks, lambda error: failed(explain(error)))
         except SystemExit as stop:  # Bridge's way to end early
             if stop.code:
@@ -85,8 +94,12 @@ def train(
             saver.tidy()
         elif saver.checkpoints:
             saver.checkpoints.settle()  # an asynchronous save has only just ended
-    recorder.finish()
+    events.end()
     return saver.stopped_by
+
+
+def _run(plan: Plan) -> Run:
+    return Run(config=plan.config, folder=plan.folder.path, rank=int(os.environ["RANK"]), step=plan.start.step)
 
 
 def _prepare_loading(plan: Plan, saver: Saver, stack: contextlib.ExitStack) -> None:
@@ -126,42 +139,6 @@ def _explain(error: BaseException, plan: Plan, saver: Saver, watchdog: Watchdog)
     if isinstance(error, CheckpointException):  # which is no Exception
         return RuntimeError(str(error)).with_traceback(error.__traceback__)
     return error
-
-
-def _speedups(plan: Plan) -> list[Speedup]:
-    return [choice.record for choice in plan.components.backends.values() if isinstance(choice.record, Speedup)]
-
-
-def _sped_up(plan: Plan, step: Callable[..., Any]) -> Callable[..., Any]:
-    for speedup in _speedups(plan):
-        if speedup.wrap_step:
-            step = wraps(step)(speedup.wrap_step(step))  # Bridge reads attributes of its step
-    return step
-
-
-class _IntoOptimizer(Callback):
-    def __init__(self, plan: Plan) -> None:
-        self._speedups = _speedups(plan)
-
-    def on_train_start(self, context: Any) -> None:
-        for speedup in self._speedups:
-            speedup.install_optimizer(context.optimizer)
-
-
-def _install(plan: Plan, chunks: list[Any]) -> None:
-    _require_ranks_alike(plan)
-    for slot, choice in plan.components.backends.items():
-        backend = choice.record
-        for chunk in chunks:
-            names = [name for name, _ in chunk.named_parameters()]
-            if isinstance(backend, Dispatcher) and backend.factory:
-                upstream.replace_dispatchers(chunk, backend.factory)
-            backend.install(chunk)
-            if changed := {name for name, _ in chunk.named_parameters()}.symmetric_difference(names):
-                raise MegaplugError(
-                    f"{slot}={backend.name} changed the model's parameters ({min(changed)}), so plain Bridge could "
-                    "not read the checkpoints. Its install function must keep them as they are."
-                )
 
 
 def _require_ranks_alike(plan: Plan) -> None:

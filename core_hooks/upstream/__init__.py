@@ -12,11 +12,13 @@ from core_hooks.upstream.config import (
     resolve,
 )
 from core_hooks.upstream.loop import (
+    before_training,
     collectives_entered,
     groups_of_a_step,
     loading_other_rates,
     saving,
     set_allocator,
+    skip_compiling_helpers,
     train,
 )
 from core_hooks.upstream.model import (
@@ -35,6 +37,7 @@ __all__ = [
     "adapters_from",
     "as_on",
     "attention_kernels",
+    "before_training",
     "before_wrapping",
     "build_datasets",
     "check",
@@ -53,6 +56,7 @@ __all__ = [
     "resolve",
     "saving",
     "set_allocator",
+    "skip_compiling_helpers",
     "supply_missing_apex",
     "train",
     "vocabulary_of",

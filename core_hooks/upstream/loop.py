@@ -19,8 +19,8 @@ def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: C
             failed(error)
         clean_up(*arguments)
 
+    skip_compiling_helpers()
     with (
-        mock.patch("megatron.bridge.training.initialize.compile_helpers", lambda: None),
         mock.patch.object(pretrain, "runtime_config_update", lambda config: None),
         mock.patch.object(pretrain, "_cleanup_after_pretrain_failure", report_then_clean_up),
     ):
@@ -109,3 +109,21 @@ def set_allocator(settings: str) -> None:
     (getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(
         settings
     )
+
+
+def before_training(function: Callable[[Any], None]) -> None:
+    """Call `function` on the optimizer of the next run in this process, once its checkpoint is loaded."""
+    pretrain = importlib.import_module("megatron.bridge.training.pretrain")
+    stock = pretrain.train
+
+    def once(step: Any, model: Any, optimizer: Any, *rest: Any, **options: Any) -> Any:
+        patch.stop()
+        function(optimizer)
+        return stock(step, model, optimizer, *rest, **options)
+
+    (patch := mock.patch.object(pretrain, "train", once)).start()
+
+
+def skip_compiling_helpers() -> None:
+    """Bridge runs a `make` for which its wheel has no Makefile."""
+    mock.patch("megatron.bridge.training.initialize.compile_helpers", lambda: None).start()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from core_hooks.api.machine import Hardware, Machine
+from core_hooks.api.machine import Machine
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.launch.worker import Worker
@@ -17,9 +17,10 @@ def check(
     recipe: str, overrides: Sequence[str] = (), *, on: str | None = None, **options: Unpack[Options]
 ) -> dict[str, Any]:
     """Whether it will run here, or `on` hardware such as "h100:8". The result's `problems` lists them all."""
+    request = Request.create(recipe, overrides, **options)
     if on is not None:
-        Hardware.parse(on)
-    return ask_worker(Request.create(recipe, overrides, **options), _in_worker, on=on)
+        request.catalog.hardware(on)
+    return ask_worker(request, _in_worker, on=on)
 
 
 def _in_worker(worker: Worker, on: str | None) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def _in_worker(worker: Worker, on: str | None) -> dict[str, Any]:
 def check_recipe(request: Request, on: str | None) -> dict[str, Any]:
     machine, ranks, caveats = this_machine(), None, []
     if on is not None:
-        machine = Machine.described(Hardware.parse(on))
+        machine = Machine.described(request.catalog.hardware(on))
         ranks = request.nproc or (machine.hardware.count if ":" in on else None)
         caveats = [f"The packages on {on} are taken to be complete and current; check there too."]
     plan = build_plan(request, machine, "check", ranks=ranks)

@@ -14,6 +14,7 @@ from core_hooks.api.records import Platform
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.registry.listing import describe_plugins
+from core_hooks.registry.targets import missing_targets
 from core_hooks.stack.probe import this_machine
 from core_hooks.stack.requirements import REPORTED, stack_problems, tested_versions
 from core_hooks.version import __version__
@@ -39,6 +40,7 @@ def doctor(*, quick: bool = False, disable: Sequence[str] = (), plugins: Sequenc
     if not problems and not quick:
         problems += _import_problems(name, disable, files)
     problems += [f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in catalog.plugins if plugin.error]
+    problems += [problem for plugin in catalog.plugins for problem in missing_targets(plugin)]
     return {
         "megaplug": __version__,
         "python": platform.python_version(),

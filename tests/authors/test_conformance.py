@@ -157,3 +157,36 @@ def test_without_the_platform_the_kit_says_so(monkeypatch):
 def test_one_string_of_overrides_is_refused():
     with pytest.raises(MegaplugError, match="are lists"):
         Conformance().train(QWEN, "train.train_iters=2")
+
+
+PLUGGED = [Path(__file__).parents[1] / "support/plugged.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mean", "Return sums over tokens or samples, not means"),
+        ("bare", "must return the summed loss"),
+        ("detached", "returned a loss without a gradient"),
+        ("clashing", "is named 'lr', as one of the run's own is"),
+    ],
+)
+def test_a_wrong_objective_fails(kit, name, cause):
+    with pytest.raises(ConformanceError, match=cause):
+        kit.check_objective("qwen35_tiny_sft_thd_config", name, plugins=PLUGGED)
+
+
+def test_a_callback_that_forgets_fails(kit):
+    with pytest.raises(ConformanceError, match=r"at step 3, steps_seen is 1\.0 after a resume and 3\.0 without"):
+        kit.check_callback("qwen35_tiny_sft_thd_config", "forgetful", plugins=PLUGGED)
+
+
+def test_a_card_that_is_too_small_fails(kit):
+    with pytest.raises(ConformanceError, match="does not run on t1000: Each GPU needs about"):
+        kit.check_hardware("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "t1000", plugins=PLUGGED)
+
+
+def test_a_lazy_target_that_does_not_exist_fails(kit, tmp_path):
+    (file := tmp_path / "typo.py").write_text(PLUGGED[0].read_text().replace(":model_config", ":modelconfig"))
+    with pytest.raises(ConformanceError, match=r"the build of kda is lazy.* Did you mean model_config"):
+        kit.check_imports(file)

@@ -84,7 +84,7 @@ def test_its_components_serve_another_recipe(tutorial):
 
 
 def test_its_own_tests_pass(tutorial):
-    assert re.search(r"= 10 passed in ", tutorial.printed["pytest"])
+    assert re.search(r"= 13 passed in ", tutorial.printed["pytest"])
 
 
 def test_once_uninstalled_it_is_gone_and_its_run_names_it(tutorial, megaplug):

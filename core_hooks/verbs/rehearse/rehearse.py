@@ -14,6 +14,7 @@ from core_hooks.launch.worker import Worker
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.machines import own_machine, without_gpus
 from core_hooks.plan.plan import Plan
+from core_hooks.request.overrides import Override
 from core_hooks.request.request import Request
 from core_hooks.runs.metrics import read_metrics
 from core_hooks.stack.probe import this_machine
@@ -51,7 +52,9 @@ def _in_worker(worker: Worker) -> dict[str, Any]:
     ranks = request.nproc or default_ranks(real.config.model, real.world_size)
     pad_multiple = read(real.config, "dataset.offline_packing_specs.pad_seq_to_mult")
     machine = without_gpus(this_machine())
-    on_cpu = replace(request, overrides=[each for each in request.overrides if each.key != "platform"])
+    # Callbacks are left out, since they may stop the toy or report it as the real run.
+    kept = [each for each in request.overrides if each.key.partition(".")[0] not in ("platform", "callbacks")]
+    on_cpu = replace(request, overrides=[*kept, Override("callbacks", "none")])
 
     def run(role: Role, title: str) -> tuple[Plan, Toy]:
         say(terminal, f"  {title}")
@@ -82,6 +85,7 @@ def _in_worker(worker: Worker) -> dict[str, Any]:
         **request.identity(),
         "ok": not problems,
         "problems": problems,
+        "objective": layout.components.objective.record.name,
         "ranks": ranks,
         "layout": {name: getattr(layout.config.model, field) for name, field in _LAYOUT.items()},
         "resumed_from": layout.start.step,

@@ -14,6 +14,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from core_hooks.verbs.report.series import Run, short_names
 
 _POINTS = 500
+_MOST_METRICS = 16
+"""Of the plugins' metrics. The page's table has the last value of all."""
+
 _STYLE: Any = {
     "text.parse_math": False,  # a name with dollar signs stays text
     "svg.fonttype": "none",
@@ -31,8 +34,16 @@ _SOURCE_COLOURS = matplotlib.colormaps["Set3"]
 def draw(runs: Sequence[Run], image_format: str) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(12, 8), layout="constrained")
-        training, validation, speed, blend = figure.subplots(2, 2).flat
+        curves = [run.plugin_metrics for run in runs]
+        metrics = list(dict.fromkeys(name for each in curves for name in each))[:_MOST_METRICS]
+        rows = 2 + math.ceil(len(metrics) / 2)
+        figure = Figure(figsize=(12, 4 * rows), layout="constrained")
+        training, validation, speed, blend, *others = (
+            figure.add_subplot(rows, 2, n + 1) for n in range(4 + len(metrics))
+        )
+        for axes, name in zip(others, metrics, strict=True):
+            for number, each in enumerate(curves):
+                axes.plot(*_thinned(each.get(name, {})), **_line(each.get(name, {}), number))
         lines = []
         for number, run in enumerate(runs):
             lines += training.plot(*_thinned(run.losses), **_line(run.losses, number))
@@ -40,7 +51,8 @@ def draw(runs: Sequence[Run], image_format: str) -> bytes:
             validation.plot(*_thinned(run.validation), **_line(run.validation, number))
         _sources(validation, runs)
         _blend(blend, runs)
-        for axes, title in ((training, "Training loss"), (validation, "Validation loss"), (speed, "Tokens a second")):
+        titles = ["Training loss", "Validation loss", "Tokens a second", *map(_clipped, metrics)]
+        for axes, title in zip([training, validation, speed, *others], titles, strict=True):
             axes.set(title=title, xlabel="step", xlim=(0, 1.03 * max(run.rows[-1]["step"] for run in runs)))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], nbins=7))
             axes.grid(alpha=0.3)

@@ -9,6 +9,7 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.checkpoints import write_whole
 from core_hooks.runs.folder import names_by_slot
+from core_hooks.upstream.tree import flatten
 from core_hooks.verbs.report.series import Run, short_names
 
 _PAGE = """\
@@ -74,6 +75,8 @@ def summary_rows(summaries: Iterable[dict[str, Any]]) -> list[list[str]]:
 
 def _page(runs: Sequence[Run], svg: str) -> str:
     settings = [_settings(run.manifest) for run in runs]
+    for each, run in zip(settings, runs, strict=True):
+        each |= {f"last {name}": f"{value:.6g}" for name, value in run.summary()["metrics"].items()}
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = [["", *(run.name for run in runs)], *([key, *(each.get(key, "") for each in settings)] for key in keys)]
     body = [_table(summary_rows(run.summary() for run in runs)), svg[svg.index("<svg") :], "<h2>Settings</h2>"]
@@ -82,6 +85,7 @@ def _page(runs: Sequence[Run], svg: str) -> str:
 
 def _settings(manifest: dict[str, Any]) -> dict[str, str]:
     settings = {"recipe": manifest["recipe"]} | names_by_slot(manifest["components"])
+    settings |= {key: str(value) for key, value in flatten(manifest.get("settings", {})).items() if value != {}}
     settings["kernels"] = ", ".join(name for names in manifest["kernels"].values() for name in names)
     settings["overrides"] = " ".join(manifest["overrides"])
     settings["resumed at steps"] = ", ".join(str(each["step"]) for each in manifest.get("resumes", ()))

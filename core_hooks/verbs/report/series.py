@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from core_hooks.api.callback import HOST_METRICS
 from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import Row, read_metrics, validation_losses
@@ -42,6 +43,17 @@ class Run:
         return curves
 
     @property
+    def plugin_metrics(self) -> dict[str, dict[int, float]]:
+        """Those of the objective and the callbacks."""
+        curves: dict[str, dict[int, float]] = {}
+        for row in self.rows:
+            for prefix, values in (("", row), ("validation ", row.get("validation", {}))):
+                for name, value in values.items():
+                    if name not in HOST_METRICS and isinstance(value, int | float):
+                        curves.setdefault(prefix + name, {})[row["step"]] = value
+        return curves
+
+    @property
     def speeds(self) -> dict[int, float]:
         """Tokens a second, over all ranks."""
         return {row["step"]: row["tokens"] / row["seconds"] for row in self.rows if row.get("seconds")}
@@ -66,6 +78,7 @@ class Run:
             "best_validation_step": best,
             "tokens_per_second": statistics.median(self.speeds.values()) if self.speeds else None,
             "shares": self.shares,
+            "metrics": {name: curve[max(curve)] for name, curve in self.plugin_metrics.items()},
         }
 
 

@@ -1,5 +1,7 @@
 """On CPU ranks, in FP32, the fused layers give stock's per-token losses and stock's gradient of every parameter."""
 
+import json
+
 import pytest
 from fast_layouts import (
     ALONE,
@@ -7,6 +9,7 @@ from fast_layouts import (
     HERE,
     MERGED,
     RECIPES,
+    SCHEDULED,
     SP,
     UNPACKED,
     Layout,
@@ -90,3 +93,12 @@ def test_merged_rows_keep_their_own_auxiliary_losses_in_stock_layers(same_step):
 
 def test_the_gradient_of_an_embedding_tied_across_a_pipeline_with_mtp(same_step):
     same_step("full", Layout("dense", 2, 2, "-pp 2 model.mtp_num_layers=1"), "[probe,fused_loss]")
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout("dense", 1, 3, MERGED), Layout("dense", 4, 4, f"-tp 2 -cp 2 {SP} {SCHEDULED}")]
+)
+def test_an_objective_weighs_tokens_freely_without_whole_logits(same_step, tmp_path, layout):
+    same_step("full", layout, "auto", "objective=by_sample", "--plugin", HERE.parents[2] / "tests/support/plugged.py")
+    stock, fast = (json.loads(file.read_text()) for file in sorted(tmp_path.glob("run*/metrics.jsonl")))
+    assert [fast["loss"], fast["length"]] == pytest.approx([stock["loss"], stock["length"]], rel=1e-5)

@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from megaplug_parquet_blend.inspection import Inspection, inspect_source
     from megaplug_parquet_blend.packing.pack import pack
     from megaplug_parquet_blend.packing.report import PackReport
+    from megaplug_parquet_blend.training.script import blend_dataset
 
-__all__ = ["BlendReport", "Inspection", "PackReport", "inspect_source", "pack", "preview_blend"]
+__all__ = ["BlendReport", "Inspection", "PackReport", "blend_dataset", "inspect_source", "pack", "preview_blend"]
 
 # Loaded on first use, since the host imports this package just to list it.
 _MODULES = {
     "BlendReport": "blending.preview",
     "Inspection": "inspection",
     "PackReport": "packing.report",
+    "blend_dataset": "training.script",
     "inspect_source": "inspection",
     "pack": "packing.pack",
     "preview_blend": "blending.preview",

@@ -122,6 +122,12 @@ def supervised_losses(hidden: Tensor, labels: Tensor, head: Head, rows: Tensor, 
     return _Foreseen.apply(hidden, head.weight, labels, head, rows, scales)
 
 
+def freely_weighted_losses(hidden: Tensor, labels: Tensor, head: Head, rows: Tensor) -> Tensor:
+    """As `supervised_losses`, for any gradient. The backward pass redoes the logits, a chunk at a time."""
+    losses = _Redone.apply(hidden.index_select(0, rows), head.weight, labels.index_select(0, rows), head)
+    return losses.new_zeros(len(hidden)).index_copy(0, rows, losses)
+
+
 def all_losses(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """Every token's loss and likeliest token. The backward pass redoes the logits of those that get a gradient."""
     return _Recomputed.apply(hidden, head.weight, labels, head)
@@ -141,10 +147,25 @@ class _Foreseen(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, rows, scales = ctx.saved_tensors
         foreseen = torch.zeros_like(grad).index_copy_(0, rows, scales)
-        message = "fused_loss: the loss is not weighted as in Bridge's step; run without this speedup"
+        message = (
+            "fused_loss: the loss is not weighted as in Bridge's step; declare it as an objective, or drop this speedup"
+        )
         torch._assert_async((grad - foreseen).abs().sum() <= 1e-4 * foreseen.abs().sum(), message)
         whole = grad_hidden.new_zeros(len(grad), grad_hidden.size(1)).index_copy_(0, rows, grad_hidden)
         return whole, already_added(ctx.head.weight), None, None, None, None
+
+
+class _Redone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
+        ctx.save_for_backward(hidden, labels)
+        ctx.head = head
+        return head.score(hidden, labels)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        return ctx.head.score(hidden, labels, grad.contiguous())[1], already_added(ctx.head.weight), None, None
 
 
 class _Recomputed(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch import Tensor
 from megaplug_fast import upstream
 from megaplug_fast.context import Supervised, micro_batch
 from megaplug_fast.layers import products
-from megaplug_fast.ops.cross_entropy import Head, all_losses, supervised_losses
+from megaplug_fast.ops.cross_entropy import Head, all_losses, freely_weighted_losses, supervised_losses
 from megaplug_fast.rows import upload
 
 
@@ -24,6 +24,8 @@ class _Step:
     batches: list[dict[str, Any]] = field(default_factory=list)
     micro_batches: int = 1
     ran_on: str | None = None
+    has_objective: bool = False
+    """Then each token's weight in the loss is known only in the backward pass."""
 
 
 _STEPS: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()
@@ -47,6 +49,7 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
     def with_fused_loss(state: Any, batches: Any, model: Any, *rest: Any) -> Any:
         known = _STEPS[upstream.unwrap(model)]
         known.config, known.batches, known.micro_batches = upstream.schedule_config(model), [], upstream.micro_batches()
+        known.has_objective = hasattr(step, "objective")
         with upstream.watching(known.batches.append), upstream.mtp_losses_by(_mtp_losses):
             return step(state, batches, model, *rest)
 
@@ -71,13 +74,17 @@ def _losses(
     labels: Tensor, **unused: Any,
 ) -> Tensor:  # fmt: skip
     hidden, head = _whole_sequence(hidden_states, output_layer, output_weight)
-    scales, step = None, _STEPS[chunk]
-    if torch.is_grad_enabled():
-        scales = mask.index_select(0, rows) * upstream.loss_factor(step.config, mask, step.micro_batches)
+    step, targets = _STEPS[chunk], labels.t().flatten()
     if (offer := products.offered(chunk)) and len(head.weight) % 8 == 0:  # QuACK needs rows of whole 16 bytes
         head = replace(head, exponentials=offer.exponentials)
     step.ran_on = hidden.device.type
-    losses = supervised_losses(hidden, labels.t().flatten(), head, rows, scales)
+    if not torch.is_grad_enabled():
+        losses = supervised_losses(hidden, targets, head, rows, None)
+    elif step.has_objective:
+        losses = freely_weighted_losses(hidden, targets, head, rows)
+    else:
+        scales = mask.index_select(0, rows) * upstream.loss_factor(step.config, mask, step.micro_batches)
+        losses = supervised_losses(hidden, targets, head, rows, scales)
     return losses.view(-1, len(labels)).t().contiguous()
 
 

@@ -5,6 +5,7 @@ the last of each group runs them all. The loss is a sum over tokens, so each tok
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,6 @@ from core_hooks import MegaplugError
 from megaplug_fast import upstream
 from megaplug_fast.speedups.merged_rows import rows_at_once
 from megaplug_fast.step.host_batch import ROW_LENGTHS
-
-_BY_TOKEN = ("tokens", "labels", "loss_mask", "position_ids", "padding_mask")
 
 
 def install(chunk: Any) -> None:
@@ -30,6 +29,8 @@ def install(chunk: Any) -> None:
 def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
     waiting: list[dict[str, Any]] = []
     taken = 0
+    # What each micro-batch without tokens reports. Bridge reads it after the last, and wants the same names in all.
+    zeros: dict[str, Tensor] = {}
 
     def merging(state: Any, batches: Any, model: Any, *rest: Any) -> Any:
         nonlocal taken
@@ -39,16 +40,27 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
         waiting.append(next(batches))
         taken = (taken + 1) % count
         if taken and len(waiting) < rows_at_once(state.cfg, count):
-            return torch.zeros((), device="cuda"), _no_loss
+            return torch.zeros((), device="cuda"), partial(_no_loss, zeros)
         batch = merge(waiting)
         waiting.clear()
-        return step(state, iter([batch]), model, *rest)
+        output, loss = step(state, iter([batch]), model, *rest)
+        loss = partial(loss)  # the result stays a partial, whose first argument is the mask
+        return output, partial(_noting_names(loss.func, zeros), *loss.args, **loss.keywords)
 
     return merging
 
 
-def _no_loss(zero: Tensor, **checks: bool) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    return zero, zero.int(), {"lm loss": zero.expand(2)}
+def _no_loss(zeros: dict[str, Tensor], zero: Tensor, **checks: bool) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    return zero, zero.int(), zeros
+
+
+def _noting_names(loss: Callable[..., Any], zeros: dict[str, Tensor]) -> Callable[..., Any]:
+    def noting(*arguments: Any, **options: Any) -> Any:
+        result = loss(*arguments, **options)
+        zeros.update({name: torch.zeros_like(value) for name, value in result[-1].items() if name not in zeros})
+        return result
+
+    return noting
 
 
 def merge(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -56,8 +68,8 @@ def merge(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if "cu_seqlens_q" not in rows[0]:
         raise MegaplugError("merged_rows needs batches with cu_seqlens_q. Add speedups=-merged_rows.")
     merged = rows[0] | {ROW_LENGTHS: [row["tokens"].size(1) for row in rows]}
-    for key in _BY_TOKEN:
-        if merged.get(key) is not None:
+    for key, value in rows[0].items():
+        if isinstance(value, Tensor) and value.shape == rows[0]["tokens"].shape and "seqlen" not in key:
             whole = torch.cat([row[key] for row in rows], dim=1)
             merged[key] = whole.pin_memory() if rows[0][key].is_pinned() else whole
     slots, lengths = map(torch.cat, zip(*map(_slots_and_lengths, rows), strict=True))

@@ -1,0 +1,88 @@
+"""The run's objective and callbacks, with the user's settings in them.
+
+They stay out of Bridge's config, which every checkpoint stores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from core_hooks.api.callback import Callback
+from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.problems import Problems
+from core_hooks.api.secrets import without_secrets
+from core_hooks.api.types import Config, Loss
+from core_hooks.config.assign import Assigned
+from core_hooks.config.components import Components
+from core_hooks.request.overrides import Override
+from core_hooks.request.request import Request, is_setting
+from core_hooks.upstream.tree import is_section, plain
+
+
+@dataclass(frozen=True)
+class Settings:
+    objective: Loss | None
+    """None is Bridge's own."""
+
+    callbacks: dict[str, Callback]
+
+    def describe(self) -> dict[str, Any]:
+        callbacks = {name: _fields(callback) for name, callback in self.callbacks.items()}
+        return without_secrets({"objective": _fields(self.objective), "callbacks": callbacks})
+
+    def problems(self, config: Config) -> Problems:
+        problems = Problems(_layout_problems(config) if self.objective else ())
+        for each in (self.objective, *self.callbacks.values()):
+            if check := getattr(each, "check", None):
+                with problems.collect():
+                    check(config)
+        return problems
+
+
+def build_settings(request: Request, components: Components) -> Settings:
+    objective = components.objective.record
+    settings = Settings(objective.build(), {name: each.record.build() for name, each in components.callbacks.items()})
+    if not (settings.objective is None or callable(settings.objective)):
+        raise MegaplugError(f"The `build` of objective {objective.name} must return a function (batch, log_probs).")
+    for name, callback in settings.callbacks.items():
+        if not isinstance(callback, Callback):
+            raise MegaplugError(f"The `build` of callback {name} must return an instance of core_hooks.Callback.")
+    overrides = [override for override in request.overrides if is_setting(override.key)]
+    for override in overrides:
+        _require_owner(override, settings, objective.name)
+    Assigned(settings, overrides)
+    return settings
+
+
+def _fields(value: object) -> dict[str, Any]:
+    return plain(value) if is_section(value) else {}
+
+
+def _require_owner(override: Override, settings: Settings, objective: str) -> None:
+    section, name, *field = override.key.split(".")
+    if section == "objective":
+        if not _fields(settings.objective):
+            raise MegaplugError(f"{override} would have no effect: objective={objective} has no settings. Drop it.")
+    elif name not in settings.callbacks:
+        hint = suggest(name, settings.callbacks) or f" Add 'callbacks=[{name}]'."
+        raise MegaplugError(f"{override} would have no effect: this run has no callback {name}.{hint}")
+    elif not (fields := _fields(settings.callbacks[name])):
+        raise MegaplugError(f"{override} would have no effect: the callback {name} has no settings. Drop it.")
+    elif not field:
+        raise MegaplugError(f"{override} is wrong: set a field, as in callbacks.{name}.{next(iter(fields))}=VALUE.")
+
+
+def _layout_problems(config: Config) -> list[str]:
+    """An objective is called on a whole micro-batch, which the host must be able to put together."""
+    model, size = config.model, config.model.context_parallel_size
+    refused = {
+        "model.overlap_moe_expert_parallel_comm": model.overlap_moe_expert_parallel_comm,
+        "model.dynamic_context_parallel": model.dynamic_context_parallel,
+        "dist.eval_context_parallel_size": config.dist.eval_context_parallel_size not in (None, size),
+        "model.attention_cp_layout": size > 1 and model.attention_cp_layout != "zigzag",
+        "model.linear_cp_layout": size > 1 and model.linear_cp_layout != "zigzag",
+    }
+    return [
+        f"Only objective=cross_entropy works with this {key}. Put that back to its default."
+        for key, is_set in refused.items()
+        if is_set
+    ]

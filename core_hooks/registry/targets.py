@@ -1,0 +1,53 @@
+"""Find `lazy` targets that do not exist, by reading their modules. Importing them would take Megatron, or a GPU."""
+
+import importlib.util
+import symtable
+import sys
+from collections.abc import Iterator
+from dataclasses import fields
+from importlib.machinery import ModuleSpec, PathFinder
+
+from core_hooks.api.errors import one_line, suggest
+from core_hooks.api.lazy import target_of
+from core_hooks.registry.discovery import Plugin
+
+
+def missing_targets(plugin: Plugin) -> Iterator[str]:
+    for record in plugin.records:
+        for owner in (record, *getattr(record, "mixers", ())):
+            for field in fields(owner):
+                if (target := target_of(getattr(owner, field.name))) and (cause := _why_missing(target)):
+                    yield f"Plugin {plugin.label}: the {field.name} of {record.name} is lazy({target!r}), but {cause}"
+
+
+def _why_missing(target: str) -> str | None:
+    module, colon, path = target.partition(":")
+    name = path.partition(".")[0]
+    if not colon:  # pkgutil takes dots alone too, and only an import shows where the module's name ends
+        module, name = target.partition(".")[0], ""
+    if module in sys.modules:
+        if not name or hasattr(sys.modules[module], name):
+            return None
+        return f"{module} has no {name}.{suggest(name, dir(sys.modules[module]))}"
+    if (spec := _find(module)) is None:
+        return f"there is no module {module}. Correct the name, or install its package."
+    if not (name and spec.origin and spec.origin.endswith(".py")):
+        return None
+    source = spec.loader.get_source(spec.name)  # type: ignore[union-attr]
+    try:
+        symbols = symtable.symtable(source, spec.origin, "exec").get_symbols()
+    except SyntaxError as error:
+        return f"{module} does not compile ({one_line(error)})."
+    names = [symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()]
+    if name in names or "__getattr__" in names or "import *" in source:
+        return None
+    return f"{module} has no {name}.{suggest(name, names)}"
+
+
+def _find(module: str) -> ModuleSpec | None:
+    """`importlib.util.find_spec` would import the packages on the way."""
+    top, *parts = module.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec

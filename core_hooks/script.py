@@ -1,0 +1,89 @@
+"""For a training script of your own, which calls Bridge itself. All of `__all__` is public.
+
+Unlike the verbs, these import Bridge into the caller.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.problems import Problems
+from core_hooks.api.secrets import hide_secrets
+from core_hooks.api.types import Chunk, Config, ForwardStep
+from core_hooks.config.components import Backends
+from core_hooks.config.recipe import expand_precision
+from core_hooks.config.speedups import choose_speedups
+from core_hooks.plan.build import build_plan
+from core_hooks.plan.machines import without_gpus
+from core_hooks.request.overrides import Override
+from core_hooks.request.request import Request
+from core_hooks.stack.probe import this_machine
+
+__all__ = ["apply_speedups", "load_recipe"]
+
+
+def load_recipe(
+    recipe: str, overrides: Sequence[str] = (), *, out: str | Path, plugins: Sequence[str | Path] = ()
+) -> tuple[Config, ForwardStep]:
+    """The two arguments of Bridge's `finetune` and `pretrain`, with the recipe's components in them.
+
+    Call it before importing Megatron. The config can still be edited. Checkpoints go to `out`/checkpoints.
+    """
+    request, ranks = Request.create(recipe, overrides, out=out, plugins=plugins), int(os.environ.get("WORLD_SIZE", 1))
+    build_plan(request, this_machine(), "show", ranks=ranks).checked()  # only resolving shows that overrides hold
+    plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
+    if plan.settings.callbacks:
+        raise MegaplugError("Callbacks need `megaplug run`. Add callbacks=none, and give Bridge's own to `finetune`.")
+    from megatron.bridge.training.gpt_step import forward_step
+
+    from core_hooks.training.gpu_memory import configure_allocator
+    from core_hooks.training.install import planned_step
+
+    _say([*request.all_notices(), *plan.notices, *plan.data.report, *(f"warning: {each}" for each in plan.warnings)])
+    upstream.skip_compiling_helpers()
+    if plan.machine.hardware.is_gpu:
+        configure_allocator()
+    _install_later(plan.config, plan.components.backends)
+    return plan.config, planned_step(plan, forward_step)
+
+
+def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Sequence[str] = "auto") -> ForwardStep:
+    """Have the speedups put into the model that `config` builds, and return the step to train with.
+
+    Call it once, when the config is final. `speedups` is as in the override of that name.
+    """
+    from core_hooks.training.install import into_step
+
+    if getattr(forward_step, "speedups", None):
+        raise MegaplugError("This step has speedups already. Give load_recipe speedups=none, or drop this call.")
+    machine = without_gpus(this_machine()) if config.dist.distributed_backend == "gloo" else this_machine()
+    request = Request("", [Override("speedups", json.dumps(speedups))])
+    upstream.check()
+    expand_precision(config)
+    backends, notices = choose_speedups(request, config, machine, None, {}, problems := Problems(), strict=True)
+    problems.raise_if_any()
+    for choice in backends.values():
+        choice.record.configure(config)
+    _say([f"speedups: {', '.join(choice.record.name for choice in backends.values()) or 'none'}", *notices])
+    _install_later(config, backends)
+    return into_step(backends, forward_step)
+
+
+def _install_later(config: Config, backends: Backends) -> None:
+    from core_hooks.training.install import into_model, into_optimizer
+
+    def install(chunks: list[Chunk]) -> None:
+        into_model(backends, chunks)
+        upstream.before_training(partial(into_optimizer, backends))
+
+    upstream.before_wrapping(config, install)
+
+
+def _say(lines: Sequence[str]) -> None:
+    if lines and os.environ.get("RANK", "0") == "0":
+        print(*hide_secrets(lines), sep="\n", file=sys.stderr)

@@ -1,0 +1,32 @@
+"""Train with Bridge's own `finetune`, on the blend and with the speedups, and with no runner.
+
+python own_script.py OUT                                   # a toy, on any machine
+torchrun --nproc-per-node 1 own_script.py OUT qwen35_text_2b_sft_thd_1gpu_h100_bf16_config chats.jsonl \\
+    hf_model=Qwen/Qwen3.5-2B
+"""
+
+import sys
+from importlib.resources import files
+
+import megaplug_parquet_blend
+from core_hooks.script import apply_speedups, load_recipe
+
+SAMPLE = str(files("megaplug_qwen35") / "sample/sums.jsonl")
+
+
+def main(out: str, recipe: str = "qwen35_tiny_sft_thd_config", data: str = SAMPLE, *overrides: str) -> None:
+    # Any ConfigContainer and forward step of your own can stand in for these.
+    config, forward_step = load_recipe(recipe, [*overrides, "speedups=none"], out=out)
+    config.dataset = megaplug_parquet_blend.blend_dataset(config, raw_train_data_path=data)
+    forward_step = apply_speedups(config, forward_step)
+
+    # Only now is the platform ready for Megatron.
+    from megatron.bridge.training.finetune import finetune
+    from megatron.bridge.training.pretrain import pretrain
+
+    train = finetune if config.checkpoint.pretrained_checkpoint else pretrain  # finetune refuses random weights
+    train(config, forward_step)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""A script that calls Bridge itself gets the blend and the speedups, and trains as the runner does."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from core_hooks import MegaplugError
+
+EXAMPLE = Path(__file__).parents[1] / "examples/own_script.py"
+TINY, SHORT = "qwen35_tiny_sft_thd_config", ["train.train_iters=3", "scheduler.lr_warmup_iters=1"]
+
+
+def example(out, data):
+    """The losses that Bridge logs, and the kernels that ran."""
+    from unittest import mock
+
+    from megatron.bridge.training import train
+
+    from megaplug_fast.ops.cross_entropy import Head
+
+    with (
+        mock.patch.object(train, "training_log", wraps=train.training_log) as log,
+        mock.patch.object(Head, "score", autospec=True, side_effect=Head.score) as fused,
+    ):
+        runpy.run_path(str(EXAMPLE))["main"](out, TINY, data, *SHORT)
+    return [float(call.args[0]["lm loss"]) for call in log.call_args_list], fused.called
+
+
+def test_the_example_trains_as_the_runner_does(megaplug, tmp_path):
+    data = runpy.run_path(str(EXAMPLE))["SAMPLE"]
+    ((losses, is_fused),) = megaplug.call(__file__, "example", on_ranks=1, out=tmp_path / "own", data=data)
+    run = megaplug.train(TINY, f"dataset.raw_train_data_path={data}", "speedups=none", *SHORT)
+    assert is_fused and losses == pytest.approx(run.column("loss"), rel=1e-5)
+    assert (tmp_path / "own/checkpoints/iter_0000003").is_dir()
+
+
+def mistakes(out):
+    from core_hooks.script import apply_speedups, load_recipe
+    from megaplug_parquet_blend import blend_dataset
+
+    config, step = load_recipe(TINY, ["speedups=[fused_loss]"], out=out)
+    for call, cause in [
+        (lambda: load_recipe(TINY, ["train.train_iter=2"], out=out), "Did you mean train.train_iters?"),
+        (lambda: load_recipe(TINY, ["model.sequence_parallel=true"], out=out), "would not hold"),
+        (lambda: apply_speedups(config, step), "has speedups already"),
+        (lambda: apply_speedups(config, step.__wrapped__, ["fused_mlp"]), "it needs an NVIDIA GPU"),
+        (lambda: blend_dataset(config, raw_train_path="a"), "Did you mean raw_train_data_path?"),
+    ]:
+        with pytest.raises(MegaplugError, match=re.escape(cause)):
+            call()
+    config.train.train_iters, config.train.num_epochs = None, 4
+    dataset = blend_dataset(config, raw_train_data_path=runpy.run_path(str(EXAMPLE))["SAMPLE"])
+    return config.train.train_iters, 4 * dataset.epoch_size(config) // config.train.global_batch_size
+
+
+def test_mistakes_are_named_and_epochs_counted(megaplug, tmp_path):
+    steps, expected = megaplug.call(__file__, "mistakes", out=tmp_path)
+    assert steps == expected > 0
