@@ -25,7 +25,7 @@ from core_hooks.api.records import (
     Speedup,
 )
 from core_hooks.api.seams import Seam, require_seams
-from core_hooks.api.types import Chunk, Config
+from core_hooks.api.types import Chunk, Config, ModelConfig
 from core_hooks.stack.probe import this_machine
 from core_hooks.version import HOOK_VERSION, __version__
 
@@ -45,6 +45,7 @@ __all__ = [
     "Machine",
     "MegaplugError",
     "Mixer",
+    "ModelConfig",
     "ModelProvider",
     "Objective",
     "Parallel",

@@ -4,12 +4,11 @@ megaplug run hf_sft --plugin examples/hf_sft.py hf_model=FOLDER_OR_NAME dataset.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
-from core_hooks import Recipe, hookimpl
+from core_hooks import Config, Recipe, hookimpl
 
 
-def build(config: Any) -> None:
+def build(config: Config) -> None:
     config.model.seq_length = 2048
     config.model.calculate_per_token_loss = True  # every answer token counts alike, however the rows are packed
     config.ddp.average_in_collective = False

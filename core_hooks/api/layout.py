@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
+
+from core_hooks.api.types import ModelConfig
 
 FIELDS = {
     "tp": "tensor_model_parallel_size",
@@ -29,7 +31,7 @@ class Parallel:
     sequence_parallel: bool
 
     @classmethod
-    def of(cls, model: Any, world: int) -> Self:
+    def of(cls, model: ModelConfig, world: int) -> Self:
         sizes = {name: getattr(model, field) for name, field in FIELDS.items()}
         return cls(world=world, sequence_parallel=model.sequence_parallel, **sizes)
 
@@ -71,7 +73,7 @@ class Rule:
         return cls(lambda p: count % math.prod(getattr(p, size) for size in sizes) == 0, cause, sizes)
 
 
-def world_size(model: Any, preferred: int) -> int:
+def world_size(model: ModelConfig, preferred: int) -> int:
     """The most whole copies of the model that fit in `preferred` ranks, and at least one."""
     sizes = Parallel.of(model, preferred)
     copy = max(1, sizes.pp * math.lcm(sizes.tp * sizes.cp, sizes.ep * sizes.etp))

@@ -4,19 +4,85 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron.bridge.training.config import ConfigContainer
-    from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.bridge.models.gpt_provider import GPTModelProvider
+    from megatron.bridge.models.hybrid.hybrid_provider import HybridModelProvider
+    from megatron.bridge.training.config import (
+        CheckpointConfig,
+        ConfigContainer,
+        OptimizerConfig,
+        SchedulerConfig,
+        TrainingConfig,
+        ValidationConfig,
+    )
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
     from megatron.core.optimizer import MegatronOptimizer
-    from megatron.core.transformer import TransformerConfig
     from torch import Tensor
 
-type Config = ConfigContainer
+    type _Count = int | Any
+    """None until a recipe or Bridge sets it, or where the model has no such layer."""
 
-type ModelConfig = TransformerConfig
-"""`config.model`. Each of Bridge's model configs is one of these, or answers for one."""
+    class _TextModel(GPTModelProvider, HybridModelProvider):  # type: ignore[misc]
+        """The fields that a text model's config has, whichever of Bridge's classes it is."""
 
-type Chunk = LanguageModule
-"""The part of the built model that a rank holds."""
+        num_layers: _Count
+        num_query_groups: _Count
+        num_moe_experts: _Count
+        max_seqlen_per_dp_cp_rank: _Count
+        microbatch_group_size_per_vp_stage: _Count
+        linear_num_key_heads: _Count
+        linear_num_value_heads: _Count
+        linear_key_head_dim: _Count
+        linear_value_head_dim: _Count
+        linear_conv_kernel_dim: _Count
+        hybrid_layer_pattern: str | Any
+        pipeline_model_parallel_layout: Any
+        moe_token_dispatcher_type: Any
+        moe_flex_dispatcher_backend: Any
+        extra_checkpoint_metadata: Any
+
+    class _Train(TrainingConfig):
+        global_batch_size: _Count
+        micro_batch_size: _Count
+        train_iters: _Count
+
+    class _Validation(ValidationConfig):
+        eval_iters: _Count
+
+    class _Optimizer(OptimizerConfig):
+        lr: float
+        min_lr: float
+
+    class _Scheduler(SchedulerConfig):
+        start_weight_decay: float
+        end_weight_decay: float
+
+    class _Checkpoint(CheckpointConfig):
+        save: str | Any
+        load: str | Any
+        pretrained_checkpoint: str | Any
+        most_recent_k: int
+
+    class _TextConfig(ConfigContainer):
+        """Bridge's container, whose unions would hide every field from an editor, narrowed to text models."""
+
+        model: _TextModel
+        train: _Train
+        optimizer: _Optimizer
+        scheduler: _Scheduler
+        checkpoint: _Checkpoint
+        validation: _Validation
+        dataset: Any
+        peft: Any
+        mixed_precision: Any
+
+
+type Config = _TextConfig
+"""Bridge's `ConfigContainer`."""
+
+type ModelConfig = _TextModel
+
+type Chunk = HybridModel
+"""The part of the built model that a rank holds. A `GPTModel` has the same attributes."""
 
 type Optimizer = MegatronOptimizer
 

@@ -1,8 +1,7 @@
 """What running on GPUs takes."""
 
-from typing import Any
-
 from core_hooks.api.machine import Machine
+from core_hooks.api.types import Config
 
 
 def why_not_cuda(machine: Machine) -> str | None:
@@ -13,7 +12,7 @@ def why_not_cuda(machine: Machine) -> str | None:
     return None
 
 
-def size_plan_cache(config: Any) -> None:
+def size_plan_cache(config: Config) -> None:
     """Transformer Engine's experts ask cuBLAS for a plan for each count of tokens. Once the counts outgrow its cache
     of plans, every step is slower."""
     if config.model.num_moe_experts:

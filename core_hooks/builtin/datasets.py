@@ -14,8 +14,9 @@ from megatron.core.datasets.utils import get_blend_from_list
 
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import PreparedData
+from core_hooks.api.types import Config
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "random_seed": 1234,
     "split": "9999,8,2",
     "dataloader_type": "single",
@@ -30,16 +31,16 @@ def pretraining_config() -> GPTDatasetConfig:
     return GPTDatasetConfig(seq_length=4096, **_DEFAULTS)
 
 
-def refuse_files(config: Any) -> None:
+def refuse_files(config: Config) -> None:
     if _blends(config.dataset):
         raise MegaplugError("dataset=mock reads no files. Use dataset=indexed to train on them.")
 
 
-def prepare_mock(config: Any) -> PreparedData:
+def prepare_mock(config: Config) -> PreparedData:
     return PreparedData(_order(config), ["MOCK DATA: the tokens are generated, so the model learns nothing useful."])
 
 
-def prepare_indexed(config: Any) -> PreparedData:
+def prepare_indexed(config: Config) -> PreparedData:
     dataset = config.dataset
     if isinstance(dataset, MockGPTDatasetConfig):
         return prepare_mock(config)
@@ -82,7 +83,7 @@ def _require_sequences(prefix: str, split: str | None) -> None:
             )
 
 
-def prepare_unmanaged(config: Any) -> PreparedData:
+def prepare_unmanaged(config: Config) -> PreparedData:
     """For a recipe that brings its own dataset config, as Bridge's do."""
     dataset, kind = config.dataset, type(config.dataset).__name__
     if isinstance(dataset, GPTDatasetConfig):
@@ -99,7 +100,7 @@ def prepare_unmanaged(config: Any) -> PreparedData:
     return PreparedData({}, [f"{mock}{kind}; a resume does not check that it is unchanged"])
 
 
-def use_mock(config: Any, folder: str, vocabulary: int) -> None:
+def use_mock(config: Config, folder: str, vocabulary: int) -> None:
     config.dataset = MockGPTDatasetConfig(config.dataset.seq_length, **_DEFAULTS)
 
 
@@ -113,5 +114,5 @@ def _blends(dataset: Any) -> list[Any]:
     ]
 
 
-def _order(config: Any) -> dict[str, Any]:
+def _order(config: Config) -> dict[str, Any]:
     return {"seed": config.dataset.random_seed, "sequence length": config.dataset.seq_length}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from core_hooks.api.config import is_packed
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import Dispatcher
+from core_hooks.api.types import Config
 from core_hooks.builtin.cuda import why_not_cuda
 
 _MOST_SMS = 132
@@ -29,27 +29,27 @@ def dispatchers() -> Iterator[Dispatcher]:
         yield Dispatcher(name=name, summary=summary, unavailable=unavailable, configure=partial(_flex, name))
 
 
-def _plain(name: str, config: Any) -> None:
+def _plain(name: str, config: Config) -> None:
     config.model.moe_token_dispatcher_type = name
     config.model.moe_flex_dispatcher_backend = None
     if name == "allgather":  # only the others can overlap the shared expert
         config.model.moe_shared_expert_overlap = False
 
 
-def _flex(name: str, config: Any) -> None:
+def _flex(name: str, config: Config) -> None:
     config.model.moe_token_dispatcher_type = "flex"
     config.model.moe_flex_dispatcher_backend = name
     config.model.moe_shared_expert_overlap = False
 
 
-def _why_not_allgather(machine: Machine, config: Any) -> str | None:
+def _why_not_allgather(machine: Machine, config: Config) -> str | None:
     uneven = ("enable_global_batch_packing", "enable_in_batch_packing")
     if config.model.variable_seq_lengths or any(getattr(config.dataset, name, False) for name in uneven):
         return "it needs the same number of tokens on every rank; use dispatcher=alltoall"
     return None
 
 
-def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], package: str) -> str | None:
+def _why_not_flex(machine: Machine, config: Config, generations: tuple[int, ...], package: str) -> str | None:
     model, capability = config.model, machine.hardware.capability
     if reason := why_not_cuda(machine):
         return f"{reason}; use dispatcher=alltoall"
@@ -64,7 +64,7 @@ def _why_not_flex(machine: Machine, config: Any, generations: tuple[int, ...], p
     return None
 
 
-def _why_not_deepep(machine: Machine, config: Any) -> str | None:
+def _why_not_deepep(machine: Machine, config: Config) -> str | None:
     if machine.hardware.name.startswith("gb"):
         return f"it does not run on {machine.hardware.name}; use dispatcher=hybridep or dispatcher=alltoall"
     if (config.model.moe_flex_dispatcher_num_sms or 0) % 2:
@@ -74,7 +74,7 @@ def _why_not_deepep(machine: Machine, config: Any) -> str | None:
     return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
 
 
-def _why_not_hybridep(machine: Machine, config: Any) -> str | None:
+def _why_not_hybridep(machine: Machine, config: Config) -> str | None:
     # It needs equal token counts on all ranks. Bridge turns its padding on for packed rows, but not under graphs.
     uneven = is_packed(config) and not getattr(config.dataset, "pad_to_max_length", False)
     if uneven and config.model.cuda_graph_impl != "none":
@@ -82,5 +82,5 @@ def _why_not_hybridep(machine: Machine, config: Any) -> str | None:
     return _why_not_flex(machine, config, (8, 9, 10), "deep-ep")
 
 
-def _why_not_ncclep(machine: Machine, config: Any) -> str | None:
+def _why_not_ncclep(machine: Machine, config: Config) -> str | None:
     return _why_not_flex(machine, config, (9, 10), "transformer-engine")

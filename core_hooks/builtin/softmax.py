@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from core_hooks.api.config import is_packed
 from core_hooks.api.lazy import lazy
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import AttentionBackend
+from core_hooks.api.types import Config
 from core_hooks.builtin.cuda import why_not_cuda
 
 FLASH_DISTRIBUTIONS = ("flash-attn", "flash-attn-3", "flash-attn-4")
@@ -42,17 +42,17 @@ def backends() -> Iterator[AttentionBackend]:
     )
 
 
-def _select(name: str, config: Any) -> None:
+def _select(name: str, config: Config) -> None:
     from megatron.core.transformer.enums import AttnBackend
 
     config.model.attention_backend = AttnBackend[name]
 
 
-def _why_not_cudnn(machine: Machine, config: Any) -> str | None:
+def _why_not_cudnn(machine: Machine, config: Config) -> str | None:
     return why_not_cuda(machine) or _needs_half_precision(config) or _cudnn_fault(machine, config)
 
 
-def _cudnn_fault(machine: Machine, config: Any) -> str | None:
+def _cudnn_fault(machine: Machine, config: Config) -> str | None:
     if machine.hardware.capability == (9, 0) and is_packed(config) and not machine.has("cudnn", ">=9.18"):
         return (
             f"on Hopper, cuDNN before 9.18 (this is {machine.version('cudnn')}) gives huge and then NaN gradients "
@@ -61,7 +61,7 @@ def _cudnn_fault(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _why_not_flash(machine: Machine, config: Any) -> str | None:
+def _why_not_flash(machine: Machine, config: Config) -> str | None:
     if reason := why_not_cuda(machine) or _needs_half_precision(config):
         return reason
     if not any(map(machine.has, FLASH_DISTRIBUTIONS)):
@@ -69,7 +69,7 @@ def _why_not_flash(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _needs_half_precision(config: Any) -> str | None:
+def _needs_half_precision(config: Config) -> str | None:
     precision = config.mixed_precision or config.model
     if precision.bf16 or precision.fp16:
         return None

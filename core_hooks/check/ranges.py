@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from core_hooks.api.types import Config
 from core_hooks.check.layout.problems import SIZES
 from core_hooks.contracts.classes import listed
 from core_hooks.upstream.tree import read, snapshot
@@ -100,7 +100,7 @@ def allowed_range(key: str) -> Range:
     return RANGES.get(key, _NOT_NEGATIVE if key in listed() else _ANY)
 
 
-def range_problems(config: Any) -> dict[str, str]:
+def range_problems(config: Config) -> dict[str, str]:
     """By key, each field whose value is outside its range. The layout's rules see to the `SIZES`."""
     problems = {}
     required = _REQUIRED | ({"model.mtp_loss_scaling_factor"} if read(config, "model.mtp_num_layers") else set())

@@ -1,13 +1,14 @@
 """What a run's length and its schedules demand of each other."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from core_hooks.api.types import Config
 
 _EPOCH_TOLERANCE = 0.05
 """The share of the epochs that a dropped last batch may take without a warning."""
 
 
-def schedule_problems(config: Any) -> Iterator[str]:
+def schedule_problems(config: Config) -> Iterator[str]:
     """Core finds these out when it builds the scheduler, or at the first step. Every field is within its range."""
     train, rates, schedule = config.train, config.optimizer, config.scheduler
     if rates.min_lr > rates.lr:
@@ -27,19 +28,19 @@ def schedule_problems(config: Any) -> Iterator[str]:
         )
 
 
-def rate_warnings(config: Any) -> Iterator[str]:
+def rate_warnings(config: Config) -> Iterator[str]:
     """For a resolved config whose length is known. Bridge says these at most in its log."""
     schedule, batch = config.scheduler, config.train.global_batch_size
-    asked = schedule.lr_warmup_samples or schedule.lr_warmup_iters * batch
+    asked: float = schedule.lr_warmup_samples or schedule.lr_warmup_iters * batch
     asked = asked or (schedule.lr_warmup_fraction or 0) * (schedule.lr_decay_steps or 0)
     if schedule.lr_decay_steps and asked >= schedule.lr_decay_steps:
         yield (
             f"The warm-up of {asked / batch:g} steps is cut to the schedule's {schedule.lr_decay_steps / batch:g}, "
             "so the learning rate never decays. Shorten it, as with scheduler.lr_warmup_fraction=0.1."
         )
-    if schedule.lr_decay_style == "WSD" and (schedule.wsd_decay_steps or 0) > (schedule.lr_decay_steps or 0):
+    if schedule.lr_decay_style == "WSD" and (final := schedule.wsd_decay_steps or 0) > (schedule.lr_decay_steps or 0):
         yield (
-            f"The final decay of {schedule.wsd_decay_steps / batch:g} steps is longer than the schedule, so the rate "
+            f"The final decay of {final / batch:g} steps is longer than the schedule, so the rate "
             "never reaches optimizer.lr. Lower scheduler.lr_wsd_decay_iters."
         )
     if config.optimizer.lr == 0 and not config.validation.skip_train:

@@ -6,6 +6,7 @@ from typing import Any
 
 from core_hooks.api.mixer import Mixer
 from core_hooks.api.records import ModelProvider
+from core_hooks.api.types import ModelConfig
 from core_hooks.builtin.mixers import CORE_MIXERS
 
 ATTENTION, MLP, MOE = "*", "-", "E"
@@ -25,7 +26,7 @@ GDN_VARIANTS = ("gdn", "gated_delta_net")
 class Shape:
     """A layer is a string of Core's hybrid symbols: one in a hybrid model, and a mixer and an MLP in a GPT."""
 
-    model: Any
+    model: ModelConfig
     layers: tuple[str, ...]
     mtp_layers: tuple[str, ...]
     """The layers of one multi-token prediction depth."""
@@ -59,7 +60,7 @@ class Shape:
 
     @property
     def mtp_depth(self) -> int:
-        return self.model.mtp_num_layers if self.mtp_layers else 0
+        return (self.model.mtp_num_layers or 0) if self.mtp_layers else 0
 
     @property
     def head_dim(self) -> int:
@@ -90,7 +91,7 @@ class Shape:
         return self.model.moe_shared_expert_intermediate_size or 0
 
 
-def read_shape(model: Any, provider: ModelProvider | None = None) -> Shape | None:
+def read_shape(model: ModelConfig, provider: ModelProvider | None = None) -> Shape | None:
     """None unless it is a text-only GPT or hybrid, from a standard builder or from a provider with its own mixers."""
     builder, own = _builder(model), provider.mixers if provider else ()
     if (builder and builder not in _BUILDERS and not own) or hasattr(model, "freeze_language_model"):
@@ -107,15 +108,15 @@ def read_shape(model: Any, provider: ModelProvider | None = None) -> Shape | Non
     return Shape(model, layers, layers[-1:] if model.mtp_num_layers else (), mixers)
 
 
-def _builder(model: Any) -> str:
+def _builder(model: ModelConfig) -> str:
     return getattr(model, "builder", "").rpartition(".")[2]
 
 
-def _pattern(model: Any) -> str | None:
+def _pattern(model: ModelConfig) -> str | None:
     return getattr(model, "hybrid_layer_pattern", None) or getattr(model, "hybrid_override_pattern", None)
 
 
-def _gpt_layers(model: Any) -> tuple[str, ...]:
+def _gpt_layers(model: ModelConfig) -> tuple[str, ...]:
     indices = range(model.num_layers)
     linear: Any = model.linear_attention_freq if model.experimental_attention_variant in GDN_VARIANTS else 1
     sparse: Any = model.moe_layer_freq if model.num_moe_experts else [0] * len(indices)

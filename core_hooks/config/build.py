@@ -11,6 +11,7 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.api.problems import Problems
 from core_hooks.api.records import DatasetSource, ModelProvider
 from core_hooks.api.secrets import without_secrets
+from core_hooks.api.types import Config
 from core_hooks.config.assign import Assigned
 from core_hooks.config.components import Components
 from core_hooks.config.recipe import run_recipe
@@ -32,7 +33,7 @@ _NO_WARMUP = {"lr_warmup_fraction": None, "lr_warmup_iters": 0, "lr_warmup_sampl
 
 @dataclass(frozen=True)
 class Built:
-    config: Any
+    config: Config
     assigned: Assigned
     strays: frozenset[str]
     """Attributes that are no fields, and that Bridge itself left."""
@@ -46,7 +47,7 @@ class Built:
     platform_changes: dict[str, list[Any]]
 
 
-def lacks_data(config: Any, source: DatasetSource | None) -> bool:
+def lacks_data(config: Config, source: DatasetSource | None) -> bool:
     names = source.alternatives if source else ()
     return bool(names) and all(getattr(config.dataset, name) is None for name in names)
 
@@ -96,12 +97,12 @@ def configure(built: Built, components: Components, problems: Problems) -> set[s
     return refused
 
 
-def _changes(before: dict[str, Any], config: Any) -> dict[str, list[Any]]:
+def _changes(before: dict[str, Any], config: Config) -> dict[str, list[Any]]:
     changed = {key: [before.get(key), value] for key, value in snapshot(config).items() if before.get(key) != value}
     return without_secrets(changed)
 
 
-def _prefill(request: Request, config: Any, source: DatasetSource | None, weights: str | None) -> None:
+def _prefill(request: Request, config: Config, source: DatasetSource | None, weights: str | None) -> None:
     """What the command line decides beyond single fields. The user's overrides come after, and so win."""
     out = Path(request.out or "RUN")
     config.checkpoint.save = config.checkpoint.load = str(out / "checkpoints")
@@ -126,7 +127,7 @@ def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -
             setattr(section, name, None)
 
 
-def _override(request: Request, config: Any, source: DatasetSource | None) -> Assigned:
+def _override(request: Request, config: Config, source: DatasetSource | None) -> Assigned:
     keys = {override.key for override in request.overrides}
     _clear_alternatives(config.train, "train", _RUN_LENGTHS, keys)
     _clear_alternatives(config.dataset, "dataset", source.alternatives if source else (), keys)
@@ -140,7 +141,7 @@ def _override(request: Request, config: Any, source: DatasetSource | None) -> As
     return assigned
 
 
-def _evaluate_what_is_held_out(config: Any, assigned: Assigned, keys: set[str]) -> None:
+def _evaluate_what_is_held_out(config: Config, assigned: Assigned, keys: set[str]) -> None:
     """A user who names validation data wants it evaluated. A dataset that can count its samples fills in how much."""
     is_named = any(_VALIDATION_DATA.fullmatch(key) and read(config, key) for key in keys)
     is_off = config.validation.eval_iters == 0 and "validation.eval_iters" not in assigned
@@ -159,7 +160,7 @@ def _replace_warmup(schedule: Any, assigned: Assigned) -> None:
         schedule.lr_warmup_fraction = None
 
 
-def _take_epochs(config: Any, assigned: Assigned) -> float | None:
+def _take_epochs(config: Config, assigned: Assigned) -> float | None:
     """Bridge counts epochs only for its own datasets."""
     train, epochs = config.train, config.train.num_epochs
     if epochs is None or not hasattr(config.dataset, "epoch_size"):

@@ -19,6 +19,7 @@ from core_hooks.api.records import (
     Platform,
     Record,
 )
+from core_hooks.api.types import Config
 from core_hooks.builtin.plugin import DEFAULT_OBJECTIVE
 from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import BUILTIN
@@ -131,7 +132,7 @@ def choose_platform(request: Request, machine: Machine) -> Choice[Platform]:
 
 def choose_backends(
     request: Request,
-    config: Any,
+    config: Config,
     machine: Machine,
     provider: ModelProvider | None,
     platform: Platform,
@@ -171,14 +172,14 @@ def choose_backends(
 _STOCK_CANDIDATES = {"attention.softmax": ("te_auto", "flash"), "dispatcher": ("alltoall",)}
 
 
-def _provider_wishes(config: Any, provider: ModelProvider) -> dict[str, Wish]:
+def _provider_wishes(config: Config, provider: ModelProvider) -> dict[str, Wish]:
     wishes: dict[str, Wish] = {f"attention.{kind}": names for kind, names in provider.attention.items()}
     if config.model.num_moe_experts:
         wishes["dispatcher"] = provider.dispatchers
     return wishes
 
 
-def _config_wishes(config: Any) -> dict[str, Wish]:
+def _config_wishes(config: Config) -> dict[str, Wish]:
     """For a recipe that brings its own model config, as Bridge's do: what that config asks for."""
     model = config.model
     attention = getattr(model, "attention_backend", None)
@@ -193,7 +194,7 @@ def _config_wishes(config: Any) -> dict[str, Wish]:
 
 
 def _choose_backend(
-    request: Request, slot: str, wish: Wish, candidates: Sequence[str], config: Any, machine: Machine, strict: bool
+    request: Request, slot: str, wish: Wish, candidates: Sequence[str], config: Config, machine: Machine, strict: bool
 ) -> Choice[Backend]:
     kind = slot.partition(".")[2]
 

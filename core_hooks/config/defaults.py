@@ -1,5 +1,7 @@
 """The config that a recipe starts from."""
 
+from typing import Any
+
 from core_hooks.api.types import Config
 
 
@@ -8,9 +10,10 @@ def default_config(task: str) -> Config:
     from megatron.bridge.training import config as bridge
 
     pretraining = task == "pretrain"
-    config = bridge.ConfigContainer(
-        model=None,
-        dataset=None,
+    unset: Any = None
+    config: Any = bridge.ConfigContainer(
+        model=unset,
+        dataset=unset,
         train=bridge.TrainingConfig(train_iters=1000, global_batch_size=8, micro_batch_size=1),
         validation=bridge.ValidationConfig(eval_interval=100, eval_iters=0),
         optimizer=bridge.OptimizerConfig(

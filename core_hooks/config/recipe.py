@@ -7,6 +7,7 @@ from typing import Any
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import DatasetSource, ModelProvider, Recipe
+from core_hooks.api.types import Config
 from core_hooks.config.defaults import default_config
 from core_hooks.contracts import require_contract
 from core_hooks.registry.discovery import BRIDGE
@@ -18,7 +19,8 @@ def run_recipe(request: Request, provider: ModelProvider | None, folder: str | N
     """The recipe's config, around the model of `provider` or of the Hugging Face `folder`."""
     recipe, from_bridge = request.recipe.record, request.recipe.plugin.name == BRIDGE
     config = default_config(recipe.task)
-    model = config.model = _build_model(provider, folder) if provider else None
+    model: Any = _build_model(provider, folder) if provider else None
+    config.model = model
     if recipe.dataset:
         config.dataset = request.catalog.find(DatasetSource, recipe.dataset, "dataset").record.config()
     if model is not None and hasattr(config.dataset, "seq_length"):
@@ -63,7 +65,7 @@ def _build_model(provider: ModelProvider, folder: str | None) -> Any:
         ) from error
 
 
-def _call(recipe: Recipe, function: Callable[[Any], Any], config: Any) -> Any:
+def _call(recipe: Recipe, function: Callable[[Any], Any], config: Config) -> Any:
     try:
         return function(config)
     except AttributeError as error:
@@ -84,6 +86,6 @@ def _call(recipe: Recipe, function: Callable[[Any], Any], config: Any) -> Any:
         ) from error
 
 
-def expand_precision(config: Any) -> None:
+def expand_precision(config: Config) -> None:
     if isinstance(config.mixed_precision, str):
         config.mixed_precision = upstream.named_precision(config.mixed_precision)

@@ -1,13 +1,12 @@
 """Let Bridge resolve a config, and refuse every override that does not survive it."""
 
 import os
-from typing import Any
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import without_secrets
-from core_hooks.api.types import Config
+from core_hooks.api.types import Config, ModelConfig
 from core_hooks.config.assign import Assigned
 from core_hooks.config.causes import overwritten_by
 from core_hooks.upstream.tree import read
@@ -44,7 +43,7 @@ def _refuse_dead_overrides(config: Config, assigned: Assigned) -> None:
     _refuse_shadowed_variables(config, assigned)
 
 
-def _refuse_idle_sm_counts(model: Any, assigned: Assigned) -> None:
+def _refuse_idle_sm_counts(model: ModelConfig, assigned: Assigned) -> None:
     unified = "moe_flex_dispatcher_num_sms"
     for name in (unified, "moe_deepep_num_sms", "moe_hybridep_num_sms"):
         if f"model.{name}" not in assigned or (count := getattr(model, name)) is None:
@@ -57,7 +56,7 @@ def _refuse_idle_sm_counts(model: Any, assigned: Assigned) -> None:
             raise MegaplugError(f"model.{name}={count} would not hold: model.{unified} wins. Set that.")
 
 
-def _refuse_shadowed_variables(config: Any, assigned: Assigned) -> None:
+def _refuse_shadowed_variables(config: Config, assigned: Assigned) -> None:
     for name, value in config.env_vars.items():
         given = "env_vars" in assigned or f"env_vars.{name}" in assigned
         if given and os.environ.get(name, str(value)) != str(value):

@@ -7,6 +7,7 @@ from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
 from core_hooks.api.problems import Problems
 from core_hooks.api.records import Backend, ModelProvider, Speedup
+from core_hooks.api.types import Config
 from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS
 from core_hooks.config.components import Choice
 from core_hooks.request.request import Request
@@ -16,7 +17,7 @@ _WORDS = ("all", "auto", "none")
 
 def choose_speedups(
     request: Request,
-    config: Any,
+    config: Config,
     machine: Machine,
     provider: ModelProvider | None,
     backends: Mapping[str, Choice[Backend]],
@@ -88,7 +89,7 @@ def _wish(request: Request) -> tuple[Sequence[str], list[str], str]:
 def _reasons(
     wanted: Mapping[str, Speedup],
     machine: Machine,
-    config: Any,
+    config: Config,
     backends: Mapping[str, Choice[Backend]],
     known: Mapping[str, str],
 ) -> dict[str, str | None]:

@@ -14,6 +14,7 @@ from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_param
 from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
+from core_hooks.api.types import Chunk
 from core_hooks.request.request import Request
 from core_hooks.testing.runs import require_chosen, toy, train_ranks
 from core_hooks.training.signals import exit_now
@@ -33,7 +34,7 @@ def attention(request: Request, folder: Path, slot: str, packed: bool) -> dict[s
 
 
 def dispatcher(request: Request, folder: Path) -> list[dict[str, Any]]:
-    def measure(chunk: Any) -> dict[str, Any]:
+    def measure(chunk: Chunk) -> dict[str, Any]:
         return _measure(chunk, _alone(chunk, _draw([48], seed=torch.distributed.get_rank())))
 
     return _probe(request, folder, "dispatcher", 2, measure)
@@ -55,7 +56,7 @@ def _probe(request: Request, folder: Path, slot: str, ranks: int, measure: Calla
     return [json.loads((folder / f"rank{rank}").read_text()) for rank in range(ranks)]
 
 
-def _attention(packed: bool, chunk: Any) -> dict[str, Any]:
+def _attention(packed: bool, chunk: Chunk) -> dict[str, Any]:
     samples = _draw(LENGTHS, seed=0)
     result: dict[str, Any] = {"separate samples": _measure(chunk, _alone(chunk, samples))}
     if packed:
@@ -78,24 +79,24 @@ def _draw(lengths: Sequence[int], seed: int) -> list[Sample]:
     return [(tokens, labels) for tokens, labels in pairs]
 
 
-def _alone(chunk: Any, samples: Sequence[Sample]) -> torch.Tensor:
+def _alone(chunk: Chunk, samples: Sequence[Sample]) -> torch.Tensor:
     return torch.cat([_losses(chunk, [sample]) for sample in samples if len(sample[0])])
 
 
-def _together(chunk: Any, samples: Sequence[Sample]) -> torch.Tensor:
+def _together(chunk: Chunk, samples: Sequence[Sample]) -> torch.Tensor:
     lengths = [len(tokens) for tokens, _ in samples]
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    metadata = {"cu_seqlens_q": offsets, "max_seqlen_q": max(lengths), "total_tokens": sum(lengths)}
+    metadata: dict[str, Any] = {"cu_seqlens_q": offsets, "max_seqlen_q": max(lengths), "total_tokens": sum(lengths)}
     return _losses(chunk, samples, packed_seq_params=get_packed_seq_params(metadata))
 
 
-def _losses(chunk: Any, samples: Sequence[Sample], **packing: Any) -> torch.Tensor:
+def _losses(chunk: Chunk, samples: Sequence[Sample], **packing: Any) -> torch.Tensor:
     tokens, labels = (torch.cat(parts)[None] for parts in zip(*samples, strict=True))
     positions = torch.cat([torch.arange(len(each)) for each, _ in samples])[None]
     return chunk(tokens, positions, None, labels=labels, loss_mask=torch.ones(labels.shape), **packing)[0]
 
 
-def _measure(chunk: Any, losses: torch.Tensor) -> dict[str, Any]:
+def _measure(chunk: Chunk, losses: torch.Tensor) -> dict[str, Any]:
     """Each token's loss, and each parameter's gradient as its norm and a few random projections."""
     parameters = {name: weight for name, weight in chunk.named_parameters() if weight.requires_grad}
     gradients = torch.autograd.grad(losses.sum(), list(parameters.values()), materialize_grads=True)

@@ -71,7 +71,7 @@ def toy(
     `edit` has the last word, and is told whether the recipe validates.
     """
 
-    def shrink(config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
+    def shrink(config: Config, provider: ModelProvider | None, source: DatasetSource | None) -> None:
         if own_data and source and not lacks_data(config, source):
             source = replace(source, sample=None)
         validates = config.validation.eval_iters != 0

@@ -55,6 +55,7 @@ class Events(bridge.Callback):
 
     def on_train_step_start(self, context: bridge.CallbackContext) -> None:
         self._meter.tokens = self._meter.supervised_tokens = 0
+        assert context.optimizer
         groups = [group for group in context.optimizer.param_groups if not group.get("is_decoupled_lr")]
         self._lr = float(groups[0]["lr"]) if groups else 0.0
         self._step_began = time.perf_counter()

@@ -1,10 +1,9 @@
 """Before the first step: settle what must not wait until activations have filled the card."""
 
 import os
-from typing import Any
 
 import torch
-from megatron.bridge.training.callbacks import Callback
+from megatron.bridge.training.callbacks import Callback, CallbackContext
 from megatron.core.utils import unwrap_model
 
 from core_hooks import upstream
@@ -22,7 +21,7 @@ class Communicators(Callback):
     For most groups that would be at the end of the first step, when the allocator may hold it all.
     """
 
-    def on_train_start(self, context: Any) -> None:
+    def on_train_start(self, context: CallbackContext) -> None:
         token = torch.zeros(1, device="cuda")
         for group in upstream.groups_of_a_step(unwrap_model(context.model[0]), context.optimizer):
             torch.distributed.all_reduce(token, group=group)

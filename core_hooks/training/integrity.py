@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import Config
 from core_hooks.runs import checksums
 from core_hooks.runs.checkpoints import checkpoint_in
 from core_hooks.runs.resume import GO_BACK
@@ -22,12 +22,12 @@ def record_checksums(folder: Path) -> None:
         checksums.write(folder, {name: checksum for share in shares for name, checksum in share.items()})
 
 
-def verify_start(config: Any) -> None:
+def verify_start(config: Config) -> None:
     for folder, remedy in _loaded(config):
         checksums.require_intact(folder, remedy, _find_damage)
 
 
-def missing_base(config: Any) -> MegaplugError | None:
+def missing_base(config: Config) -> MegaplugError | None:
     """Why Bridge could not load the starting weights, if their folder is gone."""
     pretrained = checkpoint_in(config.checkpoint.pretrained_checkpoint)
     try:
@@ -38,7 +38,7 @@ def missing_base(config: Any) -> MegaplugError | None:
     return None
 
 
-def _loaded(config: Any) -> Iterator[tuple[Path, str]]:
+def _loaded(config: Config) -> Iterator[tuple[Path, str]]:
     """The checkpoints that Bridge is about to read, each with the way to choose another."""
     checkpoint = config.checkpoint
     if resumed := checkpoint_in(checkpoint.load, checkpoint.ckpt_step):

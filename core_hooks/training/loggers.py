@@ -22,6 +22,6 @@ class WandbRun(Callback):
         self._manifest = manifest
 
     def on_train_start(self, context: CallbackContext) -> None:
-        if context.state.cfg.logger.wandb_project:
+        if self._manifest["config"]["logger"]["wandb_project"]:
             wandb = context.state.wandb_logger
             self._manifest["wandb_run_id"] = gather(wandb and wandb.run.id)[-1]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.bridge.training.state import GlobalState
 from megatron.core.utils import unwrap_model
 
 
@@ -36,7 +37,7 @@ class Meter:
         self.source_losses: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         """For validation: each source's summed loss and supervised tokens."""
 
-    def __call__(self, state: Any, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
+    def __call__(self, state: GlobalState, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
         peek = None if data_iterator is None else Peek(data_iterator)
         output, loss = self._step(state, peek, model, return_schedule_plan)
         chunk = unwrap_model(model)

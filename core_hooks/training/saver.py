@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.bridge.training.callbacks import Callback
+from megatron.bridge.training.callbacks import Callback, CallbackContext
+from megatron.bridge.training.state import GlobalState
 
 from core_hooks.api.callback import Run
 from core_hooks.api.errors import MegaplugError
@@ -42,7 +43,7 @@ class Saver(Callback):
         self._improved = self._untidy = self._writing = False
         self._schedule: tuple[Any, Any] | None = None
 
-    def on_train_start(self, context: Any) -> None:
+    def on_train_start(self, context: CallbackContext) -> None:
         self.step = context.state.train_state.step
         if self.checkpoints:
             losses = validation_losses(read_metrics(self._plan.folder.metrics_file))
@@ -51,20 +52,20 @@ class Saver(Callback):
         self.signals.listen()
         self._started()
 
-    def stepped(self, state: Any, *, signalled: bool) -> None:
+    def stepped(self, state: GlobalState, *, signalled: bool) -> None:
         self.step = state.train_state.step + 1
-        if self.step < state.cfg.train.train_iters:
+        if self.step < self._plan.config.train.train_iters:
             if signalled:
                 self.stopped_by = int([*self.signals.received, signal.SIGTERM][0])
         elif state.train_state.do_valid:
             # Bridge would validate after the last checkpoint, and a kill in between would lose that for good.
-            validation = state.cfg.validation
+            validation = self._plan.config.validation
             self._schedule = validation.eval_interval, validation.start_eval_at_iter
             validation.eval_interval, validation.start_eval_at_iter = 1, None
 
-    def on_eval_start(self, context: Any) -> None:
+    def on_eval_start(self, context: CallbackContext) -> None:
         if self._schedule:
-            validation = context.state.cfg.validation
+            validation = self._plan.config.validation
             validation.eval_interval, validation.start_eval_at_iter = self._schedule
             context.state.train_state.do_valid = False
 
@@ -100,7 +101,7 @@ class Saver(Callback):
         stops = bool(self.stopped_by or (self._run.stop_reason and self.step < self._plan.config.train.train_iters))
         return improved or asked or stops, stops
 
-    def save(self, state: Any, write: Callable[[], None]) -> None:
+    def save(self, state: GlobalState, write: Callable[[], None]) -> None:
         """Around each of Bridge's saves. A step is written once, since writing it again would first destroy it."""
         if (step := state.train_state.step) == self._saved:
             return
@@ -120,7 +121,7 @@ class Saver(Callback):
             self.checkpoints.settle()
             self._untidy = True
 
-    def on_checkpoint_save(self, context: Any) -> None:
+    def on_checkpoint_save(self, context: CallbackContext) -> None:
         """Once Bridge has committed a checkpoint, which for an asynchronous save is steps later."""
         if (step := gather(self.checkpoints and self.checkpoints.latest())[0]) in self._unhashed:
             self._unhashed.remove(step)

@@ -8,10 +8,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import torch
-from megatron.bridge.training.callbacks import Callback
+from megatron.bridge.training.callbacks import Callback, CallbackContext
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
@@ -58,7 +58,7 @@ class Watchdog(Callback):
         if self._reported and sys.exception() is None:  # after a failure, the other ranks still read it
             self._stalls.clear(self._rank)
 
-    def on_train_step_end(self, context: Any) -> None:
+    def on_train_step_end(self, context: CallbackContext) -> None:
         self._idle = 0
 
     on_eval_step_end = on_test_step_end = on_train_step_end

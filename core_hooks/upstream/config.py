@@ -11,6 +11,7 @@ from unittest import mock
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Hardware
 from core_hooks.api.secrets import without_secrets
+from core_hooks.api.types import Config
 from core_hooks.upstream.seams import PACKING_RULES
 from core_hooks.upstream.tree import is_section, plain
 
@@ -41,7 +42,7 @@ def named_function(name: Any) -> Callable[..., Any] | None:
         return None
 
 
-def resolve(config: Any) -> None:
+def resolve(config: Config) -> None:
     from megatron.bridge.training.config import ConfigContainer, runtime_config_update
 
     stock = getattr(ConfigContainer, PACKING_RULES)
@@ -114,7 +115,7 @@ def hiding_secrets() -> Iterator[None]:
         yield
 
 
-def build_datasets(config: Any, sizes: list[int]) -> tuple[Any, ...]:
+def build_datasets(config: Config, sizes: list[int]) -> tuple[Any, ...]:
     """The training, validation and test datasets, outside any process group."""
     from megatron.bridge.data.utils import get_dataset_provider
     from megatron.bridge.training.setup import _bind_dataset_provider_context

@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from core_hooks.api.types import Chunk, Config
 
-def train(config: Any, step: Callable[..., Any], callbacks: list[Any], failed: Callable[[BaseException], None]) -> None:
+
+def train(
+    config: Config, step: Callable[..., Any], callbacks: list[Any], failed: Callable[[BaseException], None]
+) -> None:
     """Run Bridge's loop on a resolved config. `failed` is called before Bridge closes the connections,
     which makes the other ranks fail too."""
     pretrain = importlib.import_module("megatron.bridge.training.pretrain")
@@ -82,7 +86,7 @@ def loading_other_rates(saved: dict[str, Any], optimizer: Any) -> contextlib.Abs
     return mock.patch.object(module, "get_param_group_identifier_value", identify)
 
 
-def groups_of_a_step(chunk: Any, optimizer: Any) -> list[Any]:
+def groups_of_a_step(chunk: Chunk, optimizer: Any) -> list[Any]:
     """This rank's process groups over which a training step reduces, in the same order on every rank."""
     names = ["dp_cp", "dp", "mp", "pp", "embd"]
     if chunk.config.num_moe_experts:
@@ -96,7 +100,7 @@ def collectives_entered() -> dict[str, int]:
     """By the name of the process group."""
     from torch.distributed.distributed_c10d import _world
 
-    counts = {}
+    counts: dict[str, int] = {}
     for group in list(_world.pg_map):
         with contextlib.suppress(RuntimeError):  # a backend that keeps no count
             counts[group.group_name] = group._get_sequence_number_for_group()

@@ -7,19 +7,21 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from core_hooks.api.types import Chunk, Config
 
-def before_wrapping(config: Any, function: Callable[[list[Any]], None]) -> None:
+
+def before_wrapping(config: Config, function: Callable[[list[Any]], None]) -> None:
     """Call `function` on this rank's model chunks once they are built. Checkpoints do not record it."""
     from megatron.bridge.training.setup import _register_pre_wrap_hook
 
-    def hook(chunks: list[Any]) -> list[Any]:
+    def hook(chunks: list[Chunk]) -> list[Any]:
         function(chunks)
         return chunks
 
     _register_pre_wrap_hook(config.model, hook)
 
 
-def replace_dispatchers(chunk: Any, factory: Callable[..., Any]) -> None:
+def replace_dispatchers(chunk: Chunk, factory: Callable[..., Any]) -> None:
     """Core picks the dispatcher from a closed list, so an outside one is assigned afterwards."""
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
@@ -35,14 +37,14 @@ def replace_dispatchers(chunk: Any, factory: Callable[..., Any]) -> None:
                 layer.token_dispatcher.set_shared_experts(layer.shared_experts)
 
 
-def dispatcher_classes(chunk: Any) -> set[str]:
+def dispatcher_classes(chunk: Chunk) -> set[str]:
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
     layers = [layer for layer in chunk.modules() if isinstance(layer, MoELayer)]
     return {type(layer.token_dispatcher).__name__ for layer in layers if layer.token_dispatcher is not None}
 
 
-def attention_kernels(chunk: Any) -> list[str]:
+def attention_kernels(chunk: Chunk) -> list[str]:
     """The kernel that Transformer Engine picked for its latest attention call."""
     module = importlib.import_module("transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention")
     picked = module._attention_backends
@@ -98,7 +100,7 @@ def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
     return mock.patch("megatron.bridge.training.setup._apply_peft_transformation", adapt_and_load)
 
 
-def load_weights(chunks: list[Any], checkpoint: str) -> None:
+def load_weights(chunks: list[Chunk], checkpoint: str) -> None:
     from megatron.bridge.training.checkpointing import _load_model_weights_from_checkpoint
 
     _load_model_weights_from_checkpoint(checkpoint, chunks)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from core_hooks import verbs
+
 PLUGIN = ("--plugin", Path(__file__).parents[1] / "support/plugged.py")
 TINY = "qwen35_tiny_sft_thd_config"
 
 
-def test_the_loss_the_metrics_and_the_guard(megaplug, small, unbroken, tmp_path):
+def test_the_loss_the_metrics_and_the_guard(small, unbroken):
     small.finish(*PLUGIN, "objective=scaled", "objective.factor=3", "train.exit_interval=2")
     first, stock = small.lines[0], unbroken.lines[0]
     assert [first[name] for name in ("loss", "grad_norm", "plain", "half")] == pytest.approx(
@@ -23,7 +25,7 @@ def test_the_loss_the_metrics_and_the_guard(megaplug, small, unbroken, tmp_path)
 
     assert "objective: was scaled, is cross_entropy" in small(*PLUGIN).error()
     assert "objective.factor: was 3.0, is 1.0" in small(*PLUGIN, "objective=scaled").error()
-    report = megaplug("report", small.out, "--json").json()
+    report = verbs.report([small.out])
     assert report["runs"][0]["metrics"]["plain"] == small.lines[-1]["plain"]
     assert ">validation plain<" in Path(report["out"]).read_text()
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from core_hooks.api.layout import Parallel, nearest_multiples
+from core_hooks.api.types import ModelConfig
 from core_hooks.check.linears import all_linears, is_adapted, is_lora
 from core_hooks.check.shape import Shape
 
@@ -35,7 +36,7 @@ def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
         )
 
 
-def expert_problems(peft: Any, model: Any, parallel: Parallel) -> Iterator[str]:
+def expert_problems(peft: Any, model: ModelConfig, parallel: Parallel) -> Iterator[str]:
     """Bridge's adapters leave out the sum over expert-TP ranks between their two matrices, and its gradient."""
     if parallel.etp > 1 and model.num_moe_experts and hasattr(peft, "match") and _adapts_experts(peft, model):
         yield (
@@ -44,7 +45,7 @@ def expert_problems(peft: Any, model: Any, parallel: Parallel) -> Iterator[str]:
         )
 
 
-def _adapts_experts(peft: Any, model: Any) -> bool:
+def _adapts_experts(peft: Any, model: ModelConfig) -> bool:
     matcher = copy.deepcopy(peft)  # matching is recorded
     if not matcher.target_modules:  # every linear layer but those excluded
         return True

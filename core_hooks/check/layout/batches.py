@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from core_hooks.api.layout import Parallel, nearest, nearest_multiples
+from core_hooks.api.types import Config
 from core_hooks.upstream.tree import read
 
 
-def batch_problems(config: Any, parallel: Parallel) -> Iterator[str]:
+def batch_problems(config: Config, parallel: Parallel) -> Iterator[str]:
     """The world must divide by TP x PP x CP."""
     train, validation = config.train, config.validation
     total, micro = train.global_batch_size, train.micro_batch_size
@@ -43,7 +43,7 @@ def _whole_micro_batches(prefix: str, total: int, micro: int, dp: int) -> Iterat
         )
 
 
-def _interleaving(config: Any, parallel: Parallel, step: int) -> Iterator[str]:
+def _interleaving(config: Config, parallel: Parallel, step: int) -> Iterator[str]:
     total = config.train.global_batch_size
     count, group = total // step, config.model.microbatch_group_size_per_vp_stage or parallel.pp
     if count < group or 0 < count % group < parallel.pp:
@@ -53,7 +53,7 @@ def _interleaving(config: Any, parallel: Parallel, step: int) -> Iterator[str]:
         )
 
 
-def sequence_problems(config: Any, parallel: Parallel) -> Iterator[str]:
+def sequence_problems(config: Config, parallel: Parallel) -> Iterator[str]:
     length, cp, sp = config.model.seq_length, parallel.cp, parallel.sp
     needs = {2 * cp: f"2 x CP {cp}"} if cp > 1 else {}
     if sp > 1:
@@ -65,7 +65,7 @@ def sequence_problems(config: Any, parallel: Parallel) -> Iterator[str]:
         )
 
 
-def packing_problems(config: Any, parallel: Parallel) -> Iterator[str]:
+def packing_problems(config: Config, parallel: Parallel) -> Iterator[str]:
     model, dataset, micro = config.model, config.dataset, config.train.micro_batch_size
     budgeted = read(dataset, "enable_global_batch_packing")
     if (budgeted or read(dataset, "enable_offline_packing")) and (micro or 1) > 1:

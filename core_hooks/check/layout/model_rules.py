@@ -1,14 +1,14 @@
 """What a model's heads, widths and layers demand of the parallel sizes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from core_hooks.api.layout import Parallel, Rule
+from core_hooks.api.types import Config, ModelConfig
 from core_hooks.check.shape import ATTENTION, MLP, MOE, Shape
 from core_hooks.check.stages import chunk_sizes
 
 
-def head_rules(model: Any, now: Parallel) -> Iterator[Rule]:
+def head_rules(model: ModelConfig, now: Parallel) -> Iterator[Rule]:
     """Core asks this of every model, with or without attention layers."""
     yield Rule.divides("model.num_attention_heads", model.num_attention_heads, now, "tp")
     if groups := model.num_query_groups:
@@ -20,7 +20,7 @@ def head_rules(model: Any, now: Parallel) -> Iterator[Rule]:
         yield Rule(lambda p: p.ep == 1, f"EP is {now.ep}, but the model has no experts", ["ep"])
 
 
-def width_rules(config: Any, shape: Shape, now: Parallel) -> Iterator[Rule]:
+def width_rules(config: Config, shape: Shape, now: Parallel) -> Iterator[Rule]:
     model, symbols = shape.model, shape.symbols
     if model.vocab_size and not config.tokenizer.use_tokenizer_vocab_size:  # only a tokenizer's size gets padded
         yield Rule.divides("model.vocab_size", model.vocab_size, now, "tp")
@@ -71,7 +71,7 @@ def stage_rules(shape: Shape, now: Parallel) -> Iterator[Rule]:
     yield Rule(lambda p: chunk_sizes(shape, p) is not None, cause, ["pp", "vp"], other)
 
 
-def _uneven_ends(model: Any) -> str:
+def _uneven_ends(model: ModelConfig) -> str:
     names = [f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last")]
     names += [f"account_for_{part}_in_pipeline_split" for part in ("embedding", "loss")]
     return " and ".join(f"model.{name}={value}" for name in names if (value := getattr(model, name)))

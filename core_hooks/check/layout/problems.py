@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from core_hooks.api.layout import FIELDS, Parallel, Rule, nearest_multiples
 from core_hooks.api.records import ModelProvider
+from core_hooks.api.types import Config, ModelConfig
 from core_hooks.builtin.mixers import CORE_MIXERS
 from core_hooks.check.layout.adapters import expert_problems, rank_problems, target_problems
 from core_hooks.check.layout.batches import batch_problems, packing_problems, sequence_problems
@@ -38,7 +38,7 @@ SIZES |= {f"model.{name}" for mixer in CORE_MIXERS for name in mixer.sizes}
 """The fields that these rules hold to be positive, where the run uses them."""
 
 
-def layout_problems(config: Any, world_size: int, provider: ModelProvider | None = None) -> list[str]:
+def layout_problems(config: Config, world_size: int, provider: ModelProvider | None = None) -> list[str]:
     """Each problem's cause and remedy. `config` is Bridge's container, which need not be resolved."""
     model = config.model
     lengths = [] if config.validation.skip_train else _LENGTHS
@@ -70,7 +70,7 @@ def layout_problems(config: Any, world_size: int, provider: ModelProvider | None
     ]
 
 
-def model_size_problems(config: Any, provider: ModelProvider | None) -> list[str]:
+def model_size_problems(config: Config, provider: ModelProvider | None) -> list[str]:
     """The parallel sizes, and the widths of the kinds of layer that the model has."""
     if not _is_one_model(model := config.model):
         return []
@@ -84,12 +84,12 @@ def model_size_problems(config: Any, provider: ModelProvider | None) -> list[str
     return [*_not_positive(config, _MODEL_SIZES + keys), *(f"{key} is null. Set it to 1 or more." for key in unset)]
 
 
-def _is_one_model(model: Any) -> bool:
+def _is_one_model(model: ModelConfig) -> bool:
     """Not several, each with a layout of its own."""
     return hasattr(model, "num_attention_heads") and not read(model, "dist_train.use_dist_train")
 
 
-def _not_positive(config: Any, keys: Iterable[str]) -> list[str]:
+def _not_positive(config: Config, keys: Iterable[str]) -> list[str]:
     values = {key: read(config, key) for key in keys}
     return [
         f"{key} is {value}. Set it to 1 or more." for key, value in values.items() if value is not None and value < 1
@@ -115,7 +115,7 @@ def _world_rules(now: Parallel) -> Iterator[Rule]:
     yield Rule(lambda p: p.vp is None or p.pp > 1, cause, ["pp"], "unset it")
 
 
-def _architecture_problems(config: Any, shape: Shape, parallel: Parallel) -> Iterator[str]:
+def _architecture_problems(config: Config, shape: Shape, parallel: Parallel) -> Iterator[str]:
     model, symbols = shape.model, shape.symbols
     if shape.pattern and model.num_layers and model.num_layers != len(shape.layers):
         yield (

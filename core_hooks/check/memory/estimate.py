@@ -8,6 +8,7 @@ from typing import Any
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel
 from core_hooks.api.records import ModelProvider
+from core_hooks.api.types import Config
 from core_hooks.check.linears import Block, decoder_layers, is_lora, linears
 from core_hooks.check.memory.activations import Activations, Revise
 from core_hooks.check.memory.parameters import WHOLE, Parameters
@@ -32,7 +33,7 @@ _UNCOUNTED = """
 
 
 def estimate_memory(
-    config: Any, world_size: int, revise: Revise = lambda stock: stock, provider: ModelProvider | None = None
+    config: Config, world_size: int, revise: Revise = lambda stock: stock, provider: ModelProvider | None = None
 ) -> dict[str, Any] | None:
     """For a config that Bridge has resolved. None for what cannot be counted.
 
@@ -61,7 +62,7 @@ def estimate_memory(
     }
 
 
-def ways_to_save_memory(config: Any) -> str:
+def ways_to_save_memory(config: Config) -> str:
     model = config.model
     if (budget := model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size > model.seq_length:
         message = f"Lower max_tokens_per_gpu from {budget}, or spread the model over more GPUs."
@@ -74,7 +75,7 @@ def ways_to_save_memory(config: Any) -> str:
 
 
 def _rank(
-    config: Any, parameters: Parameters, revise: Revise, rank: int, chunks: Sequence[Sequence[Layer]]
+    config: Config, parameters: Parameters, revise: Revise, rank: int, chunks: Sequence[Sequence[Layer]]
 ) -> dict[str, float]:
     """Bytes on one pipeline rank. The peak is at the loss, in a block's backward pass or in the optimizer's step."""
     model, shape, parallel = config.model, parameters.shape, parameters.parallel
@@ -136,7 +137,7 @@ def _blocks(chunks: Sequence[Sequence[Layer]]) -> list[Block]:
     return [block for chunk in chunks for layer in chunk for block in layer]
 
 
-def _row_tokens(config: Any, parallel: Parallel) -> int:
+def _row_tokens(config: Config, parallel: Parallel) -> int:
     """The longest row of a micro-batch, before context parallelism splits it."""
     model = config.model
     if model.sequence_packing_scheduler:
@@ -145,7 +146,7 @@ def _row_tokens(config: Any, parallel: Parallel) -> int:
     return packed if packed > 0 else read(config.dataset, "seq_length") or model.seq_length
 
 
-def _countable(config: Any, shape: Shape, has_own_mixers: bool) -> bool:
+def _countable(config: Config, shape: Shape, has_own_mixers: bool) -> bool:
     model = config.model
     return (
         shape.is_known

@@ -6,6 +6,7 @@ from typing import Any
 
 from core_hooks.api.footprint import FP32
 from core_hooks.api.layout import Parallel
+from core_hooks.api.types import Config
 from core_hooks.check.memory.parameters import Group
 
 
@@ -18,7 +19,7 @@ class State:
     """FP32 copies of narrower gradients, which live only around the optimizer's step."""
 
 
-def state_bytes(config: Any, parallel: Parallel, groups: Sequence[Group]) -> State:
+def state_bytes(config: Config, parallel: Parallel, groups: Sequence[Group]) -> State:
     optimizer = config.optimizer
     element = config.model.params_dtype.itemsize
     gradient = FP32 if config.ddp.grad_reduce_in_fp32 else element
@@ -34,7 +35,7 @@ def state_bytes(config: Any, parallel: Parallel, groups: Sequence[Group]) -> Sta
     )
 
 
-def _shards(config: Any, parallel: Parallel, group: Group) -> float:
+def _shards(config: Config, parallel: Parallel, group: Group) -> float:
     if not config.optimizer.use_distributed_optimizer:
         return 1
     replicas = parallel.expert_dp if group.expert else parallel.dp * parallel.cp

@@ -6,10 +6,11 @@ import math
 from pathlib import Path
 from typing import Any
 
+from core_hooks.api.types import Config
 from core_hooks.request import hub
 
 
-def padded_vocabulary(config: Any) -> int | None:
+def padded_vocabulary(config: Config) -> int | None:
     """If the size comes from a tokenizer that is not on this machine, the model's own stands in, or else None."""
     model, tokenizer = config.model, config.tokenizer
     if model.vocab_size and not tokenizer.use_tokenizer_vocab_size:

@@ -15,6 +15,7 @@ from megatron.bridge.models.conversion.model_bridge import HFWeightTuple
 from transformers import AutoModelForCausalLM
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import Chunk
 from core_hooks.verbs.export.architecture import hf_config
 from core_hooks.verbs.export.job import on_the_hub
 
@@ -24,7 +25,7 @@ type Pair = tuple[torch.Tensor, torch.Tensor]
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 
 
-def save_adapter(bridge: Any, chunks: list[Any], peft: Any, folder: Path, base: str, text_model: str) -> int:
+def save_adapter(bridge: Any, chunks: list[Chunk], peft: Any, folder: Path, base: str, text_model: str) -> int:
     """`text_model` is the name that the adapter gives to `model`. Returns the number of tensors."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(hf_config(bridge), trust_remote_code=False)

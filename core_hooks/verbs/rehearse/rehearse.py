@@ -112,7 +112,8 @@ def folding_step(vocabulary: int) -> Callable[..., Any]:
         return batch | {key: batch[key] % vocabulary for key in ("tokens", "labels") if batch.get(key) is not None}
 
     def step(state: Any, batches: Any, *rest: Any) -> Any:
-        return forward_step(state, None if batches is None else map(fold, batches), *rest)
+        folded: Any = None if batches is None else map(fold, batches)
+        return forward_step(state, folded, *rest)
 
     return step
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.layout import world_size
 from core_hooks.api.records import DatasetSource, ModelProvider
+from core_hooks.api.types import Config, ModelConfig
 from core_hooks.config.build import lacks_data
 from core_hooks.upstream.tree import read
 
@@ -35,7 +36,7 @@ class Toy:
 
     replaced: list[str] = field(default_factory=list)
 
-    def __call__(self, config: Any, provider: ModelProvider | None, source: DatasetSource | None) -> None:
+    def __call__(self, config: Config, provider: ModelProvider | None, source: DatasetSource | None) -> None:
         self.replaced.clear()
         (provider.shrink if provider and provider.shrink else _shrink_transformer)(config)
         config.model.init_method_std = _WEIGHT_SIZE
@@ -56,24 +57,21 @@ class Toy:
         if self.role == "weights":
             config.peft = None
 
-    def _choose_data(self, config: Any, source: DatasetSource | None) -> None:
+    def _choose_data(self, config: Config, source: DatasetSource | None) -> None:
         if source and source.sample and (lacks_data(config, source) or not source.alternatives):
             config.model.seq_length = config.dataset.seq_length = _SAMPLE_LENGTH
             if config.model.max_seqlen_per_dp_cp_rank:
                 config.model.max_seqlen_per_dp_cp_rank = _SAMPLE_LENGTH
             tokenizer = config.tokenizer
-            tokenizer.tokenizer_type, tokenizer.tokenizer_model, tokenizer.vocab_size = (
-                "NullTokenizer",
-                None,
-                VOCABULARY,
-            )
+            tokenizer.tokenizer_type, tokenizer.vocab_size = "NullTokenizer", VOCABULARY
+            tokenizer.tokenizer_model = None  # type: ignore[assignment]  # its default
             source.sample(config, str(self.folder), VOCABULARY)
             self.replaced.append(f"data: a generated sample in rows of {_SAMPLE_LENGTH}, since none was named")
         else:
             whose = "yours" if source else "the recipe's or yours"
             self.replaced.append(f"data: {whose}, with each token id taken modulo {VOCABULARY}")
 
-    def _shorten(self, config: Any) -> None:
+    def _shorten(self, config: Config) -> None:
         model, train, schedule = config.model, config.train, config.scheduler
         data_parallel = self.ranks // (
             model.tensor_model_parallel_size * model.pipeline_model_parallel_size * model.context_parallel_size
@@ -97,12 +95,12 @@ class Toy:
         self.replaced.append(f"schedule: {STEPS} steps of {train.global_batch_size} samples at lr 1e-3, no validation")
 
 
-def default_ranks(model: Any, real_ranks: int) -> int:
+def default_ranks(model: ModelConfig, real_ranks: int) -> int:
     """One copy of the model; two where a copy is one rank, so that data parallelism is still tried."""
     return world_size(model, min(real_ranks, 2))
 
 
-def _shared_adapters(config: Any) -> Iterator[str]:
+def _shared_adapters(config: Config) -> Iterator[str]:
     size = config.model.expert_model_parallel_size
     if size > 1 and getattr(config.peft, "share_expert_adapters", False):
         yield (
@@ -111,7 +109,7 @@ def _shared_adapters(config: Any) -> Iterator[str]:
         )
 
 
-def _switch_off_randomness(config: Any) -> Iterator[tuple[str, str]]:
+def _switch_off_randomness(config: Config) -> Iterator[tuple[str, str]]:
     model = config.model
     if getattr(config.peft, "dropout", 0):
         config.peft.dropout = 0.0
@@ -128,7 +126,7 @@ def _switch_off_randomness(config: Any) -> Iterator[tuple[str, str]]:
             yield f"model.{name}", reason
 
 
-def _one_process(config: Any) -> None:
+def _one_process(config: Config) -> None:
     model = config.model
     if model.max_seqlen_per_dp_cp_rank:
         model.max_seqlen_per_dp_cp_rank *= model.context_parallel_size
@@ -142,7 +140,7 @@ def _one_process(config: Any) -> None:
         model.hybrid_layer_pattern = pattern.replace("|", "")  # or Core builds only the first stage
 
 
-def _shrink_transformer(config: Any) -> None:
+def _shrink_transformer(config: Config) -> None:
     """For a plain transformer whose provider has no shrunken form."""
     model = config.model
     if (

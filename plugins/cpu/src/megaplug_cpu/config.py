@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from core_hooks import Config
 from megaplug_cpu import activation, refusals
 from megaplug_cpu.fields import read, replace
 
@@ -51,7 +52,7 @@ _FP32 = {
 }
 
 
-def adapt(config: Any) -> None:
+def adapt(config: Config) -> None:
     """Edit Bridge's `ConfigContainer` in place, or raise `MegaplugError` and leave it as it was."""
     activation.activate()
     from megatron.bridge.training.mixed_precision import get_mixed_precision_config
@@ -72,7 +73,7 @@ def _paths(sections: dict[str, str]) -> list[str]:
     return [f"{section}.{name}" for section, names in sections.items() for name in names.split()]
 
 
-def _use_fp32(config: Any, precision: Any) -> None:
+def _use_fp32(config: Config, precision: Any) -> None:
     if precision and precision.bf16:
         precision.fp32, precision.bf16 = True, False
         config.mixed_precision = precision

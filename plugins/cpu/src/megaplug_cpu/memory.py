@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
+from core_hooks import Config
 from megaplug_cpu.fields import read
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def too_large(config: Any, count: int) -> str | None:
+def too_large(config: Config, count: int) -> str | None:
     """The estimate is a lower bound: one copy of the model over all ranks, and no activations but the logits."""
     # In FP32: the weight, and where it is trained, its gradient and Adam's two moments.
     state = count * (4 if config.peft else 16)

@@ -1,9 +1,8 @@
 """The records that this plugin declares."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from core_hooks import AttentionBackend, Machine, Platform, hookimpl, lazy
+from core_hooks import AttentionBackend, Config, Machine, Platform, hookimpl, lazy
 from megaplug_cpu import activate, adapt
 
 
@@ -35,7 +34,7 @@ def megaplug_attention_backends() -> Iterator[AttentionBackend]:
     )
 
 
-def _needs_cpu(machine: Machine, config: Any) -> str | None:
+def _needs_cpu(machine: Machine, config: Config) -> str | None:
     if machine.hardware.is_gpu:
         return "it is part of the cpu platform; add platform=cpu, or choose attention.softmax=fused or flash"
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from core_hooks import MegaplugError
+from core_hooks import Config, MegaplugError
 from megaplug_cpu.fields import read
 
 _OFF = (None, False)
@@ -39,7 +39,7 @@ _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
 _PRECISIONS = {"fp16": "FP16 with loss scaling", "fp8": "FP8", "fp4": "FP4"}
 
 
-def check(config: Any, precision: Any) -> None:
+def check(config: Config, precision: Any) -> None:
     """Raise one error that lists every such setting. `precision` is `config.mixed_precision`, looked up if a name."""
     problems = [*_precision_problems(config, precision), *_field_problems(config)]
     if problems:
@@ -49,7 +49,7 @@ def check(config: Any, precision: Any) -> None:
         )
 
 
-def _precision_problems(config: Any, precision: Any) -> Iterator[str]:
+def _precision_problems(config: Config, precision: Any) -> Iterator[str]:
     for name, what in _PRECISIONS.items():
         if read(precision, name):
             yield f"mixed_precision asks for {what}; set mixed_precision=bf16_mixed, which runs here as FP32"
@@ -57,7 +57,7 @@ def _precision_problems(config: Any, precision: Any) -> Iterator[str]:
             yield f"model.{name} asks for {what}; set mixed_precision=bf16_mixed, which runs here as FP32"
 
 
-def _field_problems(config: Any) -> Iterator[str]:
+def _field_problems(config: Config) -> Iterator[str]:
     for path, (allowed, what) in _LIMITS.items():
         if (value := read(config, path)) not in allowed:
             remedy = "null" if allowed[-1] is None else str(allowed[-1]).lower()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megaplug_fast.ops.exchange import Exchange
@@ -36,7 +37,7 @@ class Supervised(NamedTuple):
 
 
 class MicroBatch:
-    def __init__(self, layout: Layout, context_group: Any, device: torch.device) -> None:
+    def __init__(self, layout: Layout, context_group: ProcessGroup, device: torch.device) -> None:
         self._layout, self._group, self._device = layout._replace(offsets=layout.offsets.cpu()), context_group, device
         self.width, self.merged = layout.width, len(layout.row_lengths) or 1
         self.supervised: Supervised | None = None
@@ -108,7 +109,7 @@ class MicroBatch:
         return (steps[:, None] + np.arange(width) * length).ravel()
 
 
-def micro_batch(packing: Any, shape: tuple[int, int], context_group: Any, device: torch.device) -> MicroBatch:
+def micro_batch(packing: Any, shape: tuple[int, int], context_group: ProcessGroup, device: torch.device) -> MicroBatch:
     """`shape` is the length and the number of this context-parallel rank's sequences.
 
     For packed rows, unless `host_batch` came first, this waits for the device, once.
@@ -123,5 +124,5 @@ def micro_batch(packing: Any, shape: tuple[int, int], context_group: Any, device
 
 
 @lru_cache(maxsize=16)
-def _unpacked(length: int, width: int, context_group: Any, device: torch.device) -> MicroBatch:
+def _unpacked(length: int, width: int, context_group: ProcessGroup, device: torch.device) -> MicroBatch:
     return MicroBatch(Layout(torch.tensor([0]), length, width), context_group, device)

@@ -15,8 +15,9 @@ from megatron.core.models.hybrid import hybrid_model
 from megatron.core.optimizer import optimizer as core_optimizer
 from megatron.core.transformer.moe import moe_logging, moe_utils, token_dispatcher
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from core_hooks import MegaplugError, Seam, require_seams
+from core_hooks import Chunk, MegaplugError, Seam, require_seams
 
 _MOE, _BUFFERS = "megatron.core.transformer.moe", "megatron.core.distributed.param_and_grad_buffer"
 
@@ -68,7 +69,7 @@ def loss_factor(config: Any, mask: Tensor, micro_batches: int) -> Tensor:
     return config.grad_scale_func(factor) if config.grad_scale_func else factor
 
 
-def check_output_layer(chunk: Any) -> None:
+def check_output_layer(chunk: Chunk) -> None:
     layer = chunk.output_layer
     plain = type(layer).forward is tensor_parallel.ColumnParallelLinear.forward and layer.bias is None
     if not (plain and "output_processor" in inspect.signature(chunk.forward).parameters):
@@ -78,7 +79,7 @@ def check_output_layer(chunk: Any) -> None:
         )
 
 
-def keep_tied_embedding_gradient(chunk: Any) -> None:
+def keep_tied_embedding_gradient(chunk: Chunk) -> None:
     """The fused loss marks a tied weight's gradient as added, and Core then drops any that autograd brings for it,
     unless `zero_out_wgrad` is set. The embedding's comes that way, except where it adds its own few rows in place."""
     config = chunk.config
@@ -141,13 +142,13 @@ def mtp_losses_by(losses: Callable[..., tuple[Tensor, Tensor]]) -> Iterator[None
         yield
 
 
-def self_attentions(chunk: Any) -> list[Any]:
+def self_attentions(chunk: Chunk) -> list[Any]:
     from megatron.core.transformer.attention import SelfAttention
 
     return [module for module in chunk.modules() if isinstance(module, SelfAttention)]
 
 
-def hybrid_layers(chunk: Any, part: str, class_name: str) -> list[Any]:
+def hybrid_layers(chunk: Chunk, part: str, class_name: str) -> list[Any]:
     """The layers, MTP's included, whose attribute `part` is of exactly that class."""
     from megatron.core.models.hybrid.hybrid_block import HybridStack
 
@@ -184,15 +185,15 @@ def reduces_early(model: Any) -> bool:
     return schedule_config(model).no_sync_func is not None
 
 
-def whole_sequence(x: Tensor, group: Any) -> Tensor:
+def whole_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
     return tensor_parallel.gather_from_sequence_parallel_region(x, group=group)
 
 
-def all_columns(x: Tensor, group: Any) -> Tensor:
+def all_columns(x: Tensor, group: ProcessGroup) -> Tensor:
     return tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(x, group=group)
 
 
-def context_cut(parameter: Tensor, group: Any, widths: Sequence[int] | None = None) -> Tensor:
+def context_cut(parameter: Tensor, group: ProcessGroup, widths: Sequence[int] | None = None) -> Tensor:
     """This context-parallel rank's heads of a GDN parameter, or of each of its parts."""
     from megatron.core.ssm.gated_delta_net.common import get_parameter_local_cp
 
@@ -201,7 +202,7 @@ def context_cut(parameter: Tensor, group: Any, widths: Sequence[int] | None = No
 
 def stock_dispatcher(dispatcher: Any) -> str | None:
     """Which of Core's two plain dispatchers it is. None for any other, or for one that was patched."""
-    names = {token_dispatcher.MoEAlltoAllTokenDispatcher: "alltoall"}
+    names: dict[type, str] = {token_dispatcher.MoEAlltoAllTokenDispatcher: "alltoall"}
     names[token_dispatcher.MoEAllGatherTokenDispatcher] = "allgather"
     return None if any(map(callable, vars(dispatcher).values())) else names.get(type(dispatcher))
 
@@ -222,7 +223,7 @@ def aux_loss_scale() -> Tensor | float:
     return 1 if scale is None else scale
 
 
-def log_aux_loss(router: Any, name: str, value: Tensor, group: Any, needs_dp_avg: bool) -> None:
+def log_aux_loss(router: Any, name: str, value: Tensor, group: ProcessGroup, needs_dp_avg: bool) -> None:
     layers = router.config.num_layers + (router.config.mtp_num_layers or 0)
     place = (router._get_metric_layer_number(), layers)
     moe_logging.get_moe_metrics_tracker().record(name, value, *place, reduce_group=group, needs_dp_avg=needs_dp_avg)
@@ -246,7 +247,7 @@ def model_copies(part: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(mains, copies, strict=True)
 
 
-def skip_checks_after_gathering(chunk: Any) -> None:
+def skip_checks_after_gathering(chunk: Chunk) -> None:
     """Core goes through every parameter after gathering them, for any that is quantized or has left its buffer.
     `fused_adam` allows none of the first kind, and the second shows in its address."""
 

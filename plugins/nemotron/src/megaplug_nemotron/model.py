@@ -23,6 +23,7 @@ _FIXED = {
 def model_config(name: str, folder: str | None) -> Any:
     """The size `name`, or whatever Nemotron-H the Hugging Face `folder` holds. No code in the folder is run."""
     upstream.check()
+    model: Any
     if folder is None:
         model = AutoBridge.from_hf_config(hf_config(name)).get_model_config()
     else:

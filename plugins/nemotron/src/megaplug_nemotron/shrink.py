@@ -5,7 +5,8 @@ is split over TP and CP ranks as the real model is, shared KV heads and repeated
 """
 
 import math
-from typing import Any
+
+from core_hooks import Config, ModelConfig
 
 _WIDTHS = {
     "hidden_size": 64,
@@ -21,7 +22,7 @@ _WIDTHS = {
 _EXPERTS = 16
 
 
-def shrink(config: Any) -> None:
+def shrink(config: Config) -> None:
     model = config.model
     for name, width in _WIDTHS.items():
         if real := getattr(model, name):
@@ -30,7 +31,7 @@ def shrink(config: Any) -> None:
     _fewer_layers(model)
 
 
-def _fewer_experts(model: Any) -> None:
+def _fewer_experts(model: ModelConfig) -> None:
     if not model.num_moe_experts:
         return
     groups = model.moe_router_num_groups or 1
@@ -40,7 +41,7 @@ def _fewer_experts(model: Any) -> None:
     model.num_moe_experts = min(model.num_moe_experts, step * math.ceil(least / step))
 
 
-def _fewer_layers(model: Any) -> None:
+def _fewer_layers(model: ModelConfig) -> None:
     """One layer of each kind on every pipeline stage, so that any stage which loses the pack boundaries shows."""
     main, separator, mtp = model.hybrid_layer_pattern.partition("/")
     stage = "".join(dict.fromkeys(main.replace("|", "")))

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from core_hooks import Seam, require_seams
+from core_hooks import Chunk, Seam, require_seams
 from megaplug_nemotron.mamba.reference import GroupNorm
 
 _MIXER = "megatron.core.ssm.mamba_mixer"
@@ -29,7 +30,7 @@ def check() -> None:
     require_seams("megaplug-nemotron", SEAMS)
 
 
-def mamba_layers(chunk: Any) -> list[Any]:
+def mamba_layers(chunk: Chunk) -> list[Any]:
     from megatron.core.ssm.mamba_mixer import MambaMixer
 
     return [module for module in chunk.modules() if isinstance(module, MambaMixer)]
@@ -47,7 +48,7 @@ def build_without_mamba_ssm() -> None:
 class ShardedNorm(GroupNorm):
     """The reference norm, built and saved as Core's is."""
 
-    tp_group: Any
+    tp_group: ProcessGroup
 
     def __init__(self, width: int, *, eps: float, group_size: int, norm_before_gate: bool, **placement: Any) -> None:
         # The layer gates before it calls the norm, so `norm_before_gate` has nothing to act on.

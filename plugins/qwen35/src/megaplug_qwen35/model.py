@@ -7,7 +7,7 @@ from typing import Any
 from megatron.bridge import AutoBridge
 from transformers import AutoConfig, Qwen3_5MoeTextConfig, Qwen3_5TextConfig
 
-from core_hooks import MegaplugError
+from core_hooks import Config, MegaplugError
 from megaplug_qwen35 import upstream
 from megaplug_qwen35.sizes import SIZES
 
@@ -32,7 +32,7 @@ def model_config(name: str, folder: str | None) -> Any:
     return AutoBridge.from_hf_pretrained(folder, text_only=nested).get_model_config()
 
 
-def shrink(config: Any) -> None:
+def shrink(config: Config) -> None:
     """Toy widths, and the fewest layers that give every pipeline stage one and keep both kinds of mixer."""
     model = config.model
     tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from megatron.bridge.models.hf_pretrained.causal_lm import PreTrainedCausalLM
 from megatron.bridge.models.hf_pretrained.state import SafeTensorsStateSource, StateDict, StateSource
+from torch.distributed import ProcessGroup
 
-from core_hooks import Seam, require_seams
+from core_hooks import Chunk, Seam, require_seams
 
 _LAYER = "megatron.core.ssm.gated_delta_net.gdn:GatedDeltaNet"
 _COMMON = "megatron.core.ssm.gated_delta_net.common"
@@ -29,7 +30,7 @@ def check() -> None:
     require_seams("megaplug-qwen35", SEAMS)
 
 
-def gdn_layers(chunk: Any) -> list[Any]:
+def gdn_layers(chunk: Chunk) -> list[Any]:
     from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 
     return [module for module in chunk.modules() if isinstance(module, GatedDeltaNet)]
@@ -60,7 +61,7 @@ def replace_preparation(layer: Any, prepare: Callable[..., tuple[torch.Tensor, .
     from megatron.core.ssm.gated_delta_net.common import get_parameter_local_cp
 
     def pre_gated_delta_rule(
-        projected: torch.Tensor, batch: int, length: int, cp_size: int, cp_group: Any, offsets: Any = None
+        projected: torch.Tensor, batch: int, length: int, cp_size: int, cp_group: ProcessGroup, offsets: Any = None
     ) -> tuple[torch.Tensor, ...]:
         mixed, gate, beta, alpha = layer._split_projection(projected.transpose(0, 1), batch, length, cp_size)
         mine = partial(get_parameter_local_cp, dim=0, cp_group=cp_group)
@@ -104,7 +105,7 @@ def allow_text_only(text_config: Callable[[Any], Any]) -> None:
     from megatron.bridge.models.qwen_vl.qwen35_vl_bridge import Qwen35VLBridge, Qwen35VLMoEBridge
 
     def text_only_pretrained(bridge: Any, released: Any) -> PreTrainedCausalLM:
-        text = PreTrainedCausalLM(released.model_name_or_path)
+        text: PreTrainedCausalLM[Any] = PreTrainedCausalLM(released.model_name_or_path)
         text.config = text_config(released.config)
         text._text_only = True
         text._state_dict_accessor = StateDict(_TextWeights(released.model_name_or_path))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.layers import modules
 from megaplug_fast.layers.base import Call, FusedLayer
@@ -18,7 +19,7 @@ from megaplug_fast.ops.output_gate import gate_heads
 class Attention(FusedLayer):
     part, class_name = "self_attention", "SelfAttention"
 
-    def __init__(self, layer: Any, chunk: Any) -> None:
+    def __init__(self, layer: Any, chunk: Chunk) -> None:
         mixer, config, group = layer.self_attention, layer.config, chunk.pg_collection.tp
         self._mixer, self._group, self._gated = mixer, group, bool(config.attention_output_gate)
         self.norm = modules.norm(mixer.linear_qkv, config)
@@ -37,6 +38,7 @@ class Attention(FusedLayer):
         if self._sharers > 1:
             projected = self._own_heads(projected)
         if self._gated:
+            assert call.rotary_pos_emb is not None
             shared, cos_sin = (
                 SharedGradient(projected),
                 call.batch.cos_sin(call.rotary_pos_emb, bool(call.packed_seq_params)),

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast.context import MicroBatch
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Output
@@ -32,7 +33,7 @@ class FusedLayer(ABC):
     kernels: list[str]
 
     @abstractmethod
-    def __init__(self, layer: Any, chunk: Any) -> None: ...
+    def __init__(self, layer: Any, chunk: Chunk) -> None: ...
 
     @abstractmethod
     def __call__(self, x: Tensor, call: Call) -> Tensor:

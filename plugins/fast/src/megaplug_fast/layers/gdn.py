@@ -4,6 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.layers import modules
 from megaplug_fast.layers.base import Call, FusedLayer
@@ -33,7 +34,7 @@ class PackedDeltaRule(Protocol):
 class Gdn(FusedLayer):
     part, class_name = "self_attention", "GatedDeltaNet"
 
-    def __init__(self, layer: Any, chunk: Any) -> None:
+    def __init__(self, layer: Any, chunk: Chunk) -> None:
         mixer, config, groups = layer.self_attention, layer.config, chunk.pg_collection
         self._mixer, self._context_group, self.kernels = mixer, groups.cp, ["Triton norms, convolution and gates"]
         self.norm, self._head_norm = modules.norm(mixer.in_proj, config), modules.norm(mixer.out_norm, config)

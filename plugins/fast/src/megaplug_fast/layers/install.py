@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import MicroBatch, micro_batch
 from megaplug_fast.layers.base import Call, FusedLayer
@@ -15,7 +16,7 @@ from megaplug_fast.ops.projection import Output
 from megaplug_fast.speedups.layer import is_recomputed
 
 
-def install(target: str, modules: Collection[str], chunk: Any) -> None:
+def install(target: str, modules: Collection[str], chunk: Chunk) -> None:
     """`target` names the class. A layer is recomputed where selective recompute names one of `modules`."""
     upstream.check()
     kind = pkgutil.resolve_name(target)
@@ -23,7 +24,7 @@ def install(target: str, modules: Collection[str], chunk: Any) -> None:
         layer.forward = _Forward(kind, layer, chunk, is_recomputed(layer.config, modules))
 
 
-def kernels(target: str, chunk: Any) -> list[str]:
+def kernels(target: str, chunk: Chunk) -> list[str]:
     kind = pkgutil.resolve_name(target)
     forwards = (layer.forward for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name))
     return sorted({name for forward in forwards if forward.ran for name in forward.fused.kernels})
@@ -32,7 +33,7 @@ def kernels(target: str, chunk: Any) -> list[str]:
 class _Forward:
     """Stands in for the `forward` of Core's layer."""
 
-    def __init__(self, kind: type[FusedLayer], layer: Any, chunk: Any, recomputed: bool) -> None:
+    def __init__(self, kind: type[FusedLayer], layer: Any, chunk: Chunk, recomputed: bool) -> None:
         self._kind, self._layer, self._chunk, self._recomputed, self.ran = kind, layer, chunk, recomputed, False
         config, self._context_group = layer.config, chunk.pg_collection.cp
         self._shards = config.tensor_model_parallel_size if config.sequence_parallel else 1

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast.layers import modules
 from megaplug_fast.layers.base import Call, FusedLayer
 from megaplug_fast.ops.linear import linear
@@ -16,18 +17,18 @@ _SCANS_RAN: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 """For each chunk that has `fused_scan`, whether a layer took it."""
 
 
-def offer_scan(chunk: Any) -> None:
+def offer_scan(chunk: Chunk) -> None:
     _SCANS_RAN[chunk] = False
 
 
-def scan_kernels(chunk: Any) -> list[str]:
+def scan_kernels(chunk: Chunk) -> list[str]:
     return ["Triton convolution, scan and gated norm"] * _SCANS_RAN[chunk]
 
 
 class Mamba(FusedLayer):
     part, class_name = "mixer", "MambaMixer"
 
-    def __init__(self, layer: Any, chunk: Any) -> None:
+    def __init__(self, layer: Any, chunk: Chunk) -> None:
         mixer, config, group = layer.mixer, layer.config, chunk.pg_collection.tp
         self._mixer, self.norm, self.kernels = mixer, modules.norm(mixer.in_proj, config), ["Triton norm"]
         self._first = modules.projection(mixer.in_proj, config, group, column=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast.layers import modules, products
 from megaplug_fast.layers.base import Call, FusedLayer
 from megaplug_fast.ops.norm import branch
@@ -14,7 +15,7 @@ from megaplug_fast.ops.projection import Output
 class Mlp(FusedLayer):
     part, class_name = "mlp", "MLP"
 
-    def __init__(self, layer: Any, chunk: Any) -> None:
+    def __init__(self, layer: Any, chunk: Chunk) -> None:
         self._layer, self.norm = layer, modules.norm(layer.mlp.linear_fc1, layer.config)
         block = self._block = modules.feed_forward(layer.mlp, layer.config, chunk.pg_collection.tp)
         self._plain = block.gated and not (block.first.adapter or block.second.adapter)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.norm import Norm
@@ -28,7 +29,7 @@ def feed_forward(mlp: Any, config: Any, group: Any) -> FeedForward:
     return FeedForward(first, projection(mlp.linear_fc2, config, group, column=False), upstream.is_swiglu(config))
 
 
-def expert_layer(module: Any, chunk: Any) -> tuple[ExpertMatrices, Adapter | None]:
+def expert_layer(module: Any, chunk: Chunk) -> tuple[ExpertMatrices, Adapter | None]:
     base, adapter = upstream.unwrap_adapter(module)
     parameters = [getattr(base, f"weight{index}") for index in range(base.num_gemms)]
     return ExpertMatrices(parameters, may_reduce_early(chunk)), _adapter(adapter)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.layers import modules
@@ -22,7 +23,7 @@ from megaplug_fast.speedups.fused_experts import why_core_routes
 class Moe(FusedLayer):
     part, class_name = "mlp", "MoELayer"
 
-    def __init__(self, layer: Any, chunk: Any) -> None:
+    def __init__(self, layer: Any, chunk: Chunk) -> None:
         moe, config, self._group = layer.mlp, layer.config, chunk.pg_collection.tp
         self._moe, self._gated, self.norm = (
             moe,
@@ -59,6 +60,8 @@ class Moe(FusedLayer):
         if self._always is None:
             return residual
         opened = self._gate and linear(normed, self._gate).flatten().float().sigmoid()
-        if self._gate and self._group.size() > 1:  # Core trains experts with tensor parallelism only by sequence
+        if (
+            opened is not None and self._group.size() > 1
+        ):  # Core trains experts with tensor parallelism only by sequence
             opened = upstream.whole_sequence(opened, self._group)
         return self._always(normed, opened, residual, use)

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 
 if TYPE_CHECKING:
@@ -34,14 +35,14 @@ class Products:
 _OFFERS: WeakKeyDictionary[Any, Products] = WeakKeyDictionary()
 
 
-def install(chunk: Any) -> None:
+def install(chunk: Chunk) -> None:
     upstream.check()
     _OFFERS[chunk] = Products()
 
 
-def offered(chunk: Any) -> Products | None:
+def offered(chunk: Chunk) -> Products | None:
     return _OFFERS.get(chunk)
 
 
-def kernels(chunk: Any) -> list[str]:
+def kernels(chunk: Chunk) -> list[str]:
     return sorted(_OFFERS[chunk].ran)

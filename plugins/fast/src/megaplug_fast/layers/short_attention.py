@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import micro_batch
 from megaplug_fast.ops.exchange import Exchange
 from megaplug_fast.rows import SHORT, Row
 
 
-def install(chunk: Any) -> None:
+def install(chunk: Chunk) -> None:
     upstream.check()
     for attention in upstream.self_attentions(chunk):
         core = attention.core_attention
         core.forward = _ByLength(core.forward, attention.config.softmax_scale, chunk.pg_collection.cp)
 
 
-def kernels(chunk: Any) -> list[str]:
+def kernels(chunk: Chunk) -> list[str]:
     ran = any(attention.core_attention.forward.ran for attention in upstream.self_attentions(chunk))
     return ["PyTorch FlashAttention"] if ran else []
 
@@ -34,7 +36,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | N
 
 
 class _ByLength:
-    def __init__(self, stock: Any, scale: float | None, context_group: Any) -> None:
+    def __init__(self, stock: Any, scale: float | None, context_group: ProcessGroup) -> None:
         self._stock, self._scale, self._group, self.ran = stock, scale, context_group, False
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:

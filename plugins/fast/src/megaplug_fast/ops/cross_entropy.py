@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megaplug_fast.kernels import plain_softmax
 from megaplug_fast.ops.gradients import add_product, add_to_rows, already_added, widened
@@ -16,7 +17,7 @@ from megaplug_fast.speedups.fused_loss import CHUNK_BYTES
 @dataclass(frozen=True)
 class Head:
     weight: Tensor
-    group: Any
+    group: ProcessGroup | None
     """The tensor-parallel ranks, each with an equal share of the vocabulary. None for one rank."""
 
     exponentials: Callable[..., tuple[Tensor, Tensor]] | None = None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megaplug_fast.ops import collectives
 
@@ -12,7 +13,7 @@ from megaplug_fast.ops import collectives
 class Exchange(NamedTuple):
     """With one rank, it only puts the rows of a micro-batch one after another; Core interleaves them."""
 
-    group: Any
+    group: ProcessGroup
     gathered: Tensor
     """For the ranks' tokens, one rank after another: each one's place in the samples' order."""
     in_order: Tensor

@@ -7,10 +7,11 @@ the layer's own.
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megaplug_fast.ops import collectives
 from megaplug_fast.ops.collectives import Pending
@@ -37,7 +38,7 @@ class Adapter(NamedTuple):
 
 
 class Split(NamedTuple):
-    group: Any
+    group: ProcessGroup
     column: bool
     """Whether each rank has a part of the outputs. If not, it has a part of the inputs."""
     sequence_parallel: bool

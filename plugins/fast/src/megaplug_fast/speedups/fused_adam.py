@@ -1,8 +1,6 @@
 """The speedup `fused_adam`."""
 
-from typing import Any
-
-from core_hooks import Machine, Speedup, lazy
+from core_hooks import Config, Machine, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 _REFUSED = """
@@ -11,7 +9,7 @@ _REFUSED = """
 """
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     optimizer, precision = config.optimizer, rules.precision(config)
     if reason := rules.needs_gpu(machine) or rules.needs_plain_gradients(config) or rules.needs_triton(machine):
         return reason

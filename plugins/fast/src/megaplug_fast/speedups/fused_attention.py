@@ -1,14 +1,12 @@
 """The speedup `fused_attention`."""
 
-from typing import Any
-
-from core_hooks import Footprint
+from core_hooks import Config, Footprint
 from megaplug_fast.speedups import layer, rules
 
 _REFUSED = "add_qkv_bias rotary_interleaved no_rope_freq qk_l2_norm multi_latent_attention qk_clip"
 
 
-def _unavailable(config: Any) -> str | None:
+def _unavailable(config: Config) -> str | None:
     model = config.model
     if reason := rules.refuses(model, _REFUSED):
         return reason
@@ -19,7 +17,7 @@ def _unavailable(config: Any) -> str | None:
     return "it knows attention with a gate, query and key norms and rotary positions, or with none of them"
 
 
-def _memory(config: Any, footprint: Footprint) -> Footprint:
+def _memory(config: Config, footprint: Footprint) -> Footprint:
     return footprint.without("head_norms")
 
 

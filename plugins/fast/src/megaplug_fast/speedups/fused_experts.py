@@ -1,9 +1,8 @@
 """The speedup `fused_experts`."""
 
 from dataclasses import replace
-from typing import Any
 
-from core_hooks import Footprint, lazy
+from core_hooks import Config, Footprint, ModelConfig, lazy
 from megaplug_fast.speedups import layer, rules
 
 _REFUSED = """
@@ -25,7 +24,7 @@ _KNOWN_ROUTING = {
 }
 
 
-def why_core_routes(model: Any) -> str | None:
+def why_core_routes(model: ModelConfig) -> str | None:
     """The settings that the fused router does not know."""
     if reason := rules.refuses(model, _ROUTED_BY_CORE):
         return reason.removeprefix("it does not support ")
@@ -35,7 +34,7 @@ def why_core_routes(model: Any) -> str | None:
     return next((f"model.{field}={getattr(model, field)}" for field in unknown), None)
 
 
-def _unavailable(config: Any) -> str | None:
+def _unavailable(config: Config) -> str | None:
     model, peft = config.model, config.peft
     follows = model.tensor_model_parallel_size if model.expert_model_parallel_size == 1 else 1
     if (size := model.expert_tensor_parallel_size or follows) > 1:
@@ -49,14 +48,14 @@ def _unavailable(config: Any) -> str | None:
     return layer.needs_known_activation(config) or rules.refuses(model, _REFUSED)
 
 
-def _memory(config: Any, footprint: Footprint) -> Footprint:
+def _memory(config: Config, footprint: Footprint) -> Footprint:
     """Of the router it keeps the logits. Tokens are copied only where they travel."""
     kept = {**footprint.kept, "router": footprint.kept["router"] / 3}
     footprint = replace(footprint, kept=kept).without("activation", "second_input", "shared_activation")
     return footprint if config.model.expert_model_parallel_size > 1 else footprint.without("expert_input", "sent")
 
 
-def _without_overlap(config: Any) -> None:
+def _without_overlap(config: Config) -> None:
     config.model.moe_shared_expert_overlap = False  # the layer itself runs the shared expert while it waits
 
 

@@ -1,13 +1,12 @@
 """The speedup `fused_gdn`."""
 
 from dataclasses import replace
-from typing import Any
 
-from core_hooks import Footprint, is_packed
+from core_hooks import Config, Footprint, is_packed
 from megaplug_fast.speedups import layer
 
 
-def _unavailable(config: Any) -> str | None:
+def _unavailable(config: Config) -> str | None:
     model = config.model
     size = model.linear_key_head_dim
     if size != model.linear_value_head_dim or size & (size - 1) or model.linear_conv_kernel_dim != 4:
@@ -15,7 +14,7 @@ def _unavailable(config: Any) -> str | None:
     return None if model.activation_func.__name__ == "silu" else "it needs SiLU"
 
 
-def _memory(config: Any, footprint: Footprint) -> Footprint:
+def _memory(config: Config, footprint: Footprint) -> Footprint:
     """For packed rows, a backend that can keep its states does."""
     if is_packed(config) and (states := footprint.working.get("keepable_states")):
         footprint = replace(footprint.without("keepable_states"), kept={**footprint.kept, "states": states})

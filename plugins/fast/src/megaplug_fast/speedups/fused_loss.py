@@ -1,9 +1,8 @@
 """The speedup `fused_loss`."""
 
 from dataclasses import replace
-from typing import Any
 
-from core_hooks import Footprint, Machine, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 CHUNK_BYTES = 5 * 2**28
@@ -16,7 +15,7 @@ _REFUSED = """
 _GEMMA = "megatron.bridge.models.gemma.gemma4_provider:Gemma4ModelProvider"
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     if any("output_layer" in name for name in getattr(config.peft, "target_modules", None) or ()):
         return "it does not support an adapter on the output layer; take that out of peft.target_modules"
     if getattr(config.model, "cuda_graph_impl", None) == "full_iteration":
@@ -28,7 +27,7 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
     return reason or rules.refuses(config.model, "final_logit_softcapping", owner=_GEMMA)
 
 
-def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     if footprint.part != "loss":
         return footprint
     return replace(footprint, kept={"logits": min(footprint.kept["logits"], CHUNK_BYTES / footprint.tokens)})

@@ -1,12 +1,10 @@
 """The speedup `fused_mamba`."""
 
-from typing import Any
-
-from core_hooks import is_packed
+from core_hooks import Config, is_packed
 from megaplug_fast.speedups import layer
 
 
-def _unavailable(config: Any) -> str | None:
+def _unavailable(config: Config) -> str | None:
     scans = config.model.use_mamba_mem_eff_path or is_packed(config)  # Core has no other path for packed rows
     return None if scans else "it calls Core's fused scan; set model.use_mamba_mem_eff_path=true"
 

@@ -1,12 +1,10 @@
 """The speedup `fused_mlp`."""
 
-from typing import Any
-
-from core_hooks import Footprint
+from core_hooks import Config, Footprint
 from megaplug_fast.speedups import layer
 
 
-def _memory(config: Any, footprint: Footprint) -> Footprint:
+def _memory(config: Config, footprint: Footprint) -> Footprint:
     """It keeps the activation's input. With `fused_products` it keeps the gate and the result, which are as large."""
     return footprint.without("activation", "second_input")
 

@@ -1,12 +1,10 @@
 """The speedup `fused_products`."""
 
-from typing import Any
-
-from core_hooks import Machine, Speedup, lazy
+from core_hooks import Config, Machine, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     if machine.hardware.capability != (9, 0):
         return "its tiles are sized for Hopper alone" if machine.hardware.is_gpu else "it needs an NVIDIA GPU"

@@ -1,13 +1,12 @@
 """The speedup `fused_scan`: an offer that `fused_mamba` takes up."""
 
 from dataclasses import replace
-from typing import Any
 
-from core_hooks import Footprint, Machine, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, Speedup, lazy
 from megaplug_fast.speedups import layer, rules
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     if reason := layer.needs_hybrid_kernels(machine, config, "M") or rules.needs_one(config, "context_parallel_size"):
         return reason
@@ -18,7 +17,7 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
     return rules.refuses(model, "mamba_training_ssm_states_dtype")
 
 
-def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     """It keeps the scan's output, and not the gated copy of it."""
     if footprint.part != "mamba":
         return footprint

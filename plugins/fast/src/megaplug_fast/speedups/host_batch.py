@@ -1,12 +1,10 @@
 """The speedup `host_batch`."""
 
-from typing import Any
-
-from core_hooks import Machine, Speedup, lazy
+from core_hooks import Config, Machine, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     if config.model.sequence_packing_scheduler:
         return "Core's packing scheduler makes the rows on the device; pack offline"
     return rules.needs_packing(config) or rules.needs_plain_context_parallelism(config)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from core_hooks import Footprint, Machine, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, ModelConfig, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 _REFUSED = """
@@ -45,7 +45,7 @@ class Kind:
             **more,
         )
 
-    def _memory(self, machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+    def _memory(self, machine: Machine, config: Config, footprint: Footprint) -> Footprint:
         if footprint.part != self.part:
             return footprint
         footprint = self.memory(config, footprint).without("first_input")
@@ -53,19 +53,19 @@ class Kind:
         return replace(footprint, recomputed=frozenset(footprint.kept) - {"norm_input"} if whole else frozenset())
 
 
-def is_recomputed(model: Any, modules: Collection[str]) -> bool:
+def is_recomputed(model: ModelConfig, modules: Collection[str]) -> bool:
     named = model.recompute_modules or ["core_attn"]  # Core's default
     return model.recompute_granularity == "selective" and any(module in modules for module in named)
 
 
-def needs_known_activation(config: Any) -> str | None:
+def needs_known_activation(config: Config) -> str | None:
     activation = (config.model.activation_func.__name__, bool(config.model.gated_linear_unit))
     if activation not in (("silu", True), ("squared_relu", False)):
         return "it knows only SwiGLU and squared ReLU"
     return rules.refuses(config.model, _REFUSED_IN_ACTIVATIONS)
 
 
-def needs_hybrid_kernels(machine: Machine, config: Any, symbol: str) -> str | None:
+def needs_hybrid_kernels(machine: Machine, config: Config, symbol: str) -> str | None:
     """A hybrid model with such layers, on a machine that runs the Triton kernels."""
     if not (pattern := getattr(config.model, "hybrid_layer_pattern", None)):
         return "it needs one of Core's hybrid models"
@@ -76,7 +76,7 @@ def needs_hybrid_kernels(machine: Machine, config: Any, symbol: str) -> str | No
     return rules.needs_gpu(machine) or rules.needs_triton(machine)
 
 
-def _why_not(machine: Machine, config: Any, symbol: str) -> str | None:
+def _why_not(machine: Machine, config: Config, symbol: str) -> str | None:
     model, precision = config.model, rules.precision(config)
     if reason := needs_hybrid_kernels(machine, config, symbol) or _needs_plain_lora(config.peft):
         return reason

@@ -2,24 +2,23 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
-from core_hooks import Footprint, Machine, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, Speedup, lazy
 from megaplug_fast.speedups import layer, rules
 from megaplug_fast.speedups.fused_experts import why_core_routes
 
 
-def rows_at_once(config: Any, rows: int) -> int:
+def rows_at_once(config: Config, rows: int) -> int:
     """Of a rank's `rows` in a step: as few groups as the budget allows, as even as can be."""
     return math.ceil(rows / math.ceil(rows / _most(config)))
 
 
-def _most(config: Any) -> int:
+def _most(config: Config) -> int:
     model = config.model
     return (model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size // config.dataset.seq_length
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     if not getattr(config.dataset, "enable_offline_packing", False):
         return "it needs rows that are packed offline"
@@ -36,7 +35,7 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
     return layout or rules.refuses(model, "mtp_num_layers overlap_moe_expert_parallel_comm")
 
 
-def _memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     if footprint.part != "micro_batch":
         return footprint
     rows = config.train.global_batch_size // config.data_parallel_size

@@ -6,7 +6,7 @@ A setting that a speedup would ignore is a reason.
 import os
 from typing import Any
 
-from core_hooks import Machine, Seam, is_packed, require_seams
+from core_hooks import Config, Machine, Seam, is_packed, require_seams
 
 GPT = "megatron.bridge.models.gpt_provider:GPTModelProvider"
 """It has the fields that are the model's own, not its layers'."""
@@ -19,7 +19,7 @@ _OWNERS = {
 }
 
 
-def precision(config: Any) -> Any:
+def precision(config: Config) -> Any:
     return config.mixed_precision or config.model
 
 
@@ -34,12 +34,12 @@ def needs_triton(machine: Machine) -> str | None:
     )
 
 
-def needs_one(config: Any, field: str) -> str | None:
+def needs_one(config: Config, field: str) -> str | None:
     size = getattr(config.model, field) or 1
     return f"it does not support model.{field}={size}" if size > 1 else None
 
 
-def needs_plain_context_parallelism(config: Any) -> str | None:
+def needs_plain_context_parallelism(config: Config) -> str | None:
     """One group for the whole run, over which every layer's tokens are dealt in the same way."""
     model = config.model
     if (size := config.dist.eval_context_parallel_size) not in (None, model.context_parallel_size):
@@ -50,16 +50,16 @@ def needs_plain_context_parallelism(config: Any) -> str | None:
     return refuses(config.model, "dynamic_context_parallel")
 
 
-def needs_packing(config: Any) -> str | None:
+def needs_packing(config: Config) -> str | None:
     return None if is_packed(config) else "it needs packed rows"
 
 
-def needs_eager(config: Any) -> str | None:
+def needs_eager(config: Config) -> str | None:
     graphs = config.model.cuda_graph_impl != "none"
     return "it does not support CUDA graphs; set model.cuda_graph_impl=none" if graphs else None
 
 
-def needs_plain_gradients(config: Any) -> str | None:
+def needs_plain_gradients(config: Config) -> str | None:
     sharded = config.ddp.use_megatron_fsdp or config.dist.use_torch_fsdp2 or config.model.gtp_weight_remat_size > 1
     return "it does not support FSDP or other sharded weights" if sharded else None
 

@@ -1,8 +1,6 @@
 """The speedup `short_attention`."""
 
-from typing import Any
-
-from core_hooks import Machine, Speedup, lazy
+from core_hooks import Config, Machine, ModelConfig, Speedup, lazy
 from megaplug_fast.speedups import rules
 
 _REFUSED = """
@@ -11,7 +9,7 @@ _REFUSED = """
 """
 
 
-def _unavailable(machine: Machine, config: Any) -> str | None:
+def _unavailable(machine: Machine, config: Config) -> str | None:
     model, precision = config.model, rules.precision(config)
     if (machine.hardware.capability or (0, 0)) < (8, 0):
         return "it needs an NVIDIA GPU, Ampere or later"
@@ -23,14 +21,14 @@ def _unavailable(machine: Machine, config: Any) -> str | None:
     return layout or rules.needs_eager(config) or rules.refuses(model, _REFUSED)
 
 
-def _needs_known_heads(model: Any) -> str | None:
+def _needs_known_heads(model: ModelConfig) -> str | None:
     size = model.num_attention_heads and (model.kv_channels or model.hidden_size // model.num_attention_heads)
     if model.softmax_type != "vanilla" or not 0 < size <= 256 or size % 8:
         return "it needs a plain softmax and a head size up to 256 that divides by 8"
     return None
 
 
-def _needs_heads_to_deal(model: Any) -> str | None:
+def _needs_heads_to_deal(model: ModelConfig) -> str | None:
     tensor, context = model.tensor_model_parallel_size, model.context_parallel_size
     keys = max((model.num_query_groups or model.num_attention_heads) // tensor, 1)
     uneven = model.num_attention_heads // tensor % context or (keys % context and context % keys)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import Layout, MicroBatch
 
@@ -14,7 +15,7 @@ ROW_LENGTHS = "merged_row_lengths"
 """The key under which a batch lists the rows that it was merged from."""
 
 
-def install(chunk: Any) -> None:
+def install(chunk: Chunk) -> None:
     upstream.check()
 
 

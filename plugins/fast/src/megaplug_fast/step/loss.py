@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import Supervised, micro_batch
 from megaplug_fast.layers import products
@@ -31,7 +32,7 @@ class _Step:
 _STEPS: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()
 
 
-def install(chunk: Any) -> None:
+def install(chunk: Chunk) -> None:
     upstream.check()
     _STEPS[chunk] = _Step(chunk.config)
     if chunk.post_process:
@@ -40,7 +41,7 @@ def install(chunk: Any) -> None:
         chunk.register_forward_pre_hook(_add_processor, with_kwargs=True)
 
 
-def kernels(chunk: Any) -> list[str]:
+def kernels(chunk: Chunk) -> list[str]:
     device = _STEPS[chunk].ran_on
     return [f"{'Triton' if device == 'cuda' else 'PyTorch'} cross entropy on supervised tokens"] if device else []
 
@@ -56,7 +57,7 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return with_fused_loss
 
 
-def _add_processor(chunk: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+def _add_processor(chunk: Chunk, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     if (labels := options.get("labels")) is None:  # the caller wants logits
         return None
     mask, config = options.get("loss_mask"), chunk.config
@@ -70,7 +71,7 @@ def _add_processor(chunk: Any, arguments: Any, options: dict[str, Any]) -> tuple
 
 
 def _losses(
-    chunk: Any, mask: Tensor, rows: Tensor, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None,
+    chunk: Chunk, mask: Tensor, rows: Tensor, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None,
     labels: Tensor, **unused: Any,
 ) -> Tensor:  # fmt: skip
     hidden, head = _whole_sequence(hidden_states, output_layer, output_weight)

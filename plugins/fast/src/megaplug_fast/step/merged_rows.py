@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core_hooks import MegaplugError
+from core_hooks import Chunk, MegaplugError
 from megaplug_fast import upstream
 from megaplug_fast.speedups.merged_rows import rows_at_once
 from megaplug_fast.step.host_batch import ROW_LENGTHS
 
 
-def install(chunk: Any) -> None:
+def install(chunk: Chunk) -> None:
     """Core's router would take one auxiliary loss over all the rows."""
     upstream.check()
     for layer in upstream.hybrid_layers(chunk, "mlp", "MoELayer"):

@@ -52,4 +52,5 @@ class _Step:
     def _entry(self, adam: Any, weight: Tensor) -> Entry:
         if not (state := adam.state[weight]):
             state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        assert weight.grad is not None
         return Entry(weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], self._copies.get(id(weight)))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from core_hooks import Chunk
 from megaplug_fast import upstream
 
 _EARLY: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -17,5 +18,5 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-def may_reduce_early(chunk: Any) -> bool:
+def may_reduce_early(chunk: Chunk) -> bool:
     return _EARLY.get(chunk, True)

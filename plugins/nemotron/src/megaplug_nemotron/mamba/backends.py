@@ -1,9 +1,8 @@
 """The Mamba backends, and when each must not run."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from core_hooks import AttentionBackend, Machine, lazy
+from core_hooks import AttentionBackend, Config, Machine, lazy
 
 BEST_FIRST = ("mamba_ssm", "reference")
 
@@ -27,7 +26,7 @@ def backends() -> Iterator[AttentionBackend]:
         )
 
 
-def _why_not_mamba_ssm(machine: Machine, config: Any) -> str | None:
+def _why_not_mamba_ssm(machine: Machine, config: Config) -> str | None:
     if not machine.hardware.is_gpu:
         return f"it needs an NVIDIA GPU; {_REMEDY}"
     # The first releases that take pack boundaries, and the first whose convolution can be deterministic.
@@ -40,7 +39,7 @@ def _why_not_mamba_ssm(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _why_not_reference(machine: Machine, config: Any) -> str | None:
+def _why_not_reference(machine: Machine, config: Config) -> str | None:
     if config.model.mamba_training_ssm_states_dtype is not None:
         return "its state is always FP32; set model.mamba_training_ssm_states_dtype=null"
     return None

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from core_hooks import Chunk
 from megaplug_nemotron import upstream
 from megaplug_nemotron.mamba import reference
 
@@ -20,7 +21,7 @@ def configure(name: str, config: Any) -> None:
         upstream.build_without_mamba_ssm()
 
 
-def install(name: str, chunk: Any) -> None:
+def install(name: str, chunk: Chunk) -> None:
     for layer in upstream.mamba_layers(chunk):
         scan: upstream.Scan
         if name == "reference":
@@ -31,5 +32,5 @@ def install(name: str, chunk: Any) -> None:
         upstream.replace_scan(layer, scan, _KERNELS[name])
 
 
-def kernels(chunk: Any) -> list[str]:
+def kernels(chunk: Chunk) -> list[str]:
     return sorted({name for layer in upstream.mamba_layers(chunk) for name in upstream.kernels_run(layer)})

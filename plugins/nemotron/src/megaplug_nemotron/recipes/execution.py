@@ -1,13 +1,13 @@
 """The pieces that the hardware profiles are made of."""
 
-from typing import Any
-
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
+
+from core_hooks import Config
 
 DISPATCHER_SMS = 16
 
 
-def layout(config: Any, *, tensor: int, expert: int = 8) -> None:
+def layout(config: Config, *, tensor: int, expert: int = 8) -> None:
     """In eager mode. Each fusion is named, since Bridge's defaults depend on what is installed."""
     model = config.model
     model.tensor_model_parallel_size, model.sequence_parallel = tensor, tensor > 1
@@ -31,7 +31,7 @@ def layout(config: Any, *, tensor: int, expert: int = 8) -> None:
     }
 
 
-def pretraining(config: Any, *, nvlink_domain: int) -> None:
+def pretraining(config: Config, *, nvlink_domain: int) -> None:
     """Tune HybridEP for a domain of that many GPUs, and have all ranks collect garbage on the same step."""
     config.model.moe_flex_dispatcher_num_sms = DISPATCHER_SMS
     config.train.manual_gc, config.train.manual_gc_interval = True, 100

@@ -1,13 +1,12 @@
 """Profiles for eight GB200s, which need neither tensor parallelism nor recompute."""
 
-from typing import Any
-
 from megatron.bridge.utils.cuda_graph import set_cuda_graph_modules
 
+from core_hooks import Config
 from megaplug_nemotron.recipes import execution
 
 
-def pretrain(config: Any) -> None:
+def pretrain(config: Config) -> None:
     execution.layout(config, tensor=1)
     execution.pretraining(config, nvlink_domain=72)
     model = config.model
@@ -20,12 +19,12 @@ def pretrain(config: Any) -> None:
         config.env_vars[f"NVTE_{direction}_LAYERNORM_SM_MARGIN"] = 20  # leaves room for the dispatcher's SMs
 
 
-def benchmark(config: Any) -> None:
+def benchmark(config: Config) -> None:
     pretrain(config)
     config.model.cross_entropy_fusion_impl = "te"
 
 
-def sft(config: Any) -> None:
+def sft(config: Config) -> None:
     """Eager, since a CUDA graph cannot take the boundaries of a packed row."""
     execution.layout(config, tensor=1)
 

@@ -1,11 +1,10 @@
 """Profiles for H100s, where 80 GB a card sets the layout."""
 
-from typing import Any
-
+from core_hooks import Config
 from megaplug_nemotron.recipes import execution
 
 
-def pretrain(config: Any) -> None:
+def pretrain(config: Config) -> None:
     execution.layout(config, tensor=8)
     execution.pretraining(config, nvlink_domain=8)
     model = config.model
@@ -14,19 +13,19 @@ def pretrain(config: Any) -> None:
     config.train.global_batch_size, model.seq_length = 3072, 8192
 
 
-def sft(config: Any) -> None:
+def sft(config: Config) -> None:
     execution.layout(config, tensor=4)
     config.model.moe_flex_dispatcher_num_sms = execution.DISPATCHER_SMS
     _packed(config, tokens=8192)
 
 
-def peft(config: Any) -> None:
+def peft(config: Config) -> None:
     execution.layout(config, tensor=1)
     config.model.moe_flex_dispatcher_num_sms = execution.DISPATCHER_SMS
     _packed(config, tokens=16384)
 
 
-def peft_on_one(config: Any) -> None:
+def peft_on_one(config: Config) -> None:
     """The frozen weights take 59 of the card's 79 GiB, which leaves room for the last layers' activations."""
     execution.layout(config, tensor=1, expert=1)
     _packed(config, tokens=16384)
@@ -34,7 +33,7 @@ def peft_on_one(config: Any) -> None:
     model.recompute_granularity, model.recompute_method, model.recompute_num_layers = "full", "block", 42
 
 
-def _packed(config: Any, *, tokens: int) -> None:
+def _packed(config: Config, *, tokens: int) -> None:
     """`tokens` is the most that `merged_rows` may run at once. Garbage is collected on the same step on all ranks."""
     config.model.max_seqlen_per_dp_cp_rank = tokens
     config.train.manual_gc, config.train.manual_gc_interval = True, 100

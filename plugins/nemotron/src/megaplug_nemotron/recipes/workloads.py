@@ -1,11 +1,11 @@
 """What is trained, on any hardware. Every setting that decides convergence belongs here."""
 
 from pathlib import Path
-from typing import Any
 
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.mixed_precision import bf16_mixed
 
+from core_hooks import Config
 from megaplug_nemotron.sizes import HUB_NAME
 
 SAMPLE = Path(__file__).parents[1] / "sample"
@@ -13,7 +13,7 @@ SAMPLE = Path(__file__).parents[1] / "sample"
 _LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj")
 
 
-def pretrain(config: Any) -> None:
+def pretrain(config: Config) -> None:
     _common(config)
     _batches(config, steps=39_735, size=512, micro=2, length=4096)
     _adam(config, lr=1.6e-3, min_lr=1.6e-5, warmup=333, decay=0.033)
@@ -25,7 +25,7 @@ def pretrain(config: Any) -> None:
         config.model.vocab_size = None
 
 
-def benchmark(config: Any) -> None:
+def benchmark(config: Config) -> None:
     """Every expert gets the same load whatever the router says, so that steps take the same time."""
     vocabulary = config.model.vocab_size
     pretrain(config)
@@ -38,16 +38,16 @@ def benchmark(config: Any) -> None:
     config.ddp.check_for_nan_in_grad = config.rerun_state_machine.check_for_nan_in_loss = False
 
 
-def sft(config: Any) -> None:
+def sft(config: Config) -> None:
     _finetune(config, lr=5e-6)
 
 
-def peft(config: Any) -> None:
+def peft(config: Config) -> None:
     _finetune(config, lr=1e-4)
     config.peft = LoRA(target_modules=list(_LORA_TARGETS), dim=32, alpha=32, dropout=0.0)
 
 
-def tiny(config: Any) -> None:
+def tiny(config: Config) -> None:
     sft(config)
     _batches(config, steps=20, size=4, micro=1, length=256)
     _adam(config, lr=5e-3, min_lr=5e-4, warmup=0, decay=0.1)
@@ -57,7 +57,7 @@ def tiny(config: Any) -> None:
     config.checkpoint.save_interval = 10
 
 
-def _finetune(config: Any, lr: float) -> None:
+def _finetune(config: Config, lr: float) -> None:
     _common(config)
     _batches(config, steps=1000, size=128, micro=1, length=2048)
     _adam(config, lr=lr, min_lr=0.0, warmup=50, decay=0.1)
@@ -66,7 +66,7 @@ def _finetune(config: Any, lr: float) -> None:
     config.ddp.average_in_collective = False  # the per-token loss is divided once, after the sum
 
 
-def _common(config: Any) -> None:
+def _common(config: Config) -> None:
     config.mixed_precision = bf16_mixed()
     config.mixed_precision.grad_reduce_in_fp32 = True  # this one overwrites ddp's
     config.tokenizer.tokenizer_model = HUB_NAME
@@ -80,12 +80,12 @@ def _common(config: Any) -> None:
     model.moe_router_force_load_balancing = False
 
 
-def _batches(config: Any, *, steps: int, size: int, micro: int, length: int) -> None:
+def _batches(config: Config, *, steps: int, size: int, micro: int, length: int) -> None:
     config.train.train_iters, config.train.global_batch_size, config.train.micro_batch_size = steps, size, micro
     config.model.seq_length = length
 
 
-def _adam(config: Any, *, lr: float, min_lr: float, warmup: int, decay: float) -> None:
+def _adam(config: Config, *, lr: float, min_lr: float, warmup: int, decay: float) -> None:
     optimizer, scheduler = config.optimizer, config.scheduler
     optimizer.optimizer, optimizer.clip_grad = "adam", 1.0
     optimizer.adam_beta1, optimizer.adam_beta2, optimizer.adam_eps = 0.9, 0.95, 1e-8

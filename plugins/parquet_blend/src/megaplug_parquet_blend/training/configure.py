@@ -1,12 +1,11 @@
 """Check the dataset's fields, and derive those that follow from the rest of the config. Reads no file."""
 
 import math
-from typing import Any
 
-from core_hooks import MegaplugError
+from core_hooks import Config, MegaplugError
 
 
-def configure(cfg: Any) -> None:
+def configure(cfg: Config) -> None:
     data, model = cfg.dataset, cfg.model
     data.check()
     if data.dataloader_type != "single":
@@ -55,7 +54,7 @@ def configure(cfg: Any) -> None:
         cfg.ddp.average_in_collective = False
 
 
-def _alignment(cfg: Any) -> int:
+def _alignment(cfg: Config) -> int:
     """Context parallelism cuts each sequence in 2 x CP parts, and sequence parallelism each rank's share in TP."""
     model = cfg.model
     shards = model.tensor_model_parallel_size if model.sequence_parallel else 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from typing import Any, Self
 
-from core_hooks import MegaplugError, PreparedData
+from core_hooks import Config, MegaplugError, PreparedData
 from megaplug_parquet_blend.blending.blend import ORDER_VERSION, Blend
 from megaplug_parquet_blend.blending.preview import BlendReport, describe
 from megaplug_parquet_blend.cache import Cache
@@ -37,13 +37,13 @@ class Run:
     packer_version: int = PACKER_VERSION
 
     @classmethod
-    def of(cls, cfg: Any) -> Self:
+    def of(cls, cfg: Config) -> Self:
         tokenizer, validation = cfg.tokenizer, cfg.validation
         name = (
             tokenizer.tokenizer_model if tokenizer.tokenizer_type in ("HuggingFaceTokenizer", "SFTTokenizer") else None
         )
         if name and (revision := (tokenizer.hf_tokenizer_kwargs or {}).get("revision")):
-            name = locate(str(name), revision)
+            name = str(locate(str(name), revision))
         path = tokenizer.chat_template_path
         return cls(
             tokenizer=str(name) if name else None,
@@ -56,7 +56,7 @@ class Run:
         )
 
 
-def _evaluation_batch(cfg: Any) -> int:
+def _evaluation_batch(cfg: Config) -> int:
     return cfg.validation.eval_global_batch_size or cfg.train.global_batch_size or 0
 
 
@@ -140,7 +140,7 @@ class Data:
         return list(islice(turns, self.run.evaluation_size))
 
 
-def open_data(cfg: Any) -> Data:
+def open_data(cfg: Config) -> Data:
     """Open the data, and leave it with the provider, whose `build_datasets` does not see `cfg`."""
     data = cfg.dataset.opened = Data(cfg.dataset, Run.of(cfg))
     if cfg.dataset.packer_version not in (None, data.run.packer_version):
@@ -154,7 +154,7 @@ def open_data(cfg: Any) -> Data:
     return data
 
 
-def prepare(cfg: Any) -> PreparedData:
+def prepare(cfg: Config) -> PreparedData:
     data = open_data(cfg)
     samples = cfg.train.train_samples or (cfg.train.train_iters or 0) * (cfg.train.global_batch_size or 0)
     drawn = describe(data.blend, samples or data.blend.size)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from core_hooks import Seam, require_seams
+from core_hooks import Config, Seam, require_seams
 from megaplug_parquet_blend.training.prepare import Data, Run, open_data
 from megaplug_parquet_blend.training.settings import Settings
 
@@ -30,7 +30,7 @@ class ParquetBlendConfig(Settings, DatasetProvider):
     def default_specs() -> PackedSequenceSpecs:
         return PackedSequenceSpecs()
 
-    def epoch_size(self, cfg: Any) -> int:
+    def epoch_size(self, cfg: Config) -> int:
         """The samples of one pass over the blend: rows or, without offline packing, conversations."""
         return open_data(cfg).blend.size
 

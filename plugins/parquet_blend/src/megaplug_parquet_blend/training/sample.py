@@ -2,17 +2,18 @@
 
 import random
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from core_hooks import Config
 
 _ROWS = 64
 _ROOM = 16
 """Slots kept free after each sample, so that any alignment up to this fits."""
 
 
-def use_sample(cfg: Any, folder: str, vocabulary: int) -> None:
+def use_sample(cfg: Config, folder: str, vocabulary: int) -> None:
     """Blend two files of short samples, of odd lengths too, whose first part is a prompt."""
     files = [str(Path(folder, f"sample{seed}.parquet")) for seed in (0, 1)]
     for seed, file in enumerate(files):

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from core_hooks import AttentionBackend, Footprint, Machine, is_packed, lazy
+from core_hooks import AttentionBackend, Config, Footprint, Machine, is_packed, lazy
 
 BEST_FIRST = ("flash_qla", "fla", "transformer_engine", "reference")
 
@@ -41,7 +41,7 @@ def can_keep_states(machine: Machine) -> bool:
     return known and machine.hardware.capability == _HOPPER
 
 
-def _flash_qla_memory(machine: Machine, config: Any, footprint: Footprint) -> Footprint:
+def _flash_qla_memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     if footprint.part != "gdn":
         return footprint
     working = dict(footprint.without("state_gradients").working)
@@ -50,7 +50,7 @@ def _flash_qla_memory(machine: Machine, config: Any, footprint: Footprint) -> Fo
     return replace(footprint, working=working)
 
 
-def _unavailable(why_not: Callable[[Machine, Any], str | None], machine: Machine, config: Any) -> str | None:
+def _unavailable(why_not: Callable[[Machine, Any], str | None], machine: Machine, config: Config) -> str | None:
     if is_packed(config):
         padded = "train padded, with dataset.enable_offline_packing=false"
         if not machine.has("megatron-core", ">=0.18"):
@@ -61,7 +61,7 @@ def _unavailable(why_not: Callable[[Machine, Any], str | None], machine: Machine
     return why_not(machine, config)
 
 
-def _why_not_on_gpu(machine: Machine, config: Any) -> str | None:
+def _why_not_on_gpu(machine: Machine, config: Config) -> str | None:
     """What all the GPU backends need: they share FLA's or Core's convolution."""
     precision = config.mixed_precision or config.model
     if not machine.hardware.is_gpu:
@@ -75,7 +75,7 @@ def _why_not_on_gpu(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _why_not_flash_qla(machine: Machine, config: Any) -> str | None:
+def _why_not_flash_qla(machine: Machine, config: Config) -> str | None:
     model = config.model
     if reason := _why_not_on_gpu(machine, config) or _not_deterministic(config):
         return reason
@@ -88,7 +88,7 @@ def _why_not_flash_qla(machine: Machine, config: Any) -> str | None:
     return _why_not_tilelang(machine)
 
 
-def _why_not_fla(machine: Machine, config: Any) -> str | None:
+def _why_not_fla(machine: Machine, config: Config) -> str | None:
     if reason := _why_not_on_gpu(machine, config) or _not_deterministic(config):
         return reason
     faulty = machine.hardware.capability == _HOPPER and machine.has("triton", ">=3.4,<3.7.1")
@@ -102,7 +102,7 @@ def _why_not_fla(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _why_not_engine(machine: Machine, config: Any) -> str | None:
+def _why_not_engine(machine: Machine, config: Config) -> str | None:
     if reason := _why_not_on_gpu(machine, config):
         return reason
     # Before 1.29 the frontend's GDN kernels can return NaN.
@@ -114,7 +114,7 @@ def _why_not_engine(machine: Machine, config: Any) -> str | None:
     return None
 
 
-def _not_deterministic(config: Any) -> str | None:
+def _not_deterministic(config: Config) -> str | None:
     if config.model.deterministic_mode:
         return "it is not deterministic; turn model.deterministic_mode off or use attention.gdn=reference"
     return None

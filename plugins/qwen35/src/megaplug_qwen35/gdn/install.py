@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from core_hooks import Hardware, Machine
+from core_hooks import Chunk, Hardware, Machine
 from megaplug_qwen35 import upstream
 from megaplug_qwen35.gdn import reference
 from megaplug_qwen35.gdn.backends import can_keep_states
@@ -35,7 +35,7 @@ def configure(name: str, config: Any) -> None:
         upstream.build_without_fla()
 
 
-def install(name: str, chunk: Any) -> None:
+def install(name: str, chunk: Chunk) -> None:
     for layer in upstream.gdn_layers(chunk):
         upstream.filter_boundaries(layer, without_empty_segments)
         if name == "reference":
@@ -47,7 +47,7 @@ def install(name: str, chunk: Any) -> None:
         layer.register_forward_pre_hook(lambda layer, _: layer.gated_delta_rule.ran.update(_others(name, layer.config)))
 
 
-def kernels(chunk: Any) -> list[str]:
+def kernels(chunk: Chunk) -> list[str]:
     return [name for layer in upstream.gdn_layers(chunk) for name in sorted(layer.gated_delta_rule.ran)]
 
 

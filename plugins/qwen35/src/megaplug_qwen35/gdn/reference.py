@@ -24,7 +24,7 @@ def _wide(tensor: Tensor) -> Tensor:
 def convolve(x: Tensor, kernel: Tensor, offsets: Tensor | None) -> Tensor:
     """Causal depthwise convolution, then SiLU. `kernel` is [channels, 1, width]."""
     taps = _wide(kernel[:, 0]).unbind(-1)
-    pieces = []
+    pieces: list[Any] = []
     for (sample,) in _samples(offsets, _wide(x)):
         padded = functional.pad(sample, (0, 0, len(taps) - 1, 0))
         pieces.append(sum(padded[:, lag : lag + sample.size(1)] * tap for lag, tap in enumerate(taps)))

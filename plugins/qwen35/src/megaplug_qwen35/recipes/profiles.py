@@ -1,9 +1,11 @@
 """How a workload runs on given hardware: layout, kernels and overlap."""
 
-from typing import Any
+from typing import Literal
+
+from core_hooks import Config
 
 
-def _fusions(config: Any, cross_entropy: str) -> None:
+def _fusions(config: Config, cross_entropy: Literal["native", "te"]) -> None:
     """Stated in full, since Bridge's defaults depend on what is installed."""
     model = config.model
     model.gradient_accumulation_fusion = model.bias_activation_fusion = model.apply_rope_fusion = True
@@ -14,24 +16,24 @@ def _fusions(config: Any, cross_entropy: str) -> None:
     config.train.manual_gc, config.train.manual_gc_interval = True, 100
 
 
-def _expert_parallel(config: Any) -> None:
+def _expert_parallel(config: Config) -> None:
     config.model.expert_model_parallel_size, config.model.expert_tensor_parallel_size = 8, 1
 
 
-def _graphs(config: Any, modules: list[str]) -> None:
+def _graphs(config: Config, modules: list[str]) -> None:
     config.model.cuda_graph_impl, config.model.cuda_graph_modules = "transformer_engine", modules
     config.model.cuda_graph_warmup_steps = 3
     config.model.use_te_rng_tracker = config.rng.te_rng_tracker = True
 
 
-def one_h100(config: Any, tokens: int | None = None) -> None:
+def one_h100(config: Config, tokens: int | None = None) -> None:
     """`tokens` is the most that `merged_rows` may run at once."""
     _fusions(config, "te")
     config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = True
     config.model.max_seqlen_per_dp_cp_rank = tokens
 
 
-def experts_on_one_h100(config: Any) -> None:
+def experts_on_one_h100(config: Config) -> None:
     """The frozen weights take 65 of the card's 79 GiB."""
     one_h100(config, tokens=16384)
     model = config.model
@@ -39,13 +41,13 @@ def experts_on_one_h100(config: Any) -> None:
     config.env_vars["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
-def eight_h100(config: Any) -> None:
+def eight_h100(config: Config) -> None:
     one_h100(config, tokens=8192)
     _expert_parallel(config)
     config.env_vars["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # the experts' loads change all the time
 
 
-def sixteen_hoppers(config: Any) -> None:
+def sixteen_hoppers(config: Config) -> None:
     _fusions(config, "native")
     _expert_parallel(config)
     model = config.model
@@ -55,7 +57,7 @@ def sixteen_hoppers(config: Any) -> None:
     config.env_vars["CUDA_DEVICE_MAX_CONNECTIONS"] = 1  # lets sequence parallelism overlap on Hopper
 
 
-def dense_gb200(config: Any) -> None:
+def dense_gb200(config: Config) -> None:
     _fusions(config, "native")
     _graphs(config, ["attn", "mlp"])
     config.train.micro_batch_size = 2
@@ -64,7 +66,7 @@ def dense_gb200(config: Any) -> None:
     config.ddp.check_for_nan_in_grad = config.rerun_state_machine.check_for_nan_in_loss = False
 
 
-def experts_gb200(config: Any) -> None:
+def experts_gb200(config: Config) -> None:
     _fusions(config, "native")
     _expert_parallel(config)
     _graphs(config, ["attn", "moe_router", "moe_preprocess"])

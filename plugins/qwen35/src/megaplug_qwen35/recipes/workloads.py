@@ -1,12 +1,13 @@
 """What decides convergence, on any hardware. The host's defaults give Adam, clipping, cosine decay and the seed."""
 
 from pathlib import Path
-from typing import Any
+
+from core_hooks import Config
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 
 
-def _base(config: Any, tokenizer: str, seq_length: int) -> None:
+def _base(config: Config, tokenizer: str, seq_length: int) -> None:
     config.tokenizer.tokenizer_model = tokenizer
     config.model.seq_length = seq_length
     config.model.init_method_std = 0.02
@@ -15,7 +16,7 @@ def _base(config: Any, tokenizer: str, seq_length: int) -> None:
         config.model.moe_router_dtype = "fp32"
 
 
-def pretrain(tokenizer: str, config: Any, *, global_batch_size: int) -> None:
+def pretrain(tokenizer: str, config: Config, *, global_batch_size: int) -> None:
     _base(config, tokenizer, 4096)
     config.tokenizer.use_tokenizer_vocab_size = True
     config.model.mtp_loss_scaling_factor = 0.1
@@ -26,7 +27,7 @@ def pretrain(tokenizer: str, config: Any, *, global_batch_size: int) -> None:
     config.validation.eval_interval, config.validation.eval_iters = 500, 32
 
 
-def sft(tokenizer: str, config: Any, *, seq_length: int) -> None:
+def sft(tokenizer: str, config: Config, *, seq_length: int) -> None:
     """One epoch at 65,536 token slots a step. `model.mtp_num_layers=1` trains the MTP layer too."""
     _base(config, tokenizer, seq_length)
     config.model.mtp_num_layers = None
@@ -38,7 +39,7 @@ def sft(tokenizer: str, config: Any, *, seq_length: int) -> None:
     config.scheduler.lr_warmup_iters = 10
 
 
-def sft_by_conversations(tokenizer: str, config: Any) -> None:
+def sft_by_conversations(tokenizer: str, config: Config) -> None:
     """Each step takes 64 conversations and packs them anew, as verl does."""
     sft(tokenizer, config, seq_length=2048)
     config.train.global_batch_size = 64
@@ -46,7 +47,7 @@ def sft_by_conversations(tokenizer: str, config: Any) -> None:
     config.model.sequence_packing_scheduler = "dp_balanced"
 
 
-def lora(tokenizer: str, config: Any) -> None:
+def lora(tokenizer: str, config: Config) -> None:
     from megatron.bridge.peft.lora import LoRA
 
     sft(tokenizer, config, seq_length=4096)
@@ -55,7 +56,7 @@ def lora(tokenizer: str, config: Any) -> None:
     config.peft = LoRA(target_modules=targets, dim=32, alpha=32, dropout=0.0)
 
 
-def tiny(config: Any) -> None:
+def tiny(config: Config) -> None:
     sft(str(SAMPLE / "tokenizer"), config, seq_length=256)
     config.tokenizer.use_tokenizer_vocab_size = True
     config.dataset.raw_train_data_blend = [[str(SAMPLE / "sums.jsonl"), str(SAMPLE / "words.jsonl")], [3, 1]]
