@@ -83,6 +83,14 @@ def test_its_components_serve_another_recipe(tutorial):
     assert losses == pytest.approx(read(tutorial.root / "runs/hello")[1], rel=1e-5)
 
 
+def test_its_objective_callback_and_gpu_do_what_the_page_says(tutorial):
+    focal = json.loads((tutorial.root / "acme/runs/focal/metrics.jsonl").read_text().splitlines()[0])
+    assert focal["loss"] < focal["cross_entropy"] == pytest.approx(read(tutorial.root / "runs/hello")[1][0], rel=1e-5)
+    manifest, losses = read(tutorial.root / "acme/runs/budget")
+    assert len(losses) == manifest["stopped"]["step"] == 2
+    assert "acme_card" in tutorial.printed["megaplug list hardware"]
+
+
 def test_its_own_tests_pass(tutorial):
     assert re.search(r"= 13 passed in ", tutorial.printed["pytest"])
 
