@@ -35,10 +35,11 @@ def load_recipe(
     Call it before importing Megatron. The config can still be edited. Checkpoints go to `out`/checkpoints.
     """
     request, ranks = Request.create(recipe, overrides, out=out, plugins=plugins), int(os.environ.get("WORLD_SIZE", 1))
-    build_plan(request, this_machine(), "show", ranks=ranks).checked()  # only resolving shows that overrides hold
-    plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
-    if plan.settings.callbacks:
+    resolved = build_plan(request, this_machine(), "show", ranks=ranks)  # only resolving shows that overrides hold
+    if resolved.settings.callbacks:
         raise MegaplugError("Callbacks need `megaplug run`. Add callbacks=none, and give Bridge's own to `finetune`.")
+    resolved.checked()
+    plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step
 
     from core_hooks.training.gpu_memory import configure_allocator

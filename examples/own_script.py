@@ -8,8 +8,8 @@ torchrun --nproc-per-node 1 own_script.py OUT qwen35_text_2b_sft_thd_1gpu_h100_b
 import sys
 from importlib.resources import files
 
-import megaplug_parquet_blend
 from core_hooks.script import apply_speedups, load_recipe
+from megaplug_parquet_blend import blend_dataset
 
 SAMPLE = str(files("megaplug_qwen35") / "sample/sums.jsonl")
 
@@ -17,7 +17,7 @@ SAMPLE = str(files("megaplug_qwen35") / "sample/sums.jsonl")
 def main(out: str, recipe: str = "qwen35_tiny_sft_thd_config", data: str = SAMPLE, *overrides: str) -> None:
     # Any ConfigContainer and forward step of your own can stand in for these.
     config, forward_step = load_recipe(recipe, [*overrides, "speedups=none"], out=out)
-    config.dataset = megaplug_parquet_blend.blend_dataset(config, raw_train_data_path=data)
+    config.dataset = blend_dataset(config, raw_train_data_path=data)
     forward_step = apply_speedups(config, forward_step)
 
     # Only now is the platform ready for Megatron.

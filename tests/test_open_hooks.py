@@ -26,6 +26,15 @@ def test_the_gpus_are_listed_and_the_old_names_keep_their_meaning():
     assert Hardware.parse("a100:2") == Hardware("a100", 2, (8, 0), 79.2)
 
 
+def test_a_redefined_gpu_is_listed_as_not_used(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from core_hooks import Gpu, hookimpl\n@hookimpl\ndef megaplug_hardware():\n"
+        "    yield Gpu(name='h100', capability=(9, 0), memory_gib=90)\n"
+    )
+    rows = [row for row in verbs.list_entries("hardware", plugins=[file]) if "NOT USED" in row["summary"]]
+    assert [(row["name"], row["plugin"]) for row in rows] == [("h100", "mine")]
+
+
 def test_unknown_hardware_fails_its_recipe_and_not_its_plugin():
     assert {"on_l40s", "on_nothing"} <= {row["name"] for row in verbs.list_entries("recipes", plugins=[FILE])}
     with pytest.raises(MegaplugError, match=r"Unknown hardware 'l41s'\. Did you mean l40s\?"):

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,11 @@ def test_the_example_trains_as_the_runner_does(megaplug, tmp_path):
     assert (tmp_path / "own/checkpoints/iter_0000003").is_dir()
 
 
+def test_its_imports_leave_megatron_for_later():
+    code = f"import runpy, sys; runpy.run_path({str(EXAMPLE)!r}); assert 'megatron' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def mistakes(out):
     from core_hooks.script import apply_speedups, load_recipe
     from megaplug_parquet_blend import blend_dataset
@@ -44,6 +51,8 @@ def mistakes(out):
     for call, cause in [
         (lambda: load_recipe(TINY, ["train.train_iter=2"], out=out), "Did you mean train.train_iters?"),
         (lambda: load_recipe(TINY, ["model.sequence_parallel=true"], out=out), "would not hold"),
+        (lambda: load_recipe(TINY, "train.train_iters=2", out=out), "Give a list"),
+        (lambda: load_recipe(TINY, ["callbacks=[early_stop]"], out=out), "Callbacks need `megaplug run`"),
         (lambda: apply_speedups(config, step), "has speedups already"),
         (lambda: apply_speedups(config, step.__wrapped__, ["fused_mlp"]), "it needs an NVIDIA GPU"),
         (lambda: blend_dataset(config, raw_train_path="a"), "Did you mean raw_train_data_path?"),

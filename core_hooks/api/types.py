@@ -36,6 +36,8 @@ if TYPE_CHECKING:
         linear_conv_kernel_dim: _Count
         hybrid_layer_pattern: str | Any
         pipeline_model_parallel_layout: Any
+        kv_channels: _Count
+        gdn_kernel_backend: Any
         moe_token_dispatcher_type: Any
         moe_flex_dispatcher_backend: Any
         extra_checkpoint_metadata: Any

@@ -1,11 +1,11 @@
 """The callback `early_stop`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from core_hooks.api.callback import Callback, Run
+from core_hooks.api.callback import HOST_METRICS, Callback, Run
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.types import Config
 
@@ -34,12 +34,19 @@ class EarlyStop(Callback):
     def on_start(self, run: Run) -> None:
         self._stop_if_stalled(run)
 
+    def on_step(self, run: Run) -> None:
+        """Validation has the objective's metrics too, so the first step shows a wrong name."""
+        self._require_among(["loss", *(name for name in run.metrics if name not in HOST_METRICS)])
+
+    def _require_among(self, names: Collection[str]) -> None:
+        if self.metric not in names:
+            hint = suggest(self.metric, names) or f" It has {', '.join(names)}."
+            raise MegaplugError(f"callbacks.early_stop.metric={self.metric} is no result of validation.{hint}")
+
     def on_validation(self, run: Run) -> None:
         results = {name: value for name, value in run.metrics["validation"].items() if isinstance(value, float)}
-        if (value := results.get(self.metric)) is None:
-            hint = suggest(self.metric, results) or f" It has {', '.join(results)}."
-            raise MegaplugError(f"callbacks.early_stop.metric={self.metric} is no result of validation.{hint}")
-        sign = 1 if self.mode == "min" else -1
+        self._require_among(results)
+        value, sign = results[self.metric], 1 if self.mode == "min" else -1
         if self._best is None or sign * (self._best - value) > self.min_delta:
             self._best, self._since_best = value, 0
         else:

@@ -63,7 +63,7 @@ def _require_owner(override: Override, settings: Settings, objective: str) -> No
         if not _fields(settings.objective):
             raise MegaplugError(f"{override} would have no effect: objective={objective} has no settings. Drop it.")
     elif name not in settings.callbacks:
-        hint = suggest(name, settings.callbacks) or f" Add 'callbacks=[{name}]'."
+        hint = suggest(name, settings.callbacks) or f" Add 'callbacks=[{name}]', or drop the setting."
         raise MegaplugError(f"{override} would have no effect: this run has no callback {name}.{hint}")
     elif not (fields := _fields(settings.callbacks[name])):
         raise MegaplugError(f"{override} would have no effect: the callback {name} has no settings. Drop it.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from core_hooks.api import records
 from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.machine import GPUS
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 
@@ -51,7 +52,7 @@ def describe_entries(catalog: Catalog, category: str | None) -> list[dict[str, A
         raise MegaplugError(f"Cannot list {category!r}.{suggest(category, known)} Choose from {', '.join(known)}.")
     if category == "plugins":
         return describe_plugins(catalog)
-    return [
+    rows = [
         {
             "name": entry.record.name,
             "plugin": entry.plugin.name,
@@ -60,6 +61,10 @@ def describe_entries(catalog: Catalog, category: str | None) -> list[dict[str, A
         }
         for entry in catalog.entries(CATEGORIES[category])
     ]
+    for row in rows:
+        if category == "hardware" and row["name"] in GPUS and row["plugin"] != "builtin":
+            row["summary"] = "NOT USED, since a built-in name keeps its meaning; give it another"
+    return rows
 
 
 def describe_plugins(catalog: Catalog) -> list[dict[str, Any]]:

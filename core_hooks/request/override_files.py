@@ -114,7 +114,13 @@ class _Extent:
     def _refuse_repeats(self, keys: list[yaml.ScalarNode]) -> None:
         counts = Counter(key.value for key in keys)
         if repeated := [key for key in keys if counts[key.value] > 1]:
-            raise self._error(repeated[-1], f"{repeated[-1].value} is set twice. Keep one")
+            name = repeated[-1].value
+            hint = (
+                f", and write its fields as {name}.FIELD"
+                if name in ("model", "dataset", "objective", "callbacks")
+                else ""
+            )
+            raise self._error(repeated[-1], f"{name} is set twice. Keep one{hint}")
 
     def _error(self, node: yaml.Node, message: str) -> MegaplugError:
         return MegaplugError(f"{self._file}, line {node.start_mark.line + 1}: {message}.")

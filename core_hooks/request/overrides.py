@@ -56,6 +56,8 @@ class Override:
 
 def read_overrides(words: Sequence[str], files: Sequence[str | Path] = ()) -> tuple[list[Override], list[str]]:
     """Return one override a key, the last given, and a notice for each one that a later one replaced."""
+    if words and isinstance(words, str):
+        raise MegaplugError("The overrides are one string. Give a list, with one key=value in each item.")
     latest: dict[str, Override] = {}
     in_files = {file: _from_yaml(Path(file)) for file in files}
     notices = [f"{file} sets nothing." for file, overrides in in_files.items() if not overrides]

@@ -36,3 +36,8 @@ def test_early_stop_counts_across_a_resume_and_stays_stopped(small, unbroken):
     kept.replace(states)
     assert "callbacks that ran before, and do not now: early_stop" in small.finish().stderr
     assert small.lines == unbroken.lines
+
+
+def test_early_stop_refuses_an_unknown_metric_in_the_first_step(small):
+    error = small("callbacks=[early_stop]", "callbacks.early_stop.metric=accuracy").error()
+    assert "accuracy is no result of validation. It has loss." in error and not small.lines

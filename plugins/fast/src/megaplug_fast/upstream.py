@@ -12,8 +12,11 @@ from megatron.core import num_microbatches_calculator, tensor_parallel, utils
 from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.models.gpt import gpt_model
 from megatron.core.models.hybrid import hybrid_model
+from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer import optimizer as core_optimizer
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.moe import moe_logging, moe_utils, token_dispatcher
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -61,7 +64,7 @@ def micro_batches() -> int:
     return num_microbatches_calculator.get_num_microbatches()
 
 
-def loss_factor(config: Any, mask: Tensor, micro_batches: int) -> Tensor:
+def loss_factor(config: TransformerConfig, mask: Tensor, micro_batches: int) -> Tensor:
     """What Core's schedule will multiply this micro-batch's summed loss by."""
     factor = mask.new_ones(1)
     if not config.calculate_per_token_loss:
@@ -88,7 +91,7 @@ def keep_tied_embedding_gradient(chunk: Chunk) -> None:
         chunk.shared_embedding_or_output_weight().zero_out_wgrad = not in_place
 
 
-def to_all_tensor_ranks(hidden: Tensor, layer: Any) -> Tensor:
+def to_all_tensor_ranks(hidden: Tensor, layer: ColumnParallelLinear) -> Tensor:
     """The whole sequence. The backward pass adds up the ranks' gradients."""
     if layer.sequence_parallel:
         return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=layer.tp_group)
@@ -229,11 +232,11 @@ def log_aux_loss(router: Any, name: str, value: Tensor, group: ProcessGroup, nee
     moe_logging.get_moe_metrics_tracker().record(name, value, *place, reduce_group=group, needs_dp_avg=needs_dp_avg)
 
 
-def is_swiglu(config: Any) -> bool:
+def is_swiglu(config: TransformerConfig) -> bool:
     return bool(config.gated_linear_unit) and config.activation_func is torch.nn.functional.silu
 
 
-def adam_parts(optimizer: Any) -> list[Any]:
+def adam_parts(optimizer: MegatronOptimizer) -> list[Any]:
     """Core's distributed optimizers, each around a FusedAdam: one for dense weights, perhaps one for experts."""
     parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
     if not all(type(part.optimizer).__name__ == "FusedAdam" and part.optimizer.adam_w_mode for part in parts):

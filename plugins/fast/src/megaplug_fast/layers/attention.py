@@ -1,11 +1,12 @@
 """A softmax attention layer, around the backend's kernel: with Qwen's gate, norms and rotation, or with none."""
 
-from typing import Any
+from typing import cast
 
 import torch
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from core_hooks import Chunk
+from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
 from megaplug_fast.layers import modules
 from megaplug_fast.layers.base import Call, FusedLayer
@@ -19,8 +20,8 @@ from megaplug_fast.ops.output_gate import gate_heads
 class Attention(FusedLayer):
     part, class_name = "self_attention", "SelfAttention"
 
-    def __init__(self, layer: Any, chunk: Chunk) -> None:
-        mixer, config, group = layer.self_attention, layer.config, chunk.pg_collection.tp
+    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+        mixer, config, group = layer.self_attention, cast(ModelConfig, layer.config), chunk.pg_collection.tp
         self._mixer, self._group, self._gated = mixer, group, bool(config.attention_output_gate)
         self.norm = modules.norm(mixer.linear_qkv, config)
         self._first = modules.projection(mixer.linear_qkv, config, group, column=True)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from core_hooks import Chunk
@@ -33,7 +34,7 @@ class FusedLayer(ABC):
     kernels: list[str]
 
     @abstractmethod
-    def __init__(self, layer: Any, chunk: Chunk) -> None: ...
+    def __init__(self, layer: MegatronModule, chunk: Chunk) -> None: ...
 
     @abstractmethod
     def __call__(self, x: Tensor, call: Call) -> Tensor:

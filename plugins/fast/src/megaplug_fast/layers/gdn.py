@@ -1,7 +1,8 @@
 """A Gated DeltaNet layer, around the backend's gated delta rule."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from core_hooks import Chunk
@@ -34,7 +35,7 @@ class PackedDeltaRule(Protocol):
 class Gdn(FusedLayer):
     part, class_name = "self_attention", "GatedDeltaNet"
 
-    def __init__(self, layer: Any, chunk: Chunk) -> None:
+    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
         mixer, config, groups = layer.self_attention, layer.config, chunk.pg_collection
         self._mixer, self._context_group, self.kernels = mixer, groups.cp, ["Triton norms, convolution and gates"]
         self.norm, self._head_norm = modules.norm(mixer.in_proj, config), modules.norm(mixer.out_norm, config)

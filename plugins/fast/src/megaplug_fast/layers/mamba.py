@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from megatron.core.ssm.mamba_layer import MambaLayer
 from torch import Tensor
 
 from core_hooks import Chunk
@@ -28,7 +29,7 @@ def scan_kernels(chunk: Chunk) -> list[str]:
 class Mamba(FusedLayer):
     part, class_name = "mixer", "MambaMixer"
 
-    def __init__(self, layer: Any, chunk: Chunk) -> None:
+    def __init__(self, layer: MambaLayer, chunk: Chunk) -> None:
         mixer, config, group = layer.mixer, layer.config, chunk.pg_collection.tp
         self._mixer, self.norm, self.kernels = mixer, modules.norm(mixer.in_proj, config), ["Triton norm"]
         self._first = modules.projection(mixer.in_proj, config, group, column=True)

@@ -1,8 +1,10 @@
 """A dense MLP layer."""
 
-from typing import Any
+from typing import cast
 
 import torch
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from core_hooks import Chunk
@@ -15,9 +17,10 @@ from megaplug_fast.ops.projection import Output
 class Mlp(FusedLayer):
     part, class_name = "mlp", "MLP"
 
-    def __init__(self, layer: Any, chunk: Chunk) -> None:
-        self._layer, self.norm = layer, modules.norm(layer.mlp.linear_fc1, layer.config)
-        block = self._block = modules.feed_forward(layer.mlp, layer.config, chunk.pg_collection.tp)
+    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+        mlp = cast(MLP, layer.mlp)
+        self._layer, self.norm = layer, modules.norm(mlp.linear_fc1, layer.config)
+        block = self._block = modules.feed_forward(mlp, layer.config, chunk.pg_collection.tp)
         self._plain = block.gated and not (block.first.adapter or block.second.adapter)
         self._chunk = chunk
 

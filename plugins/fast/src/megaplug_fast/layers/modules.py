@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch.distributed import ProcessGroup
+
 from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.ops.feed_forward import FeedForward
@@ -11,20 +14,20 @@ from megaplug_fast.ops.weights import Dense, ExpertMatrices
 from megaplug_fast.step.overlap import may_reduce_early
 
 
-def norm(module: Any, config: Any) -> Norm:
+def norm(module: Any, config: TransformerConfig) -> Norm:
     """Of a norm, or of a linear layer that begins with one."""
     module, _ = upstream.unwrap_adapter(module)
     gain = module.layer_norm_weight if hasattr(module, "layer_norm_weight") else module.weight
     return Norm(gain, config.layernorm_epsilon, float(config.layernorm_zero_centered_gamma))
 
 
-def projection(module: Any, config: Any, group: Any, *, column: bool) -> Projection:
+def projection(module: Any, config: TransformerConfig, group: ProcessGroup, *, column: bool) -> Projection:
     base, adapter = upstream.unwrap_adapter(module)
     split = Split(group, column, config.sequence_parallel) if group.size() > 1 else None
     return Projection(Dense(base.weight), _adapter(adapter), split)
 
 
-def feed_forward(mlp: Any, config: Any, group: Any) -> FeedForward:
+def feed_forward(mlp: Any, config: TransformerConfig, group: ProcessGroup) -> FeedForward:
     first = projection(mlp.linear_fc1, config, group, column=True)
     return FeedForward(first, projection(mlp.linear_fc2, config, group, column=False), upstream.is_swiglu(config))
 

@@ -1,11 +1,12 @@
 """A layer of experts."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from core_hooks import Chunk
+from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.layers import modules
@@ -23,8 +24,9 @@ from megaplug_fast.speedups.fused_experts import why_core_routes
 class Moe(FusedLayer):
     part, class_name = "mlp", "MoELayer"
 
-    def __init__(self, layer: Any, chunk: Chunk) -> None:
-        moe, config, self._group = layer.mlp, layer.config, chunk.pg_collection.tp
+    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+        moe: Any = layer.mlp  # Core types its parts as protocols, which hide their weights
+        config, self._group = cast(ModelConfig, layer.config), chunk.pg_collection.tp
         self._moe, self._gated, self.norm = (
             moe,
             upstream.is_swiglu(config),

@@ -1,9 +1,8 @@
 """Put a backend's kernels into Core's Mamba layers, and report the ones that ran."""
 
 from functools import partial
-from typing import Any
 
-from core_hooks import Chunk
+from core_hooks import Chunk, Config
 from megaplug_nemotron import upstream
 from megaplug_nemotron.mamba import reference
 
@@ -13,7 +12,7 @@ _KERNELS = {
 }
 
 
-def configure(name: str, config: Any) -> None:
+def configure(name: str, config: Config) -> None:
     upstream.check()
     config.model.use_mamba_mem_eff_path = True  # Core's other path skips the backend and refuses packed rows
     config.model.mamba_kernel_backend = "triton"

@@ -3,20 +3,25 @@
 import os
 import sys
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core_hooks import Config, MegaplugError, suggest
-from megaplug_parquet_blend.training.configure import configure
-from megaplug_parquet_blend.training.prepare import prepare
-from megaplug_parquet_blend.training.provider import ParquetBlendConfig
+
+if TYPE_CHECKING:
+    from megaplug_parquet_blend.training.provider import ParquetBlendConfig
 
 
-def blend_dataset(config: Config, **settings: Any) -> ParquetBlendConfig:
+def blend_dataset(config: Config, **settings: Any) -> "ParquetBlendConfig":
     """Make the blend `config.dataset`, and return it. `settings` are the fields of `dataset=parquet_blend`.
 
     Set the model, the tokenizer, the layout and the run's length first. It packs what is raw, checks the files,
     prints the report, and turns `train.num_epochs` into steps.
     """
+    # These import Megatron, which a script must not do before `load_recipe`.
+    from megaplug_parquet_blend.training.configure import configure
+    from megaplug_parquet_blend.training.prepare import prepare
+    from megaplug_parquet_blend.training.provider import ParquetBlendConfig
+
     known = [field.name for field in fields(ParquetBlendConfig)]
     if unknown := [name for name in settings if name not in known]:
         raise MegaplugError(f"The blend has no field {unknown[0]}.{suggest(unknown[0], known)}")

@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from core_hooks import Chunk, Hardware, Machine
+from core_hooks import Chunk, Config, Hardware, Machine, ModelConfig
 from megaplug_qwen35 import upstream
 from megaplug_qwen35.gdn import reference
 from megaplug_qwen35.gdn.backends import can_keep_states
@@ -28,7 +28,7 @@ _nonempty: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _worth_splitting: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def configure(name: str, config: Any) -> None:
+def configure(name: str, config: Config) -> None:
     config.model.gdn_kernel_backend = _CORE_NAMES[name]
     if name == "reference":
         config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = False
@@ -119,7 +119,7 @@ def _kernel(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return stock
 
 
-def _others(name: str, config: Any) -> list[str]:
+def _others(name: str, config: ModelConfig) -> list[str]:
     if name == "reference":
         return ["PyTorch convolution"]
     convolution = "Core fused convolution and gates" if config.gdn_pre_gated_delta_rule_fusion else "FLA convolution"
