@@ -101,13 +101,18 @@ def _against_crcs(folder: Path, rank: int, ranks: int) -> str | None:
             _test_archive(folder / name)
         if (folder / (name := "metadata.json")).exists():
             json.loads((folder / name).read_bytes())
-        if (folder / (name := "run_config.yaml")).exists() and "model" not in Checkpoints.config_in(folder):
+        if (folder / (name := "run_config.yaml")).exists() and _is_cut_off(Checkpoints.config_in(folder)):
             return f"{name} is cut off"
     except OSError:
         raise
     except Exception as error:  # noqa: BLE001 - a damaged pickle or archive can raise any
         return f"{name} is corrupt ({one_line(error)[:100]})"
     return None
+
+
+def _is_cut_off(config: Mapping[str, object]) -> bool:
+    """YAML that is cut off often still parses. Bridge sorts the sections, and `train` follows all that a load reads."""
+    return "model" not in config or ("checkpoint" in config and "train" not in config)
 
 
 class _Window(mmap.mmap):

@@ -44,6 +44,10 @@ def refusal(run):
     return str(raised.value)
 
 
+def damage_in(folder):
+    return find_damage(Path(folder))
+
+
 def undetected(folder, harms):
     """The harms, of those given by name, that go unnoticed in some file of a checkpoint."""
     missed = []
@@ -113,6 +117,11 @@ def test_checkpoints_without_checksums_are_verified_by_their_crcs(megaplug, fini
     finished.as_first_released()
     folder = finished.checkpoints / "iter_0000009"
     assert megaplug.call(__file__, "undetected", folder=folder, harms=["cut", "zero", "empty"]) == []
+    config = (file := folder / "run_config.yaml").read_text()
+    for section in ("model", "optimizer", "rng", "train"):
+        file.write_text(config[: config.index(f"\n{section}:")])
+        assert megaplug.call(__file__, "damage_in", folder=folder) == "run_config.yaml is cut off"
+    file.write_text(config)
     zero(folder / "__0_0.distcp")
     assert "__0_0.distcp is corrupt" in (error := finished(*LONGER).error()) and "good one is step 8" in error
 
