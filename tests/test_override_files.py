@@ -62,6 +62,7 @@ def test_anchors_and_merges(read):
     ("content", "message"),
     [
         ("a: 1\nb: 2\na: 3", "line 3: a is set twice"),
+        ("objective: a\nobjective: {b: 1}", "write its fields as objective.FIELD"),
         ("a: {b: 1}\na.b: 2", "a.b is set twice"),
         ("a:\n\tb: 1", "line 2 is not valid YAML"),
         ("- a=1", "must map fields to values"),

@@ -8,7 +8,7 @@ from core_hooks.api import records
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import GPUS
 from core_hooks.registry.catalog import Catalog
-from core_hooks.registry.discovery import discover
+from core_hooks.registry.discovery import BUILTIN, discover
 
 CATEGORIES: dict[str, type[records.Record]] = {
     "recipes": records.Recipe,
@@ -62,7 +62,7 @@ def describe_entries(catalog: Catalog, category: str | None) -> list[dict[str, A
         for entry in catalog.entries(CATEGORIES[category])
     ]
     for row in rows:
-        if category == "hardware" and row["name"] in GPUS and row["plugin"] != "builtin":
+        if category == "hardware" and row["name"] in GPUS and row["plugin"] != BUILTIN:
             row["summary"] = "NOT USED, since a built-in name keeps its meaning; give it another"
     return rows
 

@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 MAX_SETTINGS = 2000
 
 _TAG = "tag:yaml.org,2002:"
+_CHOICES_WITH_FIELDS = ("model", "dataset", "objective", "callbacks")
 
 
 class _Loader(yaml.SafeLoader):
@@ -115,11 +116,7 @@ class _Extent:
         counts = Counter(key.value for key in keys)
         if repeated := [key for key in keys if counts[key.value] > 1]:
             name = repeated[-1].value
-            hint = (
-                f", and write its fields as {name}.FIELD"
-                if name in ("model", "dataset", "objective", "callbacks")
-                else ""
-            )
+            hint = f", and write its fields as {name}.FIELD" if name in _CHOICES_WITH_FIELDS else ""
             raise self._error(repeated[-1], f"{name} is set twice. Keep one{hint}")
 
     def _error(self, node: yaml.Node, message: str) -> MegaplugError:

@@ -62,8 +62,7 @@ class Moe(FusedLayer):
         if self._always is None:
             return residual
         opened = self._gate and linear(normed, self._gate).flatten().float().sigmoid()
-        if (
-            opened is not None and self._group.size() > 1
-        ):  # Core trains experts with tensor parallelism only by sequence
+        # Core trains experts with tensor parallelism only by sequence.
+        if opened is not None and self._group.size() > 1:
             opened = upstream.whole_sequence(opened, self._group)
         return self._always(normed, opened, residual, use)
