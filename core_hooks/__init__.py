@@ -10,15 +10,16 @@ from core_hooks.api.lazy import lazy
 from core_hooks.api.lock import file_lock
 from core_hooks.api.machine import Hardware, Machine
 from core_hooks.api.mixer import Mixer
+from core_hooks.api.objective import Objective
 from core_hooks.api.records import (
     AttentionBackend,
     CallbackProvider,
     Command,
     DatasetSource,
     Dispatcher,
+    FoundData,
     Gpu,
     ModelProvider,
-    Objective,
     Platform,
     PreparedData,
     Recipe,
@@ -40,6 +41,7 @@ __all__ = [
     "DatasetSource",
     "Dispatcher",
     "Footprint",
+    "FoundData",
     "Gpu",
     "Hardware",
     "Machine",

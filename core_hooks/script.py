@@ -16,7 +16,7 @@ from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.api.types import Chunk, Config, ForwardStep
 from core_hooks.config.components import Backends
-from core_hooks.config.recipe import expand_precision
+from core_hooks.config.recipe import expand_names
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.machines import without_gpus
@@ -65,7 +65,7 @@ def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Se
     machine = without_gpus(this_machine()) if config.dist.distributed_backend == "gloo" else this_machine()
     request = Request("", [Override("speedups", json.dumps(speedups))])
     upstream.check()
-    expand_precision(config)
+    expand_names(config)
     backends, notices = choose_speedups(request, config, machine, None, {}, problems := Problems(), strict=True)
     problems.raise_if_any()
     for choice in backends.values():

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from core_hooks.api.objective import Objective
 from core_hooks.api.records import (
     AttentionBackend,
     CallbackProvider,
@@ -12,7 +13,6 @@ from core_hooks.api.records import (
     Dispatcher,
     Gpu,
     ModelProvider,
-    Objective,
     Platform,
     Recipe,
     Speedup,

@@ -13,7 +13,7 @@ from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.machine import Machine
 from core_hooks.api.mixer import Mixer
-from core_hooks.api.types import Chunk, Config, ForwardStep, Loss, ModelConfig, Optimizer
+from core_hooks.api.types import Chunk, Config, ForwardStep, ModelConfig, Optimizer
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
@@ -120,6 +120,9 @@ class ModelProvider(Record):
     mixers: Sequence[Mixer] = ()
     """Its own kinds of layer. One with the symbol of Core's GDN or Mamba stands in for that."""
 
+    model_types: Sequence[str] = ()
+    """The `model_type`s of transformers that `build` takes. A generic recipe chooses it for such an `hf_model`."""
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -140,6 +143,21 @@ class PreparedData:
 
     chat_template: str | None = None
     """The Jinja template that rendered the data, which `export` gives the tokenizer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundData:
+    """What a dataset source makes of the files given to `megaplug train`."""
+
+    kind: str
+    """What they hold, for people: "conversations"."""
+
+    task: Literal["pretrain", "sft"]
+    overrides: Sequence[str]
+    """As `key=value`, what makes that task's generic recipe train on them with this source."""
+
+    holdout: str | None = None
+    """The key of the override that takes the share of the data to hold out for validation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +182,13 @@ class DatasetSource(Record):
     sample: Callable[[Config, str, int], None] | None = None
     """For `rehearse` when no data is named: `sample(config, folder, vocabulary_size)` points the config
     at generated data, which it may write into `folder`."""
+
+    recognize: Callable[[Sequence[str]], FoundData | None] | None = None
+    """For `megaplug train`: what these paths hold, from a first look, or None if it is another source's kind."""
+
+    sample_lengths: Callable[[Config], Mapping[int, int]] | None = None
+    """For `megaplug train`: how many training samples have each number of tokens, whatever the row length.
+    The counts may be estimates."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +223,9 @@ class Recipe(Record):
     notice: str = ""
     """Shown whenever the recipe is used."""
 
+    generic: bool = False
+    """Whether it suits any model. `plan` and `train` use the generic recipe of a task."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Platform(Record):
@@ -222,15 +250,6 @@ class Platform(Record):
 
     notes: Sequence[str] = ()
     """What it replaces beyond config fields, shown when a run starts."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Objective(Record):
-    """What training minimises, chosen with `objective=NAME`."""
-
-    build: Callable[[], Loss | None]
-    """Return a function `(batch, log_probs)` that gives a micro-batch's summed loss and its metrics. If that is a
-    dataclass, `objective.FIELD=VALUE` sets its fields. None is Bridge's own cross entropy."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from core_hooks.api.hooks import hookimpl
 from core_hooks.api.lazy import lazy
 from core_hooks.api.machine import GPUS
+from core_hooks.api.objective import Objective
 from core_hooks.api.records import (
     AttentionBackend,
     CallbackProvider,
@@ -12,7 +13,6 @@ from core_hooks.api.records import (
     Dispatcher,
     Gpu,
     ModelProvider,
-    Objective,
     Platform,
 )
 from core_hooks.builtin import dispatchers, softmax

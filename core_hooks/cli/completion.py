@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.objective import Objective
 from core_hooks.api.records import (
     AttentionBackend,
     CallbackProvider,
@@ -13,7 +14,6 @@ from core_hooks.api.records import (
     DatasetSource,
     Dispatcher,
     ModelProvider,
-    Objective,
     Platform,
     Recipe,
 )

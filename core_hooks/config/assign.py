@@ -7,6 +7,7 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import without_secrets
+from core_hooks.config.adapter import named_adapter
 from core_hooks.config.coerce import MismatchError, as_variables, coerce_entry, coerce_field
 from core_hooks.request.overrides import Override
 from core_hooks.upstream.tree import declared, is_section, no_such_field, plain, read
@@ -83,6 +84,9 @@ def _assign(config: Any, override: Override, other_keys: tuple[str, ...]) -> Non
             raise MegaplugError(no_such_field(config, override.key, other_keys))
         elif override.key == "mixed_precision" and isinstance(value, str):
             config.mixed_precision = upstream.named_precision(value)
+        elif override.key == "peft" and isinstance(value, str):
+            adapter = named_adapter(value, config.model)
+            config.peft = config.peft if type(config.peft) is type(adapter) else adapter  # a recipe's own LoRA stays
         else:
             setattr(section, name, coerce_field(*declared(section)[name], value))
     except MismatchError as mismatch:
@@ -97,5 +101,6 @@ def _empty(section: Any, name: str, key: str, override: Override) -> dict[str, A
     except MismatchError:
         value = None
     if not isinstance(value, dict):
-        raise MegaplugError(f"Cannot set {override.key}: this recipe has no {key}. Start from a recipe that has one.")
+        remedy = "Add peft=lora." if key == "peft" else "Start from a recipe that has one."
+        raise MegaplugError(f"Cannot set {override.key}: this recipe has no {key}. {remedy}")
     return value

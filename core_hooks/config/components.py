@@ -7,6 +7,7 @@ from typing import Any
 from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import Machine
+from core_hooks.api.objective import Objective
 from core_hooks.api.problems import Problems
 from core_hooks.api.records import (
     AttentionBackend,
@@ -15,7 +16,6 @@ from core_hooks.api.records import (
     DatasetSource,
     Dispatcher,
     ModelProvider,
-    Objective,
     Platform,
     Record,
 )
@@ -82,10 +82,14 @@ def choose_components(request: Request, machine: Machine) -> Components:
     """All but the backends, whose choice depends on the config."""
     recipe = request.recipe.record
     objective = _choose_named(request, Objective, "objective", str(recipe.components.get("objective", "")) or None)
+    dataset = _choose_named(request, DatasetSource, "dataset", recipe.dataset)
+    if objective and (needed := objective.record.dataset) and not request.selected("dataset"):
+        entry = request.catalog.find(DatasetSource, needed, "dataset")
+        dataset = Choice(entry, f"named by the objective {objective.record.name}")
     return Components(
         choose_platform(request, machine),
         _choose_named(request, ModelProvider, "model", recipe.model),
-        _choose_named(request, DatasetSource, "dataset", recipe.dataset),
+        dataset,
         objective or Choice(request.catalog.find(Objective, f"{BUILTIN}:{DEFAULT_OBJECTIVE}", "objective"), "default"),
         _choose_callbacks(request),
     )

@@ -8,6 +8,7 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import DatasetSource, ModelProvider, Recipe
 from core_hooks.api.types import Config
+from core_hooks.config.adapter import named_adapter
 from core_hooks.config.defaults import default_config
 from core_hooks.contracts import require_contract
 from core_hooks.registry.discovery import BRIDGE
@@ -35,12 +36,12 @@ def run_recipe(request: Request, provider: ModelProvider | None, folder: str | N
         )
     if provider and config.model is not model:
         raise MegaplugError(f"model={provider.name} would not hold: recipe {recipe.name} builds its own model.")
-    expand_precision(config)
+    expand_names(config)
     if recipe.profile:
         before = snapshot(config)
         if _call(recipe, recipe.profile, config) not in (None, config):
             raise MegaplugError(f"The profile of {recipe.name} returns another config. It must edit the one it gets.")
-        expand_precision(config)
+        expand_names(config)
         refuse_strays(config, f"Recipe {recipe.name}", strays)
         require_contract(recipe.name, before, snapshot(config), recipe.differences)
     elif not from_bridge:  # some of Bridge's own leave attributes for their own forward steps
@@ -48,7 +49,7 @@ def run_recipe(request: Request, provider: ModelProvider | None, folder: str | N
     if recipe.task == "peft" and config.peft is None and not from_bridge:  # whose task is only read from its name
         raise MegaplugError(
             f'Recipe {recipe.name} has task="peft" but no adapter, and would train every weight. Have its builder '
-            'set config.peft, as to megatron.bridge.peft.lora.LoRA(), or declare task="sft".'
+            'set config.peft, as to "lora", or declare task="sft".'
         )
     return config
 
@@ -86,6 +87,8 @@ def _call(recipe: Recipe, function: Callable[[Any], Any], config: Config) -> Any
         ) from error
 
 
-def expand_precision(config: Config) -> None:
+def expand_names(config: Config) -> None:
     if isinstance(config.mixed_precision, str):
         config.mixed_precision = upstream.named_precision(config.mixed_precision)
+    if isinstance(config.peft, str):
+        config.peft = named_adapter(config.peft, config.model)

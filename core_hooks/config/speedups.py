@@ -28,7 +28,7 @@ def choose_speedups(
     """The choices by slot, and a notice for each cause that left some out. Unless `strict`, named ones give way."""
     wish, unwanted, who = _wish(request)
     offered = provider.speedups if provider else BRIDGE_SPEEDUPS
-    if wish == "auto" and not offered:
+    if wish == "auto" and not offered and not (who == "recipe" and request.recipe.record.generic):
         raise MegaplugError(
             "speedups=auto would have no effect: this model lists none. "
             "Choose from `megaplug list speedups`, and name them as 'speedups=[a,b]'."

@@ -17,6 +17,7 @@ from core_hooks.check.schedule import epoch_warnings, rate_warnings, too_few_sam
 from core_hooks.check.values import is_sound_model, value_problems
 from core_hooks.config.build import Built, Shrink, build_config, configure, lacks_data
 from core_hooks.config.components import Components, choose_backends, choose_components
+from core_hooks.config.family import with_family
 from core_hooks.config.resolve import resolve
 from core_hooks.config.settings import build_settings
 from core_hooks.config.speedups import choose_speedups
@@ -56,6 +57,7 @@ def build_plan(
         machine = without_gpus(machine)
     with contextlib.redirect_stderr(terminal or sys.stderr):
         weights = find_weights(request, download=trains and not shrink)
+    components = with_family(request, components, weights.folder)
     found.warnings.extend(import_bridge(request, machine, platform.record))
     settings = build_settings(request, components)
 

@@ -76,6 +76,21 @@ class Catalog:
             notices.append(f"{chosen.plugin.name}:{name} shadows Bridge's recipe of that name, {BRIDGE}:{name}.")
         return chosen, [*notices, *filter(None, [chosen.record.notice])]
 
+    def generic_recipe(self, task: str) -> Entry[Recipe]:
+        """The recipe for a model that the user gives without one."""
+        found = [entry for entry in self.entries(Recipe) if entry.record.generic and entry.record.task == task]
+        if not found:
+            lacking = [f"Plugin {plugin.label} is disabled." for plugin in self.plugins if plugin.disabled]
+            lacking += [
+                f"Plugin {plugin.label} did not load: {plugin.error}" for plugin in self.plugins if plugin.error
+            ]
+            cause = f"No plugin declares a generic {task} recipe. Install one that does, or name a recipe."
+            raise MegaplugError("\n".join([cause, *lacking]))
+        if len(found) > 1:
+            names = " and ".join(entry.exact_name for entry in found)
+            raise MegaplugError(f"{names} are each a generic {task} recipe. Name one, or --disable a plugin.")
+        return found[0]
+
     def _missing[R: Record](self, what: str, name: str, entries: list[Entry[R]]) -> NoReturn:
         owner, _, bare = name.rpartition(":")
         known = [

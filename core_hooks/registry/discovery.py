@@ -16,7 +16,7 @@ import importlib_metadata
 import pluggy
 from packaging.specifiers import SpecifierSet
 
-from core_hooks.api import hooks, records
+from core_hooks.api import hooks, objective, records
 from core_hooks.api.errors import MegaplugError, one_line, suggest
 from core_hooks.api.records import Record
 from core_hooks.registry.validation import validate
@@ -34,7 +34,7 @@ HOOKS: dict[str, type[Record]] = {
     "megaplug_recipes": records.Recipe,
     "megaplug_platforms": records.Platform,
     "megaplug_commands": records.Command,
-    "megaplug_objectives": records.Objective,
+    "megaplug_objectives": objective.Objective,
     "megaplug_callbacks": records.CallbackProvider,
     "megaplug_hardware": records.Gpu,
 }

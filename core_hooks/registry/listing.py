@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from core_hooks.api import records
+from core_hooks.api import objective, records
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.machine import GPUS
 from core_hooks.registry.catalog import Catalog
@@ -18,7 +18,7 @@ CATEGORIES: dict[str, type[records.Record]] = {
     "speedups": records.Speedup,
     "datasets": records.DatasetSource,
     "platforms": records.Platform,
-    "objectives": records.Objective,
+    "objectives": objective.Objective,
     "callbacks": records.CallbackProvider,
     "hardware": records.Gpu,
 }

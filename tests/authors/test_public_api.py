@@ -16,7 +16,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 PAGE = (Path(__file__).parents[2] / "docs/hooks.md").read_text()
 MODULES = ["core_hooks", "core_hooks.verbs", "core_hooks.testing", "core_hooks.testing.fixtures", "core_hooks.script"]
 
-HOOK_VERSIONS = {1: (8, 70), 2: (8, 71), 3: (8, 74), 4: (11, 87)}
+HOOK_VERSIONS = {1: (8, 70), 2: (8, 71), 3: (8, 74), 4: (11, 87), 5: (11, 92)}
 """For each hook version, the number of hooks, and of fields in all the records. Add a line; never change one."""
 
 
@@ -90,7 +90,7 @@ def test_the_reference_has_every_hook_and_check():
     assert {name for name, _ in first_cells(section("The conformance kit"))} == methods
 
 
-@pytest.mark.parametrize("record", [*HOOKS.values(), core_hooks.PreparedData])
+@pytest.mark.parametrize("record", [*HOOKS.values(), core_hooks.PreparedData, core_hooks.FoundData])
 def test_the_reference_has_every_field_and_marks_the_required(record):
     text = section(record.__name__) + section("Backends") * hasattr(record, "install")
     fields = [field for field in dataclasses.fields(record) if field.name not in ("name", "summary")]

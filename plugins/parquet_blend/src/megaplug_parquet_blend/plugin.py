@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 
-from core_hooks import Command, DatasetSource, hookimpl, lazy
+from core_hooks import Command, DatasetSource, Recipe, hookimpl, lazy
+from megaplug_parquet_blend.recipes import recipes
 
 TRAIN_FIELDS = ("packed_train_data_blend", "packed_train_data_path", "raw_train_data_blend", "raw_train_data_path")
+
+
+@hookimpl
+def megaplug_recipes() -> Iterator[Recipe]:
+    yield from recipes()
 
 
 @hookimpl

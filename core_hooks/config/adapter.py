@@ -1,0 +1,23 @@
+"""The adapter that `peft=lora` stands for."""
+
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import ModelConfig
+
+
+def named_adapter(name: str, model: ModelConfig) -> Any:
+    """LoRA on every linear layer of the model's blocks, as in the bundled recipes."""
+    from megatron.bridge.peft.lora import LoRA
+
+    if name.lower() != "lora":
+        raise MegaplugError(f"peft={name} is unknown. Give peft=lora, or peft=null to train every weight.")
+    targets = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+    if model.multi_latent_attention:
+        queries = (
+            ["linear_q_down_proj", "linear_q_up_proj"] if getattr(model, "q_lora_rank", None) else ["linear_q_proj"]
+        )
+        targets[:1] = [*queries, "linear_kv_down_proj", "linear_kv_up_proj"]
+    if getattr(model, "hybrid_layer_pattern", None) or model.experimental_attention_variant:
+        targets += ["in_proj", "out_proj"]
+    return LoRA(target_modules=targets, dim=32, alpha=32, dropout=0.0)
