@@ -48,6 +48,11 @@ class Run:
 
     @property
     def metrics(self):
+        """From step 1."""
+        return [row for row in self.lines if row["step"]]
+
+    @property
+    def lines(self):
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
 
     def column(self, name):

@@ -22,7 +22,7 @@ RUN = """
 
 def lines(file):
     rows = map(json.loads, file.read_text().splitlines())
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+    return [{name: value for name, value in row.items() if name not in ("seconds", "peak_memory_gib")} for row in rows]
 
 
 @pytest.mark.parametrize("out", ["run", "new"])

@@ -8,11 +8,13 @@ from typing import Any, SupportsFloat
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.types import Chunk, Config, Optimizer
 
-HOST_METRICS = ("step", "loss", "grad_norm", "lr", "tokens", "supervised_tokens", "seconds", "validation", "sources")
+_RESERVED = ("step", "loss", "grad_norm", "lr", "tokens", "supervised_tokens", "seconds", "validation", "sources")
+HOST_METRICS = (*_RESERVED, "peak_memory_gib")
+"""Plugins could log those beyond `_RESERVED` before the host did, so a plugin's value replaces the host's."""
 
 
 def require_free_name(name: str) -> None:
-    if name in HOST_METRICS or name == "lm loss":
+    if name in _RESERVED or name == "lm loss":
         raise MegaplugError(f"A plugin's metric is named {name!r}, as one of the run's own is. Rename it.")
 
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line a step."""
+"""metrics.jsonl: one line a step, and one of step 0 for the validation before the first."""
 
 import json
 import math
@@ -21,7 +21,7 @@ class MetricsFile:
         with path.open("r+b") as file:
             for line in file:
                 row = _parse(line)
-                if row and row["step"] <= resumed_step and line.endswith(b"\n"):
+                if row and resumed_step and row["step"] <= resumed_step and line.endswith(b"\n"):
                     self._last, self._last_start, self._end = row, file.tell() - len(line), file.tell()
             file.truncate(self._end)
 
@@ -50,13 +50,18 @@ def read_metrics(path: Path) -> list[Row]:
     return [row for row in rows if row]
 
 
+def read_steps(path: Path) -> list[Row]:
+    """Without the validation before the first step."""
+    return [row for row in read_metrics(path) if row["step"]]
+
+
 def validation_losses(rows: Iterable[Row]) -> dict[int, float]:
     return {row["step"]: loss for row in rows if (loss := row.get("validation", {}).get("loss")) is not None}
 
 
 def unsaved_best(losses: Mapping[int, float], best_saved: int | None) -> str | None:
-    """What to tell the user if the lowest validation loss belongs to no checkpoint."""
-    best = min(losses, key=losses.__getitem__, default=None)
+    """What to tell the user if the lowest validation loss belongs to no checkpoint. Step 0 cannot have one."""
+    best = min(filter(None, losses), key=losses.__getitem__, default=None)
     if best is None or best_saved is None or losses[best] >= losses[best_saved]:
         return None
     return (

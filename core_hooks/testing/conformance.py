@@ -114,7 +114,7 @@ class Conformance:
         return report
 
     def train(self, recipe: str, overrides: Sequence[str] = (), *, plugins: Files = ()) -> list[dict[str, Any]]:
-        """Train the recipe at its full size in a temporary folder, and return the lines of metrics.jsonl."""
+        """Train the recipe at its full size in a temporary folder, and return each step's line of metrics.jsonl."""
         named = any(each.startswith("platform=") for each in overrides)
         request = _request(recipe, overrides, plugins, **{} if named else {"platform": PLATFORM})
         return self._session.ask("runs:metrics", request)

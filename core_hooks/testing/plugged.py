@@ -71,7 +71,7 @@ def callback(request: Request, folder: Path) -> list[str]:
         f"at step {ours['step']}, {name} is {ours.get(name)} after a resume and {theirs.get(name)} without. {remedy}"
         for ours, theirs in zip(resumed, unbroken, strict=True)
         for name in {**ours, **theirs}
-        if name != "seconds" and ours.get(name) != theirs.get(name)
+        if name not in ("seconds", "peak_memory_gib") and ours.get(name) != theirs.get(name)
     ][:1]
 
 

@@ -19,7 +19,7 @@ from core_hooks.plan.build import build_plan
 from core_hooks.plan.machines import without_gpus
 from core_hooks.plan.plan import Plan
 from core_hooks.request.request import Request
-from core_hooks.runs.metrics import read_metrics
+from core_hooks.runs.metrics import read_steps
 from core_hooks.stack.probe import this_machine
 from core_hooks.testing.server import report, run_forked
 from core_hooks.training.signals import exit_now
@@ -111,7 +111,7 @@ def train_ranks(plan: Plan, folder: Path, step: Callable[..., Any] | None) -> No
 
 def _metrics(plan: Plan, folder: Path, step: Callable[..., Any] | None) -> list[dict[str, Any]]:
     train_ranks(plan, folder, step)
-    return read_metrics(plan.folder.metrics_file)
+    return read_steps(plan.folder.metrics_file)
 
 
 def _machine() -> Machine:

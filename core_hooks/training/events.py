@@ -1,6 +1,7 @@
 """Turn Bridge's events into the callbacks', with the same metrics on every rank."""
 
 import math
+import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from megatron.core.utils import unwrap_model
 
 from core_hooks.api.callback import Callback, Run
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import Config
 from core_hooks.plan.plan import Plan
 from core_hooks.training.collectives import gather
 from core_hooks.training.meter import Meter
 from core_hooks.training.saver import Saver
+from core_hooks.upstream import Passes
 
 
 class Events(bridge.Callback):
@@ -52,6 +55,15 @@ class Events(bridge.Callback):
         self.on_eval_start(context)
         if self._run.stop_reason:
             raise SystemExit(0)  # Bridge's way to end early
+        if self._run.step == 0 and context.state.train_state.do_valid and _validates_untrained(self._run.config):
+            self._validate_untrained(Passes(context.state, context.model))
+
+    def _validate_untrained(self, passes: Passes) -> None:
+        """Step 0 has no checkpoint to go back to, so neither the saver nor a plugin's callback hears of this."""
+        if (losses := passes.validate(self._meter)) is not None:
+            self._run.metrics["validation"] = self._validation(losses)
+            for callback in self._own:
+                callback.on_validation(self._run)
 
     def on_train_step_start(self, context: bridge.CallbackContext) -> None:
         self._meter.tokens = self._meter.supervised_tokens = 0
@@ -63,7 +75,8 @@ class Events(bridge.Callback):
     def on_train_step_end(self, context: bridge.CallbackContext) -> None:
         run, losses = self._run, context.loss_dict or {}
         norm = None if context.grad_norm is None else float(context.grad_norm)
-        loss_sum, reporters, tokens, supervised, exploded, signalled = _summed(
+        peak, (loss_sum, reporters, tokens, supervised, exploded, signalled) = _largest_and_sums(
+            _peak_memory_gib(self._plan.components.platform.record.device),
             float(losses.get("lm loss", 0.0)),
             "lm loss" in losses,
             self._meter.tokens,
@@ -75,7 +88,8 @@ class Events(bridge.Callback):
         run.step, run.metrics = context.state.train_state.step + 1, {}
         if reporters:
             run.metrics = {"loss": loss, "grad_norm": norm, "lr": self._lr, "tokens": int(tokens)}
-            run.metrics |= {"supervised_tokens": int(supervised), "seconds": seconds, **self._of_objective(losses)}
+            run.metrics |= {"supervised_tokens": int(supervised), "seconds": seconds, "peak_memory_gib": peak}
+            run.metrics |= self._of_objective(losses)
             self._tell(lambda callback: callback.on_step(run))
         if not math.isfinite(loss):
             raise self._saver.diverged(f"The loss at step {run.step} is {loss}")
@@ -84,19 +98,23 @@ class Events(bridge.Callback):
         self._saver.stepped(context.state, signalled=bool(signalled))
 
     def on_eval_end(self, context: bridge.CallbackContext) -> None:
-        run, losses = self._run, context.total_loss_dict or {}
+        run, validation = self._run, self._validation(context.total_loss_dict or {})
+        loss, best = validation["loss"], gather(self._saver.best())[0]
+        run.step, run.metrics["validation"] = context.state.train_state.step, validation
+        self._tell(lambda callback: callback.on_validation(run))
+        if loss is not None:
+            self._saver.validated(run.step, loss, best)
+
+    def _validation(self, losses: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         mine = float(losses["lm loss"]) if "lm loss" in losses else None
-        everyone, sources, best = zip(*gather((mine, dict(self._meter.source_losses), self._saver.best())), strict=True)
+        everyone, sources = zip(*gather((mine, dict(self._meter.source_losses))), strict=True)
         self._meter.source_losses.clear()
         loss = next((each for each in everyone if each is not None), None)
         validation: dict[str, Any] = {"loss": loss, **self._of_objective(losses)}
         for name in sorted(set().union(*sources)):
             total, count = map(sum, zip(*(each[name] for each in sources if name in each), strict=True))
             validation.setdefault("sources", {})[name] = total / count if count else None
-        run.step, run.metrics["validation"] = context.state.train_state.step, validation
-        self._tell(lambda callback: callback.on_validation(run))
-        if loss is not None:
-            self._saver.validated(run.step, loss, best[0])
+        return validation
 
     def on_checkpoint_save(self, context: bridge.CallbackContext) -> None:
         while self._saver.committed:
@@ -120,10 +138,26 @@ class Events(bridge.Callback):
         return max(gather({name: float(value) for name, value in losses.items() if name != "lm loss"}), key=len)
 
 
-def _summed(*values: float) -> list[float]:
-    """Over all ranks."""
-    if torch.distributed.get_world_size() == 1:
-        return list(values)
-    totals = torch.tensor(values, dtype=torch.float64, device="cuda")
+def _validates_untrained(config: Config) -> bool:
+    """An external loader may not be built twice, and CUDA graphs count on the order of the passes."""
+    can = config.dataset.dataloader_type != "external" and config.model.cuda_graph_impl == "none"
+    return can and not config.validation.start_eval_at_iter
+
+
+def _peak_memory_gib(device: str) -> float:
+    """This rank's most so far: in tensors on a GPU, and resident on a CPU."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _largest_and_sums(compared: float, *summed: float) -> tuple[float, list[float]]:
+    """Over all ranks, in one collective: each rank has a place of its own for `compared`."""
+    if (ranks := torch.distributed.get_world_size()) == 1:
+        return compared, list(summed)
+    places = [0.0] * ranks
+    places[torch.distributed.get_rank()] = compared
+    totals = torch.tensor([*places, *summed], dtype=torch.float64, device="cuda")
     torch.distributed.all_reduce(totals)
-    return totals.tolist()
+    values = totals.tolist()
+    return max(values[:ranks]), values[ranks:]

@@ -31,9 +31,11 @@ from core_hooks.upstream.model import (
     supply_missing_apex,
     vocabulary_of,
 )
+from core_hooks.upstream.passes import Passes
 from core_hooks.upstream.seams import check
 
 __all__ = [
+    "Passes",
     "adapters_from",
     "as_on",
     "attention_kernels",

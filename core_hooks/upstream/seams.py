@@ -9,6 +9,8 @@ SEAMS = (
     Seam("megatron.bridge.training.pretrain:runtime_config_update", "training on the config as it was checked"),
     Seam("megatron.bridge.training.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first"),
     Seam("megatron.bridge.training.pretrain:train", "putting speedups into the optimizer"),
+    Seam("megatron.bridge.training.setup:_bind_dataset_provider_context", "loaders for passes before the first step"),
+    Seam("megatron.bridge.training.setup:_preserve_rng_state", "keeping those passes from changing the run"),
     Seam("megatron.bridge.training.losses:validate_local_loss", "checking an objective's loss as Bridge does"),
     Seam("megatron.bridge.training.train:save_checkpoint_and_time", "marking a checkpoint until it is complete"),
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 SUPPORT = Path(__file__).parents[1] / "support"
+MEASURED = ("seconds", "peak_memory_gib")
 
 
 class Small:
@@ -42,9 +43,13 @@ class Small:
 
     @property
     def lines(self):
-        """The metrics, less the times."""
+        """The metrics from step 1, less the times and the memory."""
         rows = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
-        return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+        return [{name: value for name, value in row.items() if name not in MEASURED} for row in rows if row["step"]]
+
+    @property
+    def first_line(self):
+        return json.loads((self.out / "metrics.jsonl").read_text().splitlines()[0])
 
     @property
     def steps(self):

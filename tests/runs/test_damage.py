@@ -156,7 +156,7 @@ def test_a_run_that_lost_its_trackers_resumes_through_the_guards(megaplug, finis
 
     (finished.checkpoints / TEXT).unlink()
     metrics = finished.out / "metrics.jsonl"
-    metrics.write_bytes(b"".join(before[metrics].splitlines(keepends=True)[:6]))  # as after going back
+    metrics.write_bytes(b"".join(before[metrics].splitlines(keepends=True)[:7]))  # as after going back
     assert "the metrics end at step 6" in refusal(finished)
     metrics.write_bytes(before[metrics])
     assert "resuming from step 9" in finished.finish(*LONGER).stderr

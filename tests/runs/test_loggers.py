@@ -21,7 +21,7 @@ def test_tensorboard_gets_every_loss(unbroken):
     logged = {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
     assert logged["lm loss"] == pytest.approx({line["step"]: line["loss"] for line in unbroken.lines})
     validated = {line["step"]: line["validation"]["loss"] for line in unbroken.lines if "validation" in line}
-    assert logged["lm loss validation"] == pytest.approx(validated)
+    assert logged["lm loss validation"] == pytest.approx({0: unbroken.first_line["validation"]["loss"], **validated})
 
 
 def wandb_records(file):

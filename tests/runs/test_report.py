@@ -40,7 +40,7 @@ def test_the_page_holds_everything_and_names_stay_text(unbroken, copy, tmp_path)
     first, second = report([unbroken.out, copy], out=tmp_path / "r.html")["runs"]
     rows = read_metrics(unbroken.out / "metrics.jsonl")
     assert (first["last_loss"], first["best_validation_loss"]) == (rows[-1]["loss"], rows[-1]["validation"]["loss"])
-    assert first["tokens_per_second"] == statistics.median(row["tokens"] / row["seconds"] for row in rows)
+    assert first["tokens_per_second"] == statistics.median(row["tokens"] / row["seconds"] for row in rows[1:])
     assert [share["rows"] for share in first["shares"].values()] == [13 / 18, 5 / 18]
     assert (second["name"], second["steps"], second["tokens"]) == (NAME, 10, first["tokens"] + 5)
     page = Page(tmp_path / "r.html")
@@ -61,9 +61,9 @@ def test_the_curves_are_the_metrics(unbroken, monkeypatch):
     draw([Run.read(unbroken.out, "run")], "png")
     rows = read_metrics(unbroken.out / "metrics.jsonl")
     assert [axes.lines[0].get_xydata().tolist() for axes in drawn[:3]] == [
-        [[row["step"], row["loss"]] for row in rows],
+        [[row["step"], row["loss"]] for row in rows[1:]],
         [[row["step"], row["validation"]["loss"]] for row in rows if "validation" in row],
-        [[row["step"], row["tokens"] / row["seconds"]] for row in rows],
+        [[row["step"], row["tokens"] / row["seconds"]] for row in rows[1:]],
     ]
 
 

@@ -16,7 +16,7 @@ from core_hooks.plan.machines import own_machine, without_gpus
 from core_hooks.plan.plan import Plan
 from core_hooks.request.overrides import Override
 from core_hooks.request.request import Request
-from core_hooks.runs.metrics import read_metrics
+from core_hooks.runs.metrics import read_steps
 from core_hooks.stack.probe import this_machine
 from core_hooks.upstream.tree import read
 from core_hooks.verbs.options import Options
@@ -75,7 +75,7 @@ def _in_worker(worker: Worker) -> dict[str, Any]:
     run("layout", f"steps 1 to {SAVED_AT} on {ranks} ranks, and a checkpoint")
     layout, toy = run("layout", f"steps {SAVED_AT + 1} to {STEPS} on {ranks} ranks, resumed")
 
-    ours, theirs = (read_metrics(each.folder.metrics_file) for each in (layout, single))
+    ours, theirs = (read_steps(each.folder.metrics_file) for each in (layout, single))
     problems = list(_disagreements(ours, theirs))
     if layout.start.step != SAVED_AT:
         problems.append(

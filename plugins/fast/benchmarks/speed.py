@@ -71,6 +71,7 @@ def in_turn(commands: list[list[str]]) -> Iterator[int]:
 def measure(folder: Path, sharers: int) -> dict[str, Any]:
     manifest = json.loads((folder / "manifest.json").read_text())
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    steps = [step for step in steps if step["step"]]
     seconds = [step["seconds"] for step in steps[WARM_UP:]]
     return {
         "tokens_per_second": statistics.median(step["tokens"] / step["seconds"] for step in steps[WARM_UP:]) / sharers,
