@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(file.parent.name for file in ROOT.glob("plugins/*/pyproject.toml"))
 HOST = ["builtin", "bridge"]
 DEMO = "qwen35_tiny_sft_thd_config"
+NEEDS = {"preference": ["parquet_blend"]}
 ORIGINS = pytest.mark.parametrize("origin", ["wheel", "git"])
 
 
@@ -121,8 +122,9 @@ def test_the_host_alone(install, origin):
 @ORIGINS
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_the_host_with_one_plugin(install, origin, plugin):
-    environment = install(origin, plugin)
-    assert without_bridge(entries(environment)) == entries_here(*HOST, plugin)
+    plugins = [plugin, *NEEDS.get(plugin, [])]
+    environment = install(origin, *plugins)
+    assert without_bridge(entries(environment)) == entries_here(*HOST, *plugins)
     assert not list(environment.folder.glob("venv/lib/*/site-packages/torch*"))
 
 
@@ -130,8 +132,8 @@ def test_uninstalling_removes_a_plugins_entries_and_a_run_names_what_it_lacks(in
     environment = install("wheel", *PLUGINS)
     assert "Run `megaplug setup`" in refusal(environment, "run", DEMO)
     assert "pack" in environment.megaplug("data", "--help").stdout
-    left = [plugin for plugin in PLUGINS if plugin != "parquet_blend"]
-    environment.uv("pip", "uninstall", distribution("parquet_blend"))
+    left = [plugin for plugin in PLUGINS if plugin not in ("parquet_blend", "preference")]
+    environment.uv("pip", "uninstall", distribution("parquet_blend"), distribution("preference"))
     assert without_bridge(entries(environment)) == entries_here(*HOST, *left)
     assert "needs the dataset parquet_blend. Install the plugin" in refusal(environment, "run", DEMO)
     assert "No command is named 'data'" in refusal(environment, "data")
