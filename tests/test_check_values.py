@@ -121,7 +121,7 @@ def test_an_hf_model_is_looked_at(megaplug, tmp_path):
     uncached, no_weights, broken = megaplug.call(MANY, "checks", recipe=SFT, cases=cases, on="h100:8")
     assert "the Hugging Face hub did not supply it" in uncached["error"]
     assert ["has no .safetensors weights" in each for each in no_weights["problems"]] == [True]
-    assert f"cannot be built from {tmp_path}/broken/config.json" in broken["error"]
+    assert f"Cannot read {tmp_path}/broken/config.json" in broken["error"]
     unused = megaplug("check", "vanilla_gpt_pretrain_config", *cases[1], "--on", "h100:1").stdout
     assert "builds its own model, and that is what was checked" in unused
 

@@ -29,7 +29,9 @@ def test_the_records(catalog):
     found = sorted((type(record).__name__, record.name) for record in declared(catalog, "nemotron"))
     assert found == [
         *[("AttentionBackend", name) for name in ("mamba_ssm", "reference")],
+        ("ModelProvider", "nemotron_3_5_lightning"),
         *[("ModelProvider", f"nemotron_3_nano{suffix}") for suffix in ("", "_slice", "_tiny")],
+        ("ModelProvider", "nemotron_h"),
         *[("Recipe", name) for name in sorted([*NAMES, SHARED, "nemotron_3_nano_tiny_sft_config"])],
     ]
 

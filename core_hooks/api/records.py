@@ -121,7 +121,12 @@ class ModelProvider(Record):
     """Its own kinds of layer. One with the symbol of Core's GDN or Mamba stands in for that."""
 
     model_types: Sequence[str] = ()
-    """The `model_type`s of transformers that `build` takes. A generic recipe chooses it for such an `hf_model`."""
+    """The `model_type`s of transformers that `build` takes. Where the recipe's provider does not take an
+    `hf_model`, one that does is chosen, by preference one without `hf_config`."""
+
+    defaults: Callable[[Config], None] = _nothing
+    """Set what the model needs to run well, such as its tokenizer and its fusions. Runs before the `build` of a
+    recipe that is generic, or that was written for a model of other `model_types`."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from core_hooks.api.records import DatasetSource, ModelProvider, Recipe
 from core_hooks.api.types import Config
 from core_hooks.config.adapter import named_adapter
 from core_hooks.config.defaults import default_config
+from core_hooks.config.family import is_written_for
 from core_hooks.contracts import require_contract
 from core_hooks.registry.discovery import BRIDGE
 from core_hooks.request.request import Request
@@ -27,6 +28,8 @@ def run_recipe(request: Request, provider: ModelProvider | None, folder: str | N
     if model is not None and hasattr(config.dataset, "seq_length"):
         model.seq_length = config.dataset.seq_length  # not the architecture's limit, which may be 262,144
     strays = frozenset(stray_attributes(config))  # what Bridge's own constructors leave
+    if provider and not is_written_for(request, provider):
+        provider.defaults(config)
 
     config = _call(recipe, recipe.build, config) or config
     if not upstream.is_config(config) or config.model is None or config.dataset is None:

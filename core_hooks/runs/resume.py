@@ -151,12 +151,25 @@ def resume_changes(earlier: Mapping[str, Any], config: Mapping[str, Any]) -> dic
         harmless |= {"scheduler.lr_decay_iters", "scheduler.lr_decay_samples", "scheduler.lr_decay_steps"}
     if now["scheduler.start_weight_decay"] == now["scheduler.end_weight_decay"]:
         harmless |= {"scheduler.wd_incr_steps"}
+    harmless |= _for_absent_layers(before, now)
     differences = split_differences(before, now)["convergence"]
     changes = {each["field"]: [each["a"], each["b"]] for each in differences if each["field"] not in harmless}
     for field, what in (("save_optim", "optimizer state"), ("save_rng", "random state")):
         if not before[f"checkpoint.{field}"]:
             changes[what] = [f"not saved (checkpoint.{field})", "new"]
     return changes
+
+
+def _for_absent_layers(before: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """Early releases left a recipe's routing and LoRA targets in a model that had no such layers."""
+    idle = set()
+    if not now.get("model.num_moe_experts"):
+        idle |= {key for key in now if key.startswith(("model.moe_router_", "model.moe_aux_loss_"))}
+    if not (now.get("model.hybrid_layer_pattern") or now.get("model.experimental_attention_variant")):
+        was, is_now = (set(each.get("peft.target_modules") or ()) for each in (before, now))
+        if is_now and was - is_now == {"in_proj", "out_proj"} and is_now < was:
+            idle.add("peft.target_modules")
+    return idle
 
 
 def refuse_changes(changes: Mapping[str, list[Any]], folder: RunFolder) -> None:

@@ -31,7 +31,7 @@ def bridge_recipes_around_ours():
         return AutoBridge.from_hf_config(provider.hf_config(NANO))
 
     before = bridges()
-    nano = next(plugin.megaplug_model_providers())
+    nano = next(each for each in plugin.megaplug_model_providers() if each.name == NANO)
     for recipe in plugin.megaplug_recipes():
         config = run_recipe(Request([recipe.name, *recipe.aliases][-1], ()), nano, None)
         for backend in plugin.megaplug_attention_backends():

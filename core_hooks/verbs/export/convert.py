@@ -125,6 +125,7 @@ def _load(
     model.params_dtype = model.pipeline_dtype = getattr(torch, dtype)
     model.bf16, model.fp16 = dtype == "bfloat16", dtype == "float16"
     model.mtp_num_layers, model.perform_initialization = trained["mtp_num_layers"], False
+    model.mtp_use_repeated_layer = trained["mtp_use_repeated_layer"]
     model.moe_grouped_gemm = trained["moe_grouped_gemm"]  # it decides how experts' adapters are laid out
     for kind, names in provider.attention.items() if provider else ():
         if kind != "softmax":  # the last of its backends lets Core build the layer without its kernels' package

@@ -21,13 +21,13 @@ from megaplug_nemotron.recipes.workloads import SAMPLE
 TINY = "nemotron_3_nano_tiny"
 
 
-def save(folder):
+def save(folder, **changes):
     """Write a Hugging Face folder as NVIDIA ships one: a pattern string, and remote code that must not run.
 
     Every weight is large enough to matter, since the usual ones hide a lost boundary.
     """
     torch.manual_seed(0)
-    config = provider.hf_config(TINY, dtype="float32")
+    config = provider.hf_config(TINY, dtype="float32", **changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.state_dict().items():
         if name.endswith("A_log"):

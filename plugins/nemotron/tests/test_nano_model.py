@@ -52,4 +52,10 @@ def test_every_pipeline_stage_of_a_toy_has_every_kind_of_layer(shrunk):
 def test_a_folder_that_megatron_would_compute_differently_is_refused(megaplug, nano_folder, tmp_path, change, message):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((nano_folder / "config.json").read_text()) | change))
     (tmp_path / "model.safetensors").symlink_to(nano_folder / "model.safetensors")
-    assert message in megaplug("show", "nemotron_3_nano_tiny_sft_config", f"hf_model={tmp_path}").error()
+    words = ("nemotron_3_nano_tiny_sft_config", "model=nemotron_h", f"hf_model={tmp_path}")
+    assert message in megaplug("show", *words).error()
+
+
+def test_a_toy_lightning_gives_transformers_logits_and_trains_its_mtp_layer(megaplug, tmp_path):
+    found = megaplug.call(Path(__file__).with_name("nano_lightning.py"), "compare", folder=str(tmp_path / "model"))
+    assert found["pattern"] == "MEM*EM*E/*E" and found["logits"] < 1e-4 and found["mtp gradient"] > 1e-4

@@ -21,10 +21,10 @@ from megaplug_qwen35.recipes.workloads import SAMPLE
 VOCABULARY = 384
 
 
-def transformers_model(size):
+def transformers_model(size, **changes):
     """Every weight is random and large enough to matter: the usual ones hide a lost boundary."""
     torch.manual_seed(0)
-    config = provider.text_config(size)
+    config = provider.text_config(size, **changes)
     config.mtp_num_hidden_layers, config.dtype = 0, torch.float32
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():

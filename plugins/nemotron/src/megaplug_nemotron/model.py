@@ -1,4 +1,4 @@
-"""Bridge's model config for Nemotron 3 Nano."""
+"""Bridge's model config for Nemotron-H."""
 
 import copy
 from typing import Any
@@ -20,11 +20,13 @@ _FIXED = {
 }
 
 
-def model_config(name: str, folder: str | None) -> Any:
+def model_config(name: str | None, folder: str | None) -> Any:
     """The size `name`, or whatever Nemotron-H the Hugging Face `folder` holds. No code in the folder is run."""
     upstream.check()
     model: Any
     if folder is None:
+        if name is None:
+            raise MegaplugError("This model has no size of its own. Add hf_model=FOLDER, or set model=nemotron_3_nano.")
         model = AutoBridge.from_hf_config(hf_config(name)).get_model_config()
     else:
         _check_folder(folder)
@@ -41,7 +43,7 @@ def hf_config(name: str, **changes: Any) -> NemotronHConfig:
 def _check_folder(folder: str) -> None:
     stored, _ = NemotronHConfig.get_config_dict(folder)
     if (kind := stored.get("model_type")) != NemotronHConfig.model_type:
-        raise MegaplugError(f"{folder} holds a {kind} model, not Nemotron-H. Add model=huggingface.")
+        raise MegaplugError(f"{folder} holds a {kind} model, not Nemotron-H. Set model=huggingface.")
     config = NemotronHConfig.from_dict(stored)
     for name, value in _FIXED.items():
         if (found := getattr(config, name)) != value:

@@ -1,8 +1,10 @@
 """The architectures, as fields of transformers' `NemotronHConfig`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+SAMPLE = Path(__file__).with_name("sample")
 HUB_NAME = "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
 
 # In a pattern, M is a Mamba layer, E a layer of experts and * an attention layer.
@@ -36,6 +38,8 @@ _NANO: dict[str, Any] = {
     "moe_shared_expert_intermediate_size": 3712,
 }
 
+_LIGHTNING: dict[str, Any] = {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"}
+
 _SLICE: dict[str, Any] = {"hybrid_override_pattern": _NANO["hybrid_override_pattern"][:13], "n_routed_experts": 16}
 
 # The counts allow TP8, EP8 and PP4, and the head sizes are the smallest that the GPU kernels take.
@@ -61,10 +65,14 @@ _TINY: dict[str, Any] = {
 class Size:
     summary: str
     fields: dict[str, Any]
+    tokenizer: str = HUB_NAME
 
 
 SIZES = {
     "nemotron_3_nano": Size("Nemotron 3 Nano 30B-A3B", _NANO),
     "nemotron_3_nano_slice": Size("Nano's first 13 layers with 16 experts, sized for one H100", _NANO | _SLICE),
-    "nemotron_3_nano_tiny": Size("A toy Nemotron 3 Nano", _NANO | _TINY),
+    "nemotron_3_nano_tiny": Size("A toy Nemotron 3 Nano", _NANO | _TINY, str(SAMPLE / "tokenizer")),
+    "nemotron_3_5_lightning": Size(
+        "Nemotron 3.5 Lightning 30B-A3B", _NANO | _LIGHTNING, "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16"
+    ),
 }

@@ -18,14 +18,16 @@ _SHAPE = (
 )
 
 
-def model_config(name: str, folder: str | None) -> Any:
+def model_config(name: str | None, folder: str | None) -> Any:
     """The size `name`, or whatever Qwen3.5 the Hugging Face `folder` holds."""
     upstream.check()
     if folder is None:
+        if name is None:
+            raise MegaplugError("This model has no size of its own. Add hf_model=FOLDER, or name one: model=qwen35_9b.")
         return AutoBridge.from_hf_config(text_config(name)).get_model_config()
     config = AutoConfig.from_pretrained(folder)
     if not config.model_type.startswith("qwen3_5"):
-        raise MegaplugError(f"{folder} holds a {config.model_type} model, not Qwen3.5. Add model=huggingface.")
+        raise MegaplugError(f"{folder} holds a {config.model_type} model, not Qwen3.5. Set model=huggingface.")
     nested = hasattr(config, "text_config")
     if nested:
         upstream.allow_text_only(text_part)

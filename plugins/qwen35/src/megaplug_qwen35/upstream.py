@@ -1,7 +1,7 @@
 """Everything in this plugin that reaches into Bridge's or Core's internals."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -86,7 +86,11 @@ class _TextWeights(StateSource):
 
     def __init__(self, folder: str) -> None:
         self._stored = SafeTensorsStateSource(folder)
-        self._names = {
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Read when needed, since `check` and `plan` have only the config."""
+        return {
             name.replace("model.language_model.", "model.", 1): name
             for name in self._stored.get_all_keys()
             if not name.startswith("model.visual.")

@@ -1,10 +1,14 @@
-"""The pieces that the hardware profiles are made of."""
+"""The pieces that the hardware profiles are made of.
+
+A setting for one kind of layer is made only if the model has it, since the user may have named another model.
+"""
+
+import math
 
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
 
 from core_hooks import Config
-
-DISPATCHER_SMS = 16
+from megaplug_nemotron import family
 
 
 def layout(config: Config, *, tensor: int, expert: int = 8) -> None:
@@ -12,12 +16,13 @@ def layout(config: Config, *, tensor: int, expert: int = 8) -> None:
     model = config.model
     model.tensor_model_parallel_size, model.sequence_parallel = tensor, tensor > 1
     model.pipeline_model_parallel_size = model.context_parallel_size = 1
-    model.expert_model_parallel_size, model.expert_tensor_parallel_size = expert, 1
+    if experts := model.num_moe_experts:
+        model.expert_model_parallel_size, model.expert_tensor_parallel_size = math.gcd(expert, experts), 1
     model.cuda_graph_impl = "none"
 
     model.gradient_accumulation_fusion = config.peft is None  # frozen weights have no gradient to accumulate
-    model.moe_grouped_gemm = model.moe_permute_fusion = model.use_fused_weighted_squared_relu = True
-    model.moe_router_fusion = model.moe_shared_expert_overlap = False
+    if family.is_nemotron(model):
+        family.fusions(model)
     model.cross_entropy_loss_fusion, model.cross_entropy_fusion_impl = True, "native"
 
     # Bridge then overlaps the data-parallel collectives wherever there is more than one replica.
@@ -31,9 +36,14 @@ def layout(config: Config, *, tensor: int, expert: int = 8) -> None:
     }
 
 
+def dispatcher_sms(config: Config) -> None:
+    if config.model.num_moe_experts:
+        config.model.moe_flex_dispatcher_num_sms = 16
+
+
 def pretraining(config: Config, *, nvlink_domain: int) -> None:
     """Tune HybridEP for a domain of that many GPUs, and have all ranks collect garbage on the same step."""
-    config.model.moe_flex_dispatcher_num_sms = DISPATCHER_SMS
+    dispatcher_sms(config)
     config.train.manual_gc, config.train.manual_gc_interval = True, 100
     config.env_vars |= {
         "CUDA_DEVICE_MAX_CONNECTIONS": 32,

@@ -3,6 +3,7 @@
 from megatron.bridge.utils.cuda_graph import set_cuda_graph_modules
 
 from core_hooks import Config
+from megaplug_nemotron import family
 from megaplug_nemotron.recipes import execution
 
 
@@ -11,7 +12,8 @@ def pretrain(config: Config) -> None:
     execution.pretraining(config, nvlink_domain=72)
     model = config.model
     model.cuda_graph_impl, model.cuda_graph_warmup_steps = "transformer_engine", 3
-    set_cuda_graph_modules(model, ["attn", "mamba", "moe_router", "moe_preprocess"])
+    mixers = ["attn", "mamba"] if family.is_nemotron(model) else ["attn"]
+    set_cuda_graph_modules(model, [*mixers, *(["moe_router", "moe_preprocess"] if model.num_moe_experts else ["mlp"])])
     model.use_te_rng_tracker = config.rng.te_rng_tracker = True
     config.mixed_precision.grad_reduce_in_fp32 = False
     for direction in ("FWD", "BWD"):

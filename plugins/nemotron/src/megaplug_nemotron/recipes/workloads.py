@@ -1,16 +1,11 @@
 """What is trained, on any hardware. Every setting that decides convergence belongs here."""
 
-from pathlib import Path
+from typing import Any
 
-from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.mixed_precision import bf16_mixed
 
 from core_hooks import Config
-from megaplug_nemotron.sizes import HUB_NAME
-
-SAMPLE = Path(__file__).parents[1] / "sample"
-
-_LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj")
+from megaplug_nemotron.sizes import HUB_NAME, SAMPLE
 
 
 def pretrain(config: Config) -> None:
@@ -29,7 +24,7 @@ def benchmark(config: Config) -> None:
     """Every expert gets the same load whatever the router says, so that steps take the same time."""
     vocabulary = config.model.vocab_size
     pretrain(config)
-    config.model.moe_router_force_load_balancing = True
+    config.model.moe_router_force_load_balancing = bool(config.model.num_moe_experts)
     config.model.vocab_size, config.tokenizer.use_tokenizer_vocab_size = vocabulary, False
     _batches(config, steps=50, size=512, micro=2, length=8192)
     config.scheduler.lr_warmup_iters = 10
@@ -44,7 +39,8 @@ def sft(config: Config) -> None:
 
 def peft(config: Config) -> None:
     _finetune(config, lr=1e-4)
-    config.peft = LoRA(target_modules=list(_LORA_TARGETS), dim=32, alpha=32, dropout=0.0)
+    adapter: Any = "lora"  # rank 32 and alpha 32, on the linear layers that this model has
+    config.peft = adapter
 
 
 def tiny(config: Config) -> None:
@@ -69,15 +65,10 @@ def _finetune(config: Config, lr: float) -> None:
 def _common(config: Config) -> None:
     config.mixed_precision = bf16_mixed()
     config.mixed_precision.grad_reduce_in_fp32 = True  # this one overwrites ddp's
-    config.tokenizer.tokenizer_model = HUB_NAME
+    config.tokenizer.tokenizer_model = config.tokenizer.tokenizer_model or HUB_NAME  # another model may bring its own
     config.rng.seed = 1234
     config.checkpoint.save_interval = 200
-    model = config.model
-    model.init_method_std = 0.0173
-    model.moe_router_score_function, model.moe_router_dtype = "sigmoid", "fp32"
-    model.moe_router_load_balancing_type, model.moe_aux_loss_coeff = "seq_aux_loss", 1e-4
-    model.moe_router_enable_expert_bias = True
-    model.moe_router_force_load_balancing = False
+    config.model.init_method_std = 0.0173
 
 
 def _batches(config: Config, *, steps: int, size: int, micro: int, length: int) -> None:

@@ -1,26 +1,32 @@
-"""How a workload runs on given hardware: layout, kernels and overlap."""
+"""How a workload runs on given hardware: layout, kernels and overlap.
 
+A setting for one kind of layer is made only if the model has it, since the user may have named another model.
+"""
+
+import math
 from typing import Literal
 
 from core_hooks import Config
+from megaplug_qwen35 import family
 
 
 def _fusions(config: Config, cross_entropy: Literal["native", "te"]) -> None:
     """Stated in full, since Bridge's defaults depend on what is installed."""
     model = config.model
-    model.gradient_accumulation_fusion = model.bias_activation_fusion = model.apply_rope_fusion = True
+    model.gradient_accumulation_fusion = True
     model.cross_entropy_loss_fusion, model.cross_entropy_fusion_impl = True, cross_entropy
-    if model.num_moe_experts:
-        model.moe_grouped_gemm = model.moe_permute_fusion = model.moe_router_fusion = True
-        model.moe_shared_expert_overlap = False
+    if family.is_qwen35(model):
+        family.fusions(model)
     config.train.manual_gc, config.train.manual_gc_interval = True, 100
 
 
 def _expert_parallel(config: Config) -> None:
-    config.model.expert_model_parallel_size, config.model.expert_tensor_parallel_size = 8, 1
+    if experts := config.model.num_moe_experts:
+        config.model.expert_model_parallel_size, config.model.expert_tensor_parallel_size = math.gcd(8, experts), 1
 
 
-def _graphs(config: Config, modules: list[str]) -> None:
+def _graphs(config: Config) -> None:
+    modules = ["attn", "moe_router", "moe_preprocess"] if config.model.num_moe_experts else ["attn", "mlp"]
     config.model.cuda_graph_impl, config.model.cuda_graph_modules = "transformer_engine", modules
     config.model.cuda_graph_warmup_steps = 3
     config.model.use_te_rng_tracker = config.rng.te_rng_tracker = True
@@ -29,7 +35,8 @@ def _graphs(config: Config, modules: list[str]) -> None:
 def one_h100(config: Config, tokens: int | None = None) -> None:
     """`tokens` is the most that `merged_rows` may run at once."""
     _fusions(config, "te")
-    config.model.gdn_pre_gated_delta_rule_fusion = config.model.gdn_gated_output_norm_fusion = True
+    if family.is_qwen35(config.model):
+        family.gdn_fusions(config.model)
     config.model.max_seqlen_per_dp_cp_rank = tokens
 
 
@@ -59,7 +66,7 @@ def sixteen_hoppers(config: Config) -> None:
 
 def dense_gb200(config: Config) -> None:
     _fusions(config, "native")
-    _graphs(config, ["attn", "mlp"])
+    _graphs(config)
     config.train.micro_batch_size = 2
     config.mixed_precision.grad_reduce_in_fp32 = False
     config.ddp.overlap_grad_reduce = config.ddp.overlap_param_gather = True
@@ -69,5 +76,6 @@ def dense_gb200(config: Config) -> None:
 def experts_gb200(config: Config) -> None:
     _fusions(config, "native")
     _expert_parallel(config)
-    _graphs(config, ["attn", "moe_router", "moe_preprocess"])
-    config.model.moe_flex_dispatcher_num_sms = 32
+    _graphs(config)
+    if config.model.num_moe_experts:
+        config.model.moe_flex_dispatcher_num_sms = 32

@@ -1,19 +1,18 @@
 """What decides convergence, on any hardware. The host's defaults give Adam, clipping, cosine decay and the seed."""
 
-from pathlib import Path
+from typing import Any
 
 from core_hooks import Config
-
-SAMPLE = Path(__file__).parents[1] / "sample"
+from megaplug_qwen35 import family
+from megaplug_qwen35.sizes import SAMPLE
 
 
 def _base(config: Config, tokenizer: str, seq_length: int) -> None:
-    config.tokenizer.tokenizer_model = tokenizer
+    config.tokenizer.tokenizer_model = config.tokenizer.tokenizer_model or tokenizer  # another model may bring its own
     config.model.seq_length = seq_length
     config.model.init_method_std = 0.02
-    if config.model.num_moe_experts:
-        config.model.moe_router_load_balancing_type, config.model.moe_aux_loss_coeff = "global_aux_loss", 0.001
-        config.model.moe_router_dtype = "fp32"
+    if family.is_qwen35(config.model):
+        family.routing(config.model)
 
 
 def pretrain(tokenizer: str, config: Config, *, global_batch_size: int) -> None:
@@ -48,16 +47,15 @@ def sft_by_conversations(tokenizer: str, config: Config) -> None:
 
 
 def lora(tokenizer: str, config: Config) -> None:
-    from megatron.bridge.peft.lora import LoRA
-
     sft(tokenizer, config, seq_length=4096)
     config.optimizer.lr, config.optimizer.min_lr = 1e-4, 0.0
-    targets = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj"]
-    config.peft = LoRA(target_modules=targets, dim=32, alpha=32, dropout=0.0)
+    adapter: Any = "lora"  # rank 32 and alpha 32, on the linear layers that this model has
+    config.peft = adapter
 
 
 def tiny(config: Config) -> None:
-    sft(str(SAMPLE / "tokenizer"), config, seq_length=256)
+    config.tokenizer.tokenizer_model = tokenizer = str(SAMPLE / "tokenizer")
+    sft(tokenizer, config, seq_length=256)
     config.tokenizer.use_tokenizer_vocab_size = True
     config.dataset.raw_train_data_blend = [[str(SAMPLE / "sums.jsonl"), str(SAMPLE / "words.jsonl")], [3, 1]]
     config.dataset.num_workers = 0
