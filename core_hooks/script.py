@@ -38,6 +38,8 @@ def load_recipe(
     resolved = build_plan(request, this_machine(), "show", ranks=ranks)  # only resolving shows that overrides hold
     if resolved.settings.callbacks:
         raise MegaplugError("Callbacks need `megaplug run`. Add callbacks=none, and give Bridge's own to `finetune`.")
+    if (objective := resolved.components.objective.record).reference or objective.per != "token":
+        raise MegaplugError(f"objective={objective.name} reads the data ahead of Bridge, so it needs `megaplug run`.")
     resolved.checked()
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from core_hooks.api.records import Record
-from core_hooks.api.types import Loss
+from core_hooks.api.records import Record, _nothing
+from core_hooks.api.types import Config, Loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,3 +18,12 @@ class Objective(Record):
 
     dataset: str | None = None
     """The dataset source whose rows it needs. That replaces the recipe's, unless the user names one."""
+
+    configure: Callable[[Config], None] = _nothing
+    """Set the config fields that it needs. Runs after the user's overrides."""
+
+    per: Literal["token", "sample"] = "token"
+    """What the summed loss is divided by: a step's supervised tokens, or its samples that have any."""
+
+    reference: bool = False
+    """Whether `batch` has `reference_log_probs`, which are `log_probs` under the run's starting weights."""

@@ -80,8 +80,8 @@ def build_config(
 
 
 def configure(built: Built, components: Components, problems: Problems) -> set[str]:
-    """Let the backends and the dataset set the fields that they need. Return the slots that refused the config."""
-    choices: dict[str, Any] = {**components.backends, "dataset": components.dataset}
+    """Let the backends, the dataset and the objective set the fields that they need. Return the slots that refused."""
+    choices: dict[str, Any] = {**components.backends, "dataset": components.dataset, "objective": components.objective}
     refused = set()
     for slot, choice in choices.items():
         if choice:

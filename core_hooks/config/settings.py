@@ -8,6 +8,7 @@ from typing import Any
 
 from core_hooks.api.callback import Callback
 from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.objective import Objective
 from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import without_secrets
 from core_hooks.api.types import Config, Loss
@@ -29,8 +30,8 @@ class Settings:
         callbacks = {name: _fields(callback) for name, callback in self.callbacks.items()}
         return without_secrets({"objective": _fields(self.objective), "callbacks": callbacks})
 
-    def problems(self, config: Config) -> Problems:
-        problems = Problems(_layout_problems(config) if self.objective else ())
+    def problems(self, config: Config, objective: Objective) -> Problems:
+        problems = Problems(_layout_problems(config) + _sample_problems(config, objective) if self.objective else ())
         for each in (self.objective, *self.callbacks.values()):
             if check := getattr(each, "check", None):
                 with problems.collect():
@@ -43,6 +44,8 @@ def build_settings(request: Request, components: Components) -> Settings:
     settings = Settings(objective.build(), {name: each.record.build() for name, each in components.callbacks.items()})
     if not (settings.objective is None or callable(settings.objective)):
         raise MegaplugError(f"The `build` of objective {objective.name} must return a function (batch, log_probs).")
+    if settings.objective is None and (objective.reference or objective.per != "token"):
+        raise MegaplugError(f"Objective {objective.name} sets `reference` or `per`, so `build` must return a function.")
     for name, callback in settings.callbacks.items():
         if not isinstance(callback, Callback):
             raise MegaplugError(f"The `build` of callback {name} must return an instance of core_hooks.Callback.")
@@ -85,4 +88,26 @@ def _layout_problems(config: Config) -> list[str]:
         f"Only objective=cross_entropy works with this {key}. Put that back to its default."
         for key, is_set in refused.items()
         if is_set
+    ]
+
+
+def _sample_problems(config: Config, objective: Objective) -> list[str]:
+    """The host finds the samples in the loader's batches, and for a reference reads them all beforehand."""
+    refused = {
+        "model.sequence_packing_scheduler": config.model.sequence_packing_scheduler,
+        "model.cuda_graph_impl": config.model.cuda_graph_impl != "none",
+        "dataset.enable_in_batch_packing": getattr(config.dataset, "enable_in_batch_packing", False),
+    }
+    if objective.reference:
+        refused |= {
+            "dataset.dataloader_type": config.dataset.dataloader_type == "external",
+            "train.rampup_batch_size": config.train.rampup_batch_size,
+            "train.step_batch_size_schedule": config.train.step_batch_size_schedule,
+            "ddp.use_megatron_fsdp": config.ddp.use_megatron_fsdp,
+            "dist.use_torch_fsdp2": config.dist.use_torch_fsdp2,
+        }
+    return [
+        f"objective={objective.name} does not work with this {key}. Put that back to its default."
+        for key, is_set in refused.items()
+        if is_set and (objective.reference or objective.per == "sample")
     ]

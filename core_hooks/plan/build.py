@@ -78,7 +78,7 @@ def build_plan(
     elif is_resolved:
         found.warnings.extend(rate_warnings(config))
     if is_resolved:
-        found.problems.extend(settings.problems(config))
+        found.problems.extend(settings.problems(config, components.objective.record))
     found.warnings.extend(recipe_warnings(request, config, components.provider))
 
     data, memory, start = PreparedData({}), None, Start()

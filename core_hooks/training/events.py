@@ -56,7 +56,7 @@ class Events(bridge.Callback):
         if self._run.stop_reason:
             raise SystemExit(0)  # Bridge's way to end early
         if self._run.step == 0 and context.state.train_state.do_valid and _validates_untrained(self._run.config):
-            self._validate_untrained(Passes(context.state, context.model))
+            self._validate_untrained(Passes(context.state, context.model, context.state.train_state))
 
     def _validate_untrained(self, passes: Passes) -> None:
         """Step 0 has no checkpoint to go back to, so neither the saver nor a plugin's callback hears of this."""

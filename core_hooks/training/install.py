@@ -10,12 +10,16 @@ from core_hooks.api.types import Chunk, ForwardStep, Optimizer
 from core_hooks.config.components import Backends
 from core_hooks.plan.plan import Plan
 from core_hooks.training.objective import with_objective
+from core_hooks.training.reference import Reference
+from core_hooks.training.sample_mean import SampleMean
 
 
-def planned_step(plan: Plan, step: ForwardStep) -> ForwardStep:
+def planned_step(
+    plan: Plan, step: ForwardStep, reference: Reference | None = None, mean: SampleMean | None = None
+) -> ForwardStep:
     """The objective goes innermost, so that it sees the micro-batch that the model does."""
     if plan.settings.objective:
-        step = with_objective(step, plan.components.objective.record.name, plan.settings.objective)
+        step = with_objective(step, plan.components.objective.record.name, plan.settings.objective, reference, mean)
     return into_step(plan.components.backends, step)
 
 

@@ -9,6 +9,8 @@ import torch
 from megatron.bridge.training.state import GlobalState
 from megatron.core.utils import unwrap_model
 
+from core_hooks.training.sample_mean import SampleMean
+
 
 class Peek:
     """An iterator that remembers what it gave."""
@@ -29,8 +31,8 @@ class Peek:
 class Meter:
     """Counts each token on exactly one rank, from the loader's tensors, so the GPU never waits for it."""
 
-    def __init__(self, step: Callable[..., Any]) -> None:
-        self._step = step
+    def __init__(self, step: Callable[..., Any], mean: SampleMean | None) -> None:
+        self._step, self._mean = step, mean
         self.reads_batch_on_skip = getattr(step, "reads_batch_on_skip", None)
         self.formats: set[str] = set()
         self.tokens = self.supervised_tokens = 0
@@ -38,6 +40,8 @@ class Meter:
         """For validation: each source's summed loss and supervised tokens."""
 
     def __call__(self, state: GlobalState, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
+        if self._mean:
+            data_iterator = self._mean.reading_ahead(data_iterator, model)
         peek = None if data_iterator is None else Peek(data_iterator)
         output, loss = self._step(state, peek, model, return_schedule_plan)
         chunk = unwrap_model(model)

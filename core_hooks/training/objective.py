@@ -16,10 +16,15 @@ from core_hooks.api.callback import require_free_name
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.types import ForwardStep, Loss, Metric
 from core_hooks.training.meter import Peek
+from core_hooks.training.reference import Reference
+from core_hooks.training.sample_mean import SampleMean
+from core_hooks.training.samples import samples_of
 
 
-def with_objective(step: ForwardStep, name: str, objective: Loss) -> ForwardStep:
-    loss = _Loss(name, objective)
+def with_objective(
+    step: ForwardStep, name: str, objective: Loss, reference: Reference | None, mean: SampleMean | None
+) -> ForwardStep:
+    own = _Loss(name, objective, mean)
 
     @wraps(step)
     def scored(state: Any, batches: Any, model: Any, *rest: Any) -> Any:
@@ -32,6 +37,11 @@ def with_objective(step: ForwardStep, name: str, objective: Loss) -> ForwardStep
             output, stock = step(state, peek, model, *rest)
         # Core's scheduler gives its rows to only one of the tensor-parallel ranks, and all must see the same.
         loaded = {} if peek is None or state.cfg.model.sequence_packing_scheduler else peek.batch or {}
+        loss = own
+        if reference and reference.noted is not None:
+            loss = _Loss(name, partial(reference.note, loaded), None)
+        elif reference:
+            loaded = loaded | {"reference_log_probs": reference.log_probs(loaded)}
         share = _Share(inputs["labels"], inputs.get("packed_seq_params"), loaded, chunk.pg_collection.cp)
         return output, partial(loss, stock.args[0], share, **stock.keywords)
 
@@ -83,8 +93,8 @@ class _Share:
 class _Loss:
     """Answers as Bridge's loss function does: a sum, this rank's tokens, and sums and counts to report."""
 
-    def __init__(self, name: str, objective: Loss) -> None:
-        self._name, self._objective = name, objective
+    def __init__(self, name: str, objective: Loss, mean: SampleMean | None) -> None:
+        self._name, self._objective, self._mean = name, objective, mean
         self._metrics: list[str] | None = None
 
     def __call__(
@@ -95,9 +105,11 @@ class _Loss:
         total, metrics = self._checked(self._objective(batch, log_probs), log_probs)
         validate_local_loss(total, **checks)
         # Every context-parallel rank has the whole sum, and Bridge adds up what they report.
-        tokens, ranks = batch["loss_mask"].sum(), share.group.size()
-        reported = {name: _pair(value, tokens) / ranks for name, value in {"lm loss": total, **metrics}.items()}
-        return total.clone(), mask.sum().int(), reported  # Core scales it in place
+        count, mine, ranks = batch["loss_mask"].sum(), mask.sum().int(), share.group.size()
+        if self._mean:
+            count = torch.full_like(count, sum(1 for _ in samples_of(share.loaded)))
+        reported = {name: _pair(value, count) / ranks for name, value in {"lm loss": total, **metrics}.items()}
+        return total * (self._mean.factor(mine) if self._mean else 1), mine, reported  # Core scales it in place
 
     def _checked(self, result: Any, log_probs: Tensor) -> tuple[Tensor, Mapping[str, Metric]]:
         match result:
@@ -120,6 +132,6 @@ class _Loss:
         return MegaplugError(f"objective={self._name} {text}.")
 
 
-def _pair(value: Metric, tokens: Tensor) -> Tensor:
-    parts = value if isinstance(value, tuple) else (value, tokens)
-    return torch.stack([torch.as_tensor(part).detach().to(tokens) for part in parts])
+def _pair(value: Metric, count: Tensor) -> Tensor:
+    parts = value if isinstance(value, tuple) else (value, count)
+    return torch.stack([torch.as_tensor(part).detach().to(count) for part in parts])

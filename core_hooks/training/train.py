@@ -21,6 +21,7 @@ from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.disk import full_disk
 from core_hooks.runs.folder import locked, names_by_slot
+from core_hooks.runs.scores import Scores
 from core_hooks.runs.stalls import RESUME
 from core_hooks.training import install
 from core_hooks.training.collectives import gather
@@ -31,7 +32,10 @@ from core_hooks.training.loggers import WandbRun, continue_wandb
 from core_hooks.training.meter import Meter
 from core_hooks.training.progress import Progress
 from core_hooks.training.recorder import Recorder
+from core_hooks.training.reference import Reference
+from core_hooks.training.sample_mean import SampleMean
 from core_hooks.training.saver import Saver
+from core_hooks.training.scoring import Scoring
 from core_hooks.training.signals import shield_forks, shielding_spawns
 from core_hooks.training.watchdog import Watchdog
 from core_hooks.upstream.tree import plain
@@ -51,7 +55,12 @@ def train(
     started: Callable[[], None] = lambda: None,
 ) -> int | None:
     """Return the signal that stopped the run, if one did. From the call of `started` on, a signal makes it save."""
-    meter, run = Meter(install.planned_step(plan, step or forward_step)), _run(plan)
+    objective = plan.components.objective.record
+    reference = Reference(Scores(plan.folder.path / "reference")) if objective.reference else None
+    mean = SampleMean(plan.config) if objective.per == "sample" else None
+    step = install.planned_step(plan, step or forward_step, reference, mean)
+    meter, run = Meter(step, mean), _run(plan)
+    scoring = Scoring(plan, reference, step, terminal).when_due() if reference else contextlib.nullcontext()
     states = CallbackStates(plan.folder.path / "callbacks.json", plan.settings.callbacks)
     if plan.start.earlier:
         states.load(plan.start.step)
@@ -79,6 +88,7 @@ def train(
         stack.enter_context(upstream.hiding_secrets())
         stack.callback(progress.close)
         stack.callback(watchdog.close)
+        stack.enter_context(scoring)
         stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages))
         try:
             callbacks = [WandbRun(recorder.manifest), saver, watchdog, Communicators(), events]

@@ -31,14 +31,18 @@ from core_hooks.upstream.model import (
     supply_missing_apex,
     vocabulary_of,
 )
-from core_hooks.upstream.passes import Passes
+from core_hooks.upstream.passes import GlobalBatch, Passes
 from core_hooks.upstream.seams import check
+from core_hooks.upstream.start import after_setup, before_resuming
 
 __all__ = [
+    "GlobalBatch",
     "Passes",
     "adapters_from",
+    "after_setup",
     "as_on",
     "attention_kernels",
+    "before_resuming",
     "before_training",
     "before_wrapping",
     "build_datasets",

@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 
 from core_hooks import Objective, hookimpl
+from megaplug_preference.settings import Dpo, configure
 
 
 @hookimpl
 def megaplug_objectives() -> Iterator[Objective]:
-    yield from ()
+    yield Objective(
+        name="dpo",
+        summary="Direct preference optimization, on pairs of a chosen and a rejected answer.",
+        build=Dpo,
+        configure=configure,
+        dataset="preference_blend",
+        per="sample",
+        reference=True,
+    )
