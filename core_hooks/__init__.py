@@ -27,6 +27,7 @@ from core_hooks.api.records import (
 )
 from core_hooks.api.seams import Seam, require_seams
 from core_hooks.api.types import Chunk, Config, ModelConfig
+from core_hooks.api.work import Work
 from core_hooks.stack.probe import this_machine
 from core_hooks.version import HOOK_VERSION, __version__
 
@@ -58,6 +59,7 @@ __all__ = [
     "Run",
     "Seam",
     "Speedup",
+    "Work",
     "__version__",
     "file_lock",
     "hookimpl",

@@ -104,7 +104,7 @@ def test_the_verdict_agrees_with_the_findings(megaplug, trained):
     assert shares[0] < 0.95 < shares[1] < 1 < shares[2] < 1.1
     assert [each["ok"] for each in (fits, tight, over)] == [True, True, False]
     assert ["it may run out" in verdict(each) for each in (fits, tight)] == [False, True]
-    assert verdict(over).endswith("--ignore-memory tries anyway.")
+    assert "--ignore-memory tries anyway.\nThe nearest plan that fits" in verdict(over)
     assert verdict(tight).endswith(f"Passed as far as it was checked, with {len(tight['warnings'])} warnings above.")
     assert verdict(fits | {"warnings": []}).endswith("No problems found.")
     (resumed,) = megaplug.call(MANY, "checks", recipe=SFT, cases=cases[2:], on="h100:1", out=trained.path)

@@ -14,6 +14,7 @@ from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.machine import Machine
 from core_hooks.api.mixer import Mixer
 from core_hooks.api.types import Chunk, Config, ForwardStep, ModelConfig, Optimizer
+from core_hooks.api.work import Work
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
@@ -47,6 +48,9 @@ class Backend(Record):
 
     memory: Callable[[Machine, Config, Footprint], Footprint] | None = None
     """Given a part of the memory estimate as it stands, return it as it is with this component."""
+
+    work: Callable[[Machine, Config, Work], Work] | None = None
+    """The same for a part of the speed estimate, by which `plan` ranks layouts."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from core_hooks.check.shape import ATTENTION, MLP, MOE, Shape
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """A mixer or an MLP, with its norm."""
 
     symbol: str
@@ -29,9 +28,20 @@ class Linear:
     """How many routed experts each have one; 0 for any other linear layer."""
 
 
+type Layer = Sequence[Block]
+
+
 def decoder_layers(layers: Sequence[str]) -> list[list[Block]]:
     """One model chunk. Each numbers its layers from 0."""
     return [[Block(symbol, f"decoder.layers.{i}") for symbol in layer] for i, layer in enumerate(layers)]
+
+
+def alike_layers(layers: Sequence[str], peft: Any) -> Sequence[Layer]:
+    """The same, with equal blocks for equal layers unless LoRA tells them apart, so that each kind is sized once."""
+    if not all(target.isidentifier() for target in getattr(peft, "target_modules", ())):
+        return decoder_layers(layers)
+    kinds = {layer: decoder_layers([layer])[0] for layer in set(layers)}
+    return [kinds[layer] for layer in layers]
 
 
 def mtp_layers(shape: Shape, depth: int) -> list[list[Block]]:
@@ -84,4 +94,6 @@ def is_lora(peft: Any) -> bool:
 def is_adapted(peft: Any, linear: Linear) -> bool:
     name = linear.path.rpartition(".")[2]
     targets = peft.target_modules if peft else ()
-    return any(each == name or re.fullmatch(each.replace("*", ".*"), linear.path) for each in targets)
+    return any(
+        each == name if each.isidentifier() else re.fullmatch(each.replace("*", ".*"), linear.path) for each in targets
+    )

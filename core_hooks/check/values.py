@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from core_hooks.api.records import ModelProvider
 from core_hooks.api.types import Config
-from core_hooks.check.layout.problems import layout_problems, model_size_problems
+from core_hooks.check.layout.problems import layout_problems, model_size_problems, run_size_problems
 from core_hooks.check.ranges import range_problems
 from core_hooks.check.schedule import schedule_problems
 from core_hooks.upstream.tree import read
@@ -18,6 +18,11 @@ def value_problems(config: Config, world_size: int, provider: ModelProvider | No
     if not any(key.startswith(("optimizer.", "scheduler.", "train.")) for key in outside):
         problems += schedule_problems(config)
     return problems
+
+
+def value_problems_in_any_layout(config: Config, provider: ModelProvider | None) -> list[str]:
+    """Without these, a search can compute with the config."""
+    return list(range_problems(config).values()) or [*model_size_problems(config, provider), *run_size_problems(config)]
 
 
 def is_sound_model(config: Config, provider: ModelProvider | None) -> bool:

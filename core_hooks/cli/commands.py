@@ -68,6 +68,25 @@ def _check(arguments: Namespace) -> int:
     )
 
 
+def _configure_plan(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder, a model's name or a recipe")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="what is set is not searched")
+    parser.add_argument("--on", metavar="GPU:COUNT", help="such as h100:8 (default: this machine)")
+    parser.add_argument("--seq-length", type=int, metavar="N", help="the tokens of a row (default: the recipe's)")
+    parser.add_argument("--lora", action="store_true", help="train adapters instead of every weight")
+    json_flag(parser)
+
+
+def _plan(arguments: Namespace) -> None:
+    from core_hooks.verbs import plan
+
+    given = {name: getattr(arguments, name) for name in ("on", "seq_length", "lora", "disable")}
+    result = plan(arguments.model, arguments.overrides, plugins=arguments.plugin, **given)
+    print_result(arguments, result["plans"], lambda _: text.plans(result))
+    for notice in result["notices"]:
+        print(notice, file=sys.stderr)
+
+
 def _rehearse(arguments: Namespace) -> int:
     from core_hooks.verbs import rehearse
 
@@ -131,6 +150,7 @@ COMMANDS = {
         ("list", "List recipes, components and plugins", _configure_list, _list),
         ("show", "Print a recipe's final config, as on its own hardware", configure_recipe, _show),
         ("diff", "Compare two recipes, convergence and execution apart", _configure_diff, _diff),
+        ("plan", "Find the fastest layouts in which a model fits your GPUs", _configure_plan, _plan),
         ("check", "Say whether a recipe will run here, or on other hardware", _configure_check, _check),
         ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", configure_recipe, _rehearse),
         ("run", "Train; the same command again resumes", runs.configure_run, runs.run),

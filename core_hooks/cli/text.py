@@ -93,10 +93,26 @@ def verdict(report: Row) -> str:
         names = ("weights", "gradients", "optimizer", "activations", "logits", "other")
         parts = ", ".join(f"{name} {memory[name]:.1f}" for name in names)
         lines.append(f"  memory per GPU: about {memory['total']:.1f} of {memory['available']:.1f} GiB ({parts})")
+        if memory["host"]:
+            lines.append(f"  host memory for the offloaded optimizer: about {memory['host']:.1f} GiB for each GPU")
     lines += [f"warning: {warning}" for warning in report["warnings"]]
     count = len(report["warnings"])
     passed = f"Passed as far as it was checked, with {count} warning{'s' if count > 1 else ''} above."
     return "\n".join([*lines, _problems(report, passed if count else "No problems found.")])
+
+
+def plans(result: Row) -> str:
+    """All but the commands are comments, so that any part can be pasted."""
+    sections = [f"# Plans for {result['hardware']}, fastest first. The figures are estimates."]
+    for number, each in enumerate(result["plans"], 1):
+        speed, share = (
+            f"{float(f'{each[key]:.3g}'):,.0f}" for key in ("tokens_per_second", "tokens_per_second_per_gpu")
+        )
+        facts = f"{speed} tokens/s ({share} a GPU), {each['memory_gib']:.1f} GiB a GPU"
+        if host := each["host_memory_gib"]:
+            facts += f", and {math.ceil(host)} GiB of host memory a node for optimizer offload"
+        sections.append(f"# {number}. {facts}\n{each['command']}")
+    return "\n\n".join(sections)
 
 
 def rehearsal(report: Row) -> str:

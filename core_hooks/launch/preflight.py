@@ -7,6 +7,7 @@ from typing import TextIO
 from core_hooks.api.secrets import hide_secrets, without_secrets
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.plan import Plan
+from core_hooks.plan.search import with_nearest_layout
 from core_hooks.request.request import Request
 from core_hooks.runs.checkpoints import checkpoint_in
 from core_hooks.runs.checksums import require_intact
@@ -19,7 +20,7 @@ _CONVERGENCE = ("model", "dataset", "hf_model", "objective")
 def preflight(request: Request, terminal: TextIO | None, ranks: int | None) -> Plan:
     """`ranks` is the world size if it is already fixed. With a `terminal`, say what is about to run."""
     say(terminal, *request.all_notices(), f"{request.recipe.exact_name}: importing Megatron")
-    plan = build_plan(request, this_machine(), "run", ranks=ranks, terminal=terminal).checked()
+    plan = with_nearest_layout(build_plan(request, this_machine(), "run", ranks=ranks, terminal=terminal)).checked()
     if plan.start.is_complete and terminal and (last := checkpoint_in(plan.config.checkpoint.load, plan.start.step)):
         require_intact(last, GO_BACK)  # no rank will load it
     say(terminal, *_summary(plan), *(f"warning: {warning}" for warning in plan.warnings))

@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from typing import Literal, TextIO
 
-from core_hooks import upstream
 from core_hooks.api.layout import world_size
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import DatasetSource, PreparedData
@@ -23,16 +22,17 @@ from core_hooks.config.settings import build_settings
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.epochs import count_steps, forget_steps
 from core_hooks.plan.findings import Findings
-from core_hooks.plan.fit import check_memory, has_trained
-from core_hooks.plan.machines import import_bridge, without_gpus
+from core_hooks.plan.fit import Fit, check_memory, has_trained
+from core_hooks.plan.machines import import_bridge, seen_as, without_gpus
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.start import Start, find_start
-from core_hooks.plan.weights import check_weights, find_weights, recipe_warnings
+from core_hooks.plan.weights import Weights, check_weights, find_weights, recipe_warnings
 from core_hooks.request.request import Request
 
-type Purpose = Literal["show", "rehearse", "check", "run", "script"]
-"""Each looks at more than the one before: the config; the data; the checkpoints and the memory; the run folder.
+type Purpose = Literal["size", "show", "rehearse", "check", "run", "script"]
+"""From "show" on, each looks at more: the config; the data; the checkpoints and the memory; the run folder.
 
+"size" looks at the config and the memory, and reads no data.
 For a script, the config is left for Bridge to resolve, so that the script can still edit it.
 """
 
@@ -51,21 +51,17 @@ def build_plan(
     In a toy, which `shrink` makes, a named component that cannot run gives way to one that can.
     """
     started_with, found = set(os.environ), Findings()
-    components = choose_components(request, machine)
-    platform, trains = components.platform, purpose in ("script", "run")
-    if platform.record.device == "cpu" and not machine.is_described:
-        machine = without_gpus(machine)
+    trains = purpose in ("script", "run")
     with contextlib.redirect_stderr(terminal or sys.stderr):
-        weights = find_weights(request, download=trains and not shrink)
-    components = with_family(request, components, weights.folder)
-    found.warnings.extend(import_bridge(request, machine, platform.record))
+        components, machine, weights = begin(request, machine, download=trains and not shrink)
+    found.warnings.extend(import_bridge(request, machine, components.platform.record))
     settings = build_settings(request, components)
 
-    with upstream.as_on(machine.hardware) if machine.is_described else contextlib.nullcontext():
+    with seen_as(machine):
         built = build_config(request, components, weights.folder, shrink, found.problems)
         components, notices, refused = _add_backends(request, machine, built, components, found, strict=not shrink)
         config = built.config
-        has_data = "dataset" not in refused and not lacks_data(config, components.source)
+        has_data = purpose != "size" and "dataset" not in refused and not lacks_data(config, components.source)
         epoch_size = count_steps(config, built.epochs, has_data=has_data) if built.epochs else None
         ranks = ranks or _ranks(request, machine, config, found)
         found.problems.extend(value_problems(config, ranks, components.provider))
@@ -81,8 +77,8 @@ def build_plan(
         found.problems.extend(settings.problems(config, components.objective.record))
     found.warnings.extend(recipe_warnings(request, config, components.provider))
 
-    data, memory, start = PreparedData({}), None, Start()
-    if purpose != "show" and "dataset" not in refused:
+    data, fit, start = PreparedData({}), Fit(), Start()
+    if purpose not in ("size", "show") and "dataset" not in refused:
         with contextlib.redirect_stderr(terminal or sys.stderr):
             data = _prepare_data(config, components.source, found, optional=machine.is_described or purpose == "script")
     if trains or purpose == "check":
@@ -93,8 +89,8 @@ def build_plan(
             found.add(filter(None, [too_few_samples(*sizes)]), only_warn=has_trained(request, config))
         if not machine.is_described:
             found.problems.extend(logger_problems(config.logger))
-        if is_resolved:
-            memory = check_memory(request, machine, config, components, ranks, found)
+    if is_resolved and purpose not in ("show", "rehearse"):
+        fit = check_memory(request, machine, config, components, ranks, found)
     if purpose == "run" and not found.problems:
         with found.problems.collect():
             start = find_start(request, config, data, components, settings)
@@ -106,7 +102,8 @@ def build_plan(
         components=components,
         settings=settings,
         data=data,
-        memory=memory,
+        memory=fit.memory,
+        memory_problem=fit.problem,
         start=start,
         problems=tuple(found.problems),
         warnings=tuple(found.warnings),
@@ -115,6 +112,15 @@ def build_plan(
         platform_changes=built.platform_changes,
         late_variables={name: str(value) for name, value in config.env_vars.items() if name not in started_with},
     )
+
+
+def begin(request: Request, machine: Machine, *, download: bool = False) -> tuple[Components, Machine, Weights]:
+    """What is settled before Bridge is imported. The machine loses its GPUs to a platform that uses none."""
+    components = choose_components(request, machine)
+    if components.platform.record.device == "cpu" and not machine.is_described:
+        machine = without_gpus(machine)
+    weights = find_weights(request, download=download)
+    return with_family(request, components, weights.folder), machine, weights
 
 
 def _add_backends(

@@ -1,5 +1,6 @@
 """The machine that a plan is for, and how Bridge is imported for it."""
 
+import contextlib
 from dataclasses import replace
 
 from core_hooks import upstream
@@ -24,6 +25,11 @@ def own_machine(request: Request) -> Machine:
 
 def without_gpus(machine: Machine) -> Machine:
     return replace(machine, hardware=Hardware("cpu"))
+
+
+def seen_as(machine: Machine) -> contextlib.AbstractContextManager[None]:
+    """While it holds, Bridge takes a described machine for this one."""
+    return upstream.as_on(machine.hardware) if machine.is_described else contextlib.nullcontext()
 
 
 def import_bridge(request: Request, machine: Machine, platform: Platform) -> list[str]:

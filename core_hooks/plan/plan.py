@@ -26,6 +26,9 @@ class Plan:
     settings: Settings
     data: PreparedData
     memory: dict[str, Any] | None
+    memory_problem: str | None
+    """The one of `problems` which says that it does not fit."""
+
     start: Start
 
     problems: Sequence[str]

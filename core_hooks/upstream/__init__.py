@@ -1,6 +1,7 @@
 """Everything in the host that reaches into Bridge's, Core's or Transformer Engine's internals."""
 
 from core_hooks.upstream.config import (
+    apply_precision,
     as_on,
     build_datasets,
     explain,
@@ -40,6 +41,7 @@ __all__ = [
     "Passes",
     "adapters_from",
     "after_setup",
+    "apply_precision",
     "as_on",
     "attention_kernels",
     "before_resuming",

@@ -42,6 +42,13 @@ def named_function(name: Any) -> Callable[..., Any] | None:
         return None
 
 
+def apply_precision(config: Config) -> None:
+    """The first step of resolving, which gives the model, the optimizer and the gradients their types."""
+    if precision := config.mixed_precision:
+        precision.finalize()
+        precision.setup(config.model, config.optimizer, config.ddp)
+
+
 def resolve(config: Config) -> None:
     from megatron.bridge.training.config import ConfigContainer, runtime_config_update
 
@@ -55,6 +62,10 @@ def resolve(config: Config) -> None:
         except ValueError as error:
             if not (feature == "Global-batch packing" and "support pipeline parallelism" in str(error)):
                 raise
+
+    # Core offloads only through this flag's code. The states' types are fields of their own, and stay as they are.
+    if config.optimizer.optimizer_cpu_offload:
+        config.optimizer.use_precision_aware_optimizer = True
 
     # Bridge insists that PEFT names its weights. A config that is only shown need not.
     weights = config.checkpoint.pretrained_checkpoint

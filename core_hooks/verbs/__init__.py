@@ -11,6 +11,7 @@ from core_hooks.verbs.diff import diff
 from core_hooks.verbs.doctor import doctor
 from core_hooks.verbs.export.export import export
 from core_hooks.verbs.options import Options
+from core_hooks.verbs.plan import plan
 from core_hooks.verbs.rehearse.rehearse import rehearse
 from core_hooks.verbs.report.page import report
 from core_hooks.verbs.run import run
@@ -27,6 +28,7 @@ __all__ = [
     "export",
     "list_entries",
     "new",
+    "plan",
     "rehearse",
     "report",
     "run",

@@ -8,6 +8,7 @@ from core_hooks.api.secrets import hide_secrets
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.launch.worker import Worker
 from core_hooks.plan.build import build_plan
+from core_hooks.plan.search import with_nearest_layout
 from core_hooks.request.request import Request
 from core_hooks.stack.probe import this_machine
 from core_hooks.verbs.options import Options
@@ -33,7 +34,7 @@ def check_recipe(request: Request, on: str | None) -> dict[str, Any]:
         machine = Machine.described(request.catalog.hardware(on))
         ranks = request.nproc or (machine.hardware.count if ":" in on else None)
         caveats = [f"The packages on {on} are taken to be complete and current; check there too."]
-    plan = build_plan(request, machine, "check", ranks=ranks)
+    plan = with_nearest_layout(build_plan(request, machine, "check", ranks=ranks))
     return {
         **plan.heading(),
         "ok": not plan.problems,

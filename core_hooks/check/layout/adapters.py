@@ -27,9 +27,8 @@ def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
     """Bridge only logs targets that match nothing, and goes on with nothing to train."""
     if not (shape.is_known and is_lora(peft)) or any(map(_OTHER_TARGETS.search, peft.target_modules)):
         return
-    linears = list(all_linears(shape))
-    if not any(is_adapted(peft, each) for each in linears):
-        names = dict.fromkeys(each.path.rpartition(".")[2] for each in linears)
+    if not any(is_adapted(peft, each) for each in all_linears(shape)):
+        names = dict.fromkeys(each.path.rpartition(".")[2] for each in all_linears(shape))
         yield (
             f"peft.target_modules ({', '.join(peft.target_modules)}) match no layer, so nothing would be trained. "
             f"Use Megatron's names: {', '.join(names)}."

@@ -27,7 +27,7 @@ def batch_problems(config: Config, parallel: Parallel) -> Iterator[str]:
         ranks = parallel.dp * parallel.cp
         yield (
             f"dist.eval_context_parallel_size ({eval_cp}) does not divide DP x CP ({ranks}). "
-            f"Set it to {nearest(eval_cp, _divisors(ranks))}."
+            f"Set it to {nearest(eval_cp, divisors(ranks))}."
         )
     elif train.decrease_batch_size_if_needed or sizes != (total, micro, parallel.dp):
         yield from _whole_micro_batches("validation.eval_", *sizes)
@@ -35,7 +35,7 @@ def batch_problems(config: Config, parallel: Parallel) -> Iterator[str]:
 
 def _whole_micro_batches(prefix: str, total: int, micro: int, dp: int) -> Iterator[str]:
     if total % (micro * dp):
-        smaller = nearest(micro, _divisors(total // dp)) if total % dp == 0 else ""
+        smaller = nearest(micro, divisors(total // dp)) if total % dp == 0 else ""
         yield (
             f"{prefix}global_batch_size ({total}) does not divide by {prefix}micro_batch_size {micro} x DP {dp}. "
             f"Set it to {nearest_multiples(total, micro * dp)}"
@@ -89,6 +89,6 @@ def packing_problems(config: Config, parallel: Parallel) -> Iterator[str]:
         )
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return small + [number // each for each in small]
+    return sorted({*small, *(number // each for each in small)})

@@ -40,34 +40,48 @@ SIZES |= {f"model.{name}" for mixer in CORE_MIXERS for name in mixer.sizes}
 
 def layout_problems(config: Config, world_size: int, provider: ModelProvider | None = None) -> list[str]:
     """Each problem's cause and remedy. `config` is Bridge's container, which need not be resolved."""
-    model = config.model
-    lengths = [] if config.validation.skip_train else _LENGTHS
-    bad_batch = _not_positive(config, _BATCH_SIZES)
-    problems = [*_not_positive(config, lengths + _OTHER_SIZES), *bad_batch]
+    model, problems = config.model, run_size_problems(config)
     if not _is_one_model(model):
         return problems
     if bad_model := model_size_problems(config, provider):
         return [*bad_model, *problems]  # every other rule divides by these
 
     shape, parallel = read_shape(model, provider), Parallel.of(model, world_size)
-    rules = [
-        *_world_rules(parallel),
-        *head_rules(model, parallel),
-        *(provider.rules(config, parallel) if provider else ()),
-    ]
+    rules = parallel_rules(config, shape, parallel, provider)
+    return [*broken(rules, parallel), *problems, *_other_problems(config, shape, parallel)]
+
+
+def has_sound_layout(config: Config, world_size: int, provider: ModelProvider | None) -> bool:
+    """For a config whose sizes are positive. It looks for no remedies, which take most of the time."""
+    shape, parallel = read_shape(config.model, provider), Parallel.of(config.model, world_size)
+    holds = all(rule.holds(parallel) for rule in parallel_rules(config, shape, parallel, provider))
+    return holds and not any(_other_problems(config, shape, parallel))
+
+
+def parallel_rules(
+    config: Config, shape: Shape | None, now: Parallel, provider: ModelProvider | None, *, with_stages: bool = True
+) -> list[Rule]:
+    rules = [*_world_rules(now), *head_rules(config.model, now), *(provider.rules(config, now) if provider else ())]
     if shape:
-        rules += [*width_rules(config, shape, parallel), *stage_rules(shape, parallel)]
-        problems += [*_architecture_problems(config, shape, parallel), *rank_problems(config.peft, shape, parallel)]
-        problems += target_problems(config.peft, shape)
-    problems += expert_problems(config.peft, model, parallel)
-    if not bad_batch and _fills_world(parallel):
-        problems += batch_problems(config, parallel)
-    return [
-        *broken(rules, parallel),
-        *problems,
-        *sequence_problems(config, parallel),
-        *packing_problems(config, parallel),
-    ]
+        rules += [*width_rules(config, shape, now), *(stage_rules(shape, now) if with_stages else ())]
+    return rules
+
+
+def _other_problems(config: Config, shape: Shape | None, parallel: Parallel) -> Iterator[str]:
+    if shape:
+        yield from _architecture_problems(config, shape, parallel)
+        yield from rank_problems(config.peft, shape, parallel)
+        yield from target_problems(config.peft, shape)
+    yield from expert_problems(config.peft, config.model, parallel)
+    if not _not_positive(config, _BATCH_SIZES) and _fills_world(parallel):
+        yield from batch_problems(config, parallel)
+    yield from sequence_problems(config, parallel)
+    yield from packing_problems(config, parallel)
+
+
+def run_size_problems(config: Config) -> list[str]:
+    lengths = [] if config.validation.skip_train else _LENGTHS
+    return _not_positive(config, lengths + _OTHER_SIZES + _BATCH_SIZES)
 
 
 def model_size_problems(config: Config, provider: ModelProvider | None) -> list[str]:

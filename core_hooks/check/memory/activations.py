@@ -4,7 +4,7 @@ Sizes are bytes on one rank for each of that rank's tokens.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from core_hooks.api.footprint import FP32, Footprint, checked, recomputed_modules
@@ -27,6 +27,8 @@ class Totals:
     """From the forward pass until the backward pass."""
     working: float
     """On top of that, during the block's own backward pass."""
+    is_recomputed: bool = False
+    """Whether selective recompute runs the block's products again."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Activations:
     """Of a micro-batch, on one rank."""
     context: int
     """The tokens that a query can see."""
+    _known: dict[Block, Totals] = field(default_factory=dict, init=False)
 
     @property
     def element(self) -> int:
@@ -59,9 +62,18 @@ class Activations:
         """Rows that reach this rank's experts for each token, if the routing is even."""
         return self.shape.model.moe_router_topk * self.parallel.etp / self.parallel.sp
 
+    def part(self, block: Block) -> str:
+        mixer = self.shape.mixers.get(block.symbol)
+        return mixer.part if mixer else _PARTS[block.symbol]
+
     def of(self, block: Block) -> Totals:
+        if block not in self._known:
+            self._known[block] = self._totals(block)
+        return self._known[block]
+
+    def _totals(self, block: Block) -> Totals:
         model, mixer = self.shape.model, self.shape.mixers.get(block.symbol)
-        part = mixer.part if mixer else _PARTS[block.symbol]
+        part = self.part(block)
         terms = self._projections if mixer else getattr(self, f"_{part}")
         saved = [("norm_input", self.hidden, ""), *terms(*linears(self.shape, block))]
         if model.hidden_dropout:
@@ -74,7 +86,8 @@ class Activations:
             footprint = checked(mixer.memory(model, self.parallel, footprint), f"the mixer {part}")
         footprint = self.revise(footprint)
         dropped = sum(size for name, size in footprint.kept.items() if name in footprint.recomputed)
-        return Totals(sum(footprint.kept.values()) - dropped, dropped + sum(footprint.working.values()))
+        working = dropped + sum(footprint.working.values())
+        return Totals(sum(footprint.kept.values()) - dropped, working, "projection" in footprint.recomputed)
 
     def _input(self, linear: Linear, *, held_anyway: bool = False) -> float:
         """A weight's gradient needs its input. A frozen layer keeps none, but its adapter does."""

@@ -1,5 +1,6 @@
 """Count a model's parameters: all of them, or one rank's."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,11 @@ class Parameters:
     def of_stage(self, blocks: Iterable[Block], *, first: bool, last: bool) -> list[Group]:
         """What one rank of a pipeline stage with these decoder blocks holds."""
         shape, model = self.shape, self.shape.model
-        groups = [group for block in blocks for group in self._block(block)]
+        groups = [
+            Group(group.count * copies, group.trainable, group.expert)
+            for block, copies in Counter(blocks).items()
+            for group in self._block(block)
+        ]
         embedding = self.vocabulary * model.hidden_size // self.parallel.tp
         tied = model.share_embeddings_and_output_weights and first  # any later stage has a copy of its own
         if first or (last and shape.mtp_depth):

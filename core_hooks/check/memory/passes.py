@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from core_hooks.api.footprint import FP32
-from core_hooks.check.linears import Block, mtp_layers
+from core_hooks.check.linears import Layer, mtp_layers
 from core_hooks.check.memory.activations import Activations, Totals
-
-type Layer = Sequence[Block]
 
 
 def chunk_footprint(activations: Activations, layers: Sequence[Layer]) -> Totals:

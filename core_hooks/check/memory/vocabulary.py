@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,13 @@ def padded_vocabulary(config: Config) -> int | None:
 
 def _count_tokens(tokenizer: Any) -> int | None:
     if tokenizer.tokenizer_type == "HuggingFaceTokenizer" and tokenizer.tokenizer_model:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # loading it will say what is wrong
-            stored = json.loads(Path(hub.cached(str(tokenizer.tokenizer_model)), "tokenizer.json").read_bytes())
-            return max([len(stored["model"]["vocab"]), *(token["id"] + 1 for token in stored["added_tokens"])])
+        return _stored_tokens(str(tokenizer.tokenizer_model))
+    return None
+
+
+@cache
+def _stored_tokens(name: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # loading it will say what is wrong
+        stored = json.loads(Path(hub.cached(name), "tokenizer.json").read_bytes())
+        return max([len(stored["model"]["vocab"]), *(token["id"] + 1 for token in stored["added_tokens"])])
     return None

@@ -25,5 +25,6 @@ SPEEDUP = Speedup(
     name="fused_adam",
     summary="Averaging, clipping, AdamW and the copy to BF16 in one pass",
     unavailable=_unavailable,
+    work=lambda machine, config, work: work.without("unfused") if work.part == "optimizer" else work,
     install_optimizer=lazy("megaplug_fast.step.optimizer:install"),
 )

@@ -60,7 +60,7 @@ def _without_overlap(config: Config) -> None:
 
 
 SPEEDUP = layer.Kind(
-    "E", "moe", "megaplug_fast.layers.moe:Moe", _unavailable, {"moe", "shared_experts"}, _memory
+    "E", "moe", "megaplug_fast.layers.moe:Moe", _unavailable, {"moe", "shared_experts"}, _memory, {"experts"}
 ).speedup(
     "fused_experts",
     "MoE layers with routing, grouped products, activation and adapters fused around the dispatcher",

@@ -22,5 +22,5 @@ def _memory(config: Config, footprint: Footprint) -> Footprint:
 
 
 SPEEDUP = layer.Kind(
-    "G", "gdn", "megaplug_fast.layers.gdn:Gdn", _unavailable, {"gdn", "gdn_norm_out"}, _memory
+    "G", "gdn", "megaplug_fast.layers.gdn:Gdn", _unavailable, {"gdn", "gdn_norm_out"}, _memory, {"mixing_modules"}
 ).speedup("fused_gdn", "GDN layers with one pass each way around the gated delta rule")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from core_hooks import Config, Footprint, Machine, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, Speedup, Work, lazy
 from megaplug_fast.speedups import rules
 
 CHUNK_BYTES = 5 * 2**28
@@ -33,11 +33,19 @@ def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint
     return replace(footprint, kept={"logits": min(footprint.kept["logits"], CHUNK_BYTES / footprint.tokens)})
 
 
+def _work(machine: Machine, config: Config, work: Work) -> Work:
+    if work.part != "loss":
+        return work
+    traffic = {name: size * work.learned for name, size in work.without("softmax").traffic.items()}
+    return replace(work, products=work.products * work.learned, traffic=traffic)
+
+
 SPEEDUP = Speedup(
     name="fused_loss",
     summary="The output layer and cross entropy on supervised tokens only, a chunk at a time",
     unavailable=_unavailable,
     memory=_memory,
+    work=_work,
     install=lazy("megaplug_fast.step.loss:install"),
     wrap_step=lazy("megaplug_fast.step.loss:wrap_step"),
     kernels=lazy("megaplug_fast.step.loss:kernels"),

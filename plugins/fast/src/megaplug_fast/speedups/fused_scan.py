@@ -29,6 +29,7 @@ SPEEDUP = Speedup(
     summary="Mamba's convolution, scan and gated norm in three kernels",
     unavailable=_unavailable,
     memory=_memory,
+    work=lambda machine, config, work: work.without("mixing_modules") if work.part == "mamba" else work,
     install=lazy("megaplug_fast.layers.mamba:offer_scan"),
     kernels=lazy("megaplug_fast.layers.mamba:scan_kernels"),
     bypasses=("attention.mamba",),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from core_hooks import Config, Footprint, Machine, ModelConfig, Speedup, lazy
+from core_hooks import Config, Footprint, Machine, ModelConfig, Speedup, Work, lazy
 from megaplug_fast.speedups import rules
 
 _REFUSED = """
@@ -33,6 +33,8 @@ class Kind:
     """The entries of model.recompute_modules that have the whole layer recomputed."""
     memory: Callable[[Any, Footprint], Footprint] = lambda config, footprint: footprint
     """Of what stock keeps, the layer never keeps a second copy of its input. This takes out the rest."""
+    saves: Collection[str] = ()
+    """The terms of the speed estimate that it does without, beside "unfused"."""
 
     def speedup(self, name: str, summary: str, **more: Any) -> Speedup:
         return Speedup(
@@ -40,6 +42,7 @@ class Kind:
             summary=summary,
             unavailable=lambda machine, config: _why_not(machine, config, self.symbol) or self.unavailable(config),
             memory=self._memory,
+            work=lambda machine, config, work: self._work(work),
             install=lazy("megaplug_fast.layers.install:install", self.target, self.recomputed_by),
             kernels=lazy("megaplug_fast.layers.install:kernels", self.target),
             **more,
@@ -51,6 +54,9 @@ class Kind:
         footprint = self.memory(config, footprint).without("first_input")
         whole = is_recomputed(config.model, self.recomputed_by)
         return replace(footprint, recomputed=frozenset(footprint.kept) - {"norm_input"} if whole else frozenset())
+
+    def _work(self, work: Work) -> Work:
+        return work.without("unfused", *self.saves) if work.part == self.part else work
 
 
 def is_recomputed(model: ModelConfig, modules: Collection[str]) -> bool:

@@ -1,0 +1,53 @@
+"""The estimates of memory and speed, with what a run's components make of them."""
+
+import math
+import os
+
+from core_hooks.api.footprint import Footprint, checked
+from core_hooks.api.machine import Machine
+from core_hooks.api.types import Config
+from core_hooks.api.work import Work, checked_work
+from core_hooks.check.memory.activations import Revise
+from core_hooks.check.memory.estimate import GIB
+from core_hooks.check.memory.job import Job
+from core_hooks.check.memory.state import state_bytes
+from core_hooks.check.speed.cards import card_of
+from core_hooks.check.speed.estimate import Assumptions, tokens_per_second
+from core_hooks.config.components import Backends
+
+
+def revising_memory(machine: Machine, config: Config, backends: Backends) -> Revise:
+    def revise(footprint: Footprint) -> Footprint:
+        for choice in backends.values():
+            if choice.record.memory and (revised := choice.record.memory(machine, config, footprint)) is not footprint:
+                footprint = checked(revised, choice.record.name)
+        return footprint
+
+    return revise
+
+
+def speed_of(job: Job, machine: Machine, backends: Backends, given: Assumptions) -> float:
+    """Tokens a second on all ranks together."""
+
+    def revise(work: Work) -> Work:
+        for choice in backends.values():
+            if choice.record.work and (revised := choice.record.work(machine, job.config, work)) is not work:
+                work = checked_work(revised, choice.record.name)
+        return work
+
+    return tokens_per_second(job, card_of(machine.hardware), revise, given)
+
+
+def ranks_of_a_node(machine: Machine, ranks: int) -> int:
+    return min(ranks, card_of(machine.hardware).node if machine.is_described else machine.hardware.count)
+
+
+def host_memory_of_a_node(job: Job, machine: Machine) -> float:
+    """GiB that the offloaded optimizer takes."""
+    most = max(state_bytes(job.config, job.parallel, stage.groups).host for stage in job.stages)
+    return most * ranks_of_a_node(machine, job.parallel.world) / GIB
+
+
+def host_gib(machine: Machine) -> float:
+    """A described machine is taken to have enough."""
+    return math.inf if machine.is_described else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
