@@ -1,0 +1,118 @@
+"""Fit the speed estimate's rates to the jobs measured on an H100, and print them with the table of its errors.
+
+    python tests/plan/fit_speed.py
+
+It needs no GPU. The rates go into core_hooks/check/speed/rates.py, and the table into docs/plan.md.
+"""
+
+import argparse
+import runpy
+import tomllib
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from core_hooks import Hardware, Machine
+from core_hooks.check.memory.job import read_job
+from core_hooks.check.speed.estimate import Assumptions
+from core_hooks.check.speed.rates import Rates
+from core_hooks.cli.options import configure_recipe, recipe_and_overrides
+from core_hooks.plan.build import build_plan
+from core_hooks.plan.estimates import revising_memory, speed_of
+from core_hooks.plan.plan import Plan
+from core_hooks.request.request import Request
+
+BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
+JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
+MEASURED = tomllib.loads((BENCHMARKS / "measured.toml").read_text())
+GSM8K = Assumptions(sample=216, learned=0.58, has_network=False)
+
+GUESSES = {
+    "efficiency": 0.7,
+    "activation_passes": 3.0,
+    "unfused_passes": 4.0,
+    "mixing_passes": 15.0,
+    "layer_ms": 2.0,
+    "routing_ms": 4.0,
+    "module_ms": 1.0,
+    "expert_ms": 0.2,
+    "collective_ms": 0.3,
+}
+PULL = 0.1
+"""There are nearly as many rates as figures. So a rate twice its guess costs as much as a figure that is 7% off."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    side: str
+    plan: Plan
+
+    def estimate(self, rates):
+        """Tokens a second on one GPU."""
+        plan, backends = self.plan, self.plan.components.backends
+        revise = revising_memory(plan.machine, plan.config, backends)
+        job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+        given = replace(GSM8K, rates=rates, sample=job.row if self.name == "long" else GSM8K.sample)
+        return speed_of(job, plan.machine, backends, given) / plan.world_size
+
+    def row(self, rates):
+        speed, peak = MEASURED[self.name][self.side]
+        return {
+            "job": JOBS[self.name].title + (", stock" if self.side == "stock" else ""),
+            "held_out": MEASURED[self.name].get("held_out", False),
+            "speed": [speed, self.estimate(rates)],
+            "memory": [peak, self.plan.memory["total"]],
+        }
+
+
+def case(name, side):
+    """As speed.py runs it."""
+    job, parser = JOBS[name], argparse.ArgumentParser()
+    words = f"{job.words} {f'speedups=none {job.for_stock}' if side == 'stock' else 'speedups=auto'}"
+    if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
+        words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
+    configure_recipe(parser)
+    recipe, overrides = recipe_and_overrides(parser.parse_intermixed_args(words.split()))
+    request = Request.create(recipe, overrides, plugins=[BENCHMARKS / "stage.py"], ignore_memory=True)
+    machine = Machine.described(Hardware.parse(f"h100:{job.ranks}"))
+    return Case(name, side, build_plan(request, machine, "size", ranks=job.ranks).checked())
+
+
+def cases():
+    return [case(name, side) for name, sides in MEASURED.items() for side in ("fast", "stock") if side in sides]
+
+
+def fit(known):
+    """Least squares on the logarithms of the speeds."""
+    from scipy.optimize import least_squares
+
+    fitted = [each for each in known if not MEASURED[each.name].get("held_out")]
+
+    def rates(logs):
+        return Rates(**{name: guess * np.exp(log) for (name, guess), log in zip(GUESSES.items(), logs, strict=True)})
+
+    def errors(logs):
+        ratios = [each.estimate(rates(logs)) / MEASURED[each.name][each.side][0] for each in fitted]
+        return [*np.log(ratios), *(PULL * logs)]
+
+    best = rates(least_squares(errors, np.zeros(len(GUESSES))).x)
+    return Rates(**{name: float(f"{value:.3g}") for name, value in asdict(best).items()})
+
+
+def table(rows):
+    lines = ["| Job | Tokens/s a GPU | Estimate | Error | Peak GiB | Error |", "|---|---|---|---|---|---|"]
+    for row in rows:
+        (speed, estimate), (peak, memory) = row["speed"], row["memory"]
+        sizes = f"{peak} | {memory / peak - 1:+.1%}" if peak else " | "
+        lines.append(f"| {row['job']} | {speed:,} | {float(f'{estimate:.3g}'):,.0f} | {estimate / speed - 1:+.0%} | {sizes} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    known = cases()
+    found = fit(known)
+    every = [each.row(found) for each in known]
+    print(found, "Fitted:", table(row for row in every if not row["held_out"]), sep="\n\n")
+    print("\nHeld out:", table(row for row in every if row["held_out"]), sep="\n\n")
