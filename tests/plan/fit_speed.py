@@ -106,7 +106,9 @@ def table(rows):
     for row in rows:
         (speed, estimate), (peak, memory) = row["speed"], row["memory"]
         sizes = f"{peak} | {memory / peak - 1:+.1%}" if peak else " | "
-        lines.append(f"| {row['job']} | {speed:,} | {float(f'{estimate:.3g}'):,.0f} | {estimate / speed - 1:+.0%} | {sizes} |")
+        lines.append(
+            f"| {row['job']} | {speed:,} | {float(f'{estimate:.3g}'):,.0f} | {estimate / speed - 1:+.0%} | {sizes} |"
+        )
     return "\n".join(lines)
 
 
