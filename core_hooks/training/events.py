@@ -141,7 +141,7 @@ class Events(bridge.Callback):
 def _validates_untrained(config: Config) -> bool:
     """An external loader may not be built twice, and CUDA graphs count on the order of the passes."""
     can = config.dataset.dataloader_type != "external" and config.model.cuda_graph_impl == "none"
-    return can and not config.validation.start_eval_at_iter
+    return can and config.validation.start_eval_at_iter == 0
 
 
 def _peak_memory_gib(device: str) -> float:

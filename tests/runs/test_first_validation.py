@@ -4,7 +4,7 @@ from core_hooks.runs.metrics import unsaved_best
 
 
 def test_a_run_without_it_has_the_same_steps(small, unbroken):
-    assert "step 0:" not in small.finish("validation.start_eval_at_iter=1").stderr
+    assert "step 0:" not in small.finish("validation.start_eval_at_iter=null").stderr
     assert small.first_line["step"] == 1 and unbroken.first_line.keys() == {"step", "validation"}
     assert small.lines == unbroken.lines and small.steps == unbroken.steps
 
@@ -14,7 +14,7 @@ def test_it_reads_the_rows_of_the_next_validation_and_a_resume_keeps_it(megaplug
     line = """
         qwen35_tiny_sft_thd_config dataset=mock --nproc 2 optimizer.lr=0 optimizer.min_lr=0 train.train_iters=2
         validation.eval_interval=1 validation.eval_iters=1 optimizer.use_distributed_optimizer=true
-        ddp.overlap_param_gather=true"""
+        ddp.overlap_param_gather=true validation.start_eval_at_iter=0"""
     words = line.split()
     printed = megaplug.train(*words, "train.exit_interval=1", out=tmp_path).stderr
     run = megaplug.train(*words, out=tmp_path)

@@ -131,6 +131,7 @@ def build(config):
     config.dataset.validation_proportion = 0.2
     config.train.train_iters, config.train.global_batch_size, config.train.micro_batch_size = 9, 2, 1
     config.validation.eval_interval, config.validation.eval_iters = 2, 1
+    config.validation.start_eval_at_iter = 0
     config.checkpoint.save_interval = 2
 
 

@@ -33,7 +33,7 @@ class Dpo:
                 f"objective.label_smoothing would have no effect with objective.loss={self.loss}. "
                 "Add objective.loss=robust, or drop it."
             )
-        if not getattr(config.dataset, "holds_pairs", False):
+        if getattr(config.dataset, "record_kind", None) != "pairs":
             raise MegaplugError("objective=dpo needs rows of pairs, and this dataset has none. Drop dataset=NAME.")
 
     def __call__(self, batch: "Mapping[str, Tensor]", log_probs: "Tensor") -> "tuple[Tensor, dict[str, Any]]":
