@@ -21,7 +21,7 @@ def data(tmp_path):
     def run(*arguments):
         command = [Path(sys.executable).with_name("megaplug"), "data", *map(str, arguments)]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", str(tmp_path / "site"))
+            patch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
             patch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
             return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 

@@ -106,7 +106,7 @@ def test_tools_and_reasoning_in_every_spelling(packed, real_template, tmp_path):
     [
         ({"messages": MESSAGES, "question": "a", "answer": "b"}, "ambiguous.*messages or as question . answer"),
         ({"question": "a", "Question": "b", "answer": "c"}, "two fields are called 'question'"),
-        ({"text": "a"}, "no known layout has the fields text"),
+        ({"body": "a"}, "no known layout has the fields body"),
         (VERL, "reward_model.ground_truth"),
         ({"question": "", "answer": "b"}, "question is empty"),
         ({"question": "a", "answer": ["b", "c"]}, "answer must be text"),

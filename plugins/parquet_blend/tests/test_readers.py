@@ -243,7 +243,7 @@ BAD_FILES = {
     "two.zip": (zipped("a", "b"), "archive of 2 files"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "packed.parquet": (parquet([{"seq_start_id": [0]}]), "packed already"),
-    "unknown.parquet": (parquet([{"text": "a"}]), "row 1: no known layout has the fields text"),
+    "unknown.parquet": (parquet([{"body": "a"}]), "row 1: no known layout has the fields body"),
 }
 
 

@@ -6,17 +6,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from megaplug_parquet_blend.blending.preview import BlendReport, preview_blend
     from megaplug_parquet_blend.inspection import Inspection, inspect_source
+    from megaplug_parquet_blend.kinds import RecordKind
     from megaplug_parquet_blend.packing.pack import pack
     from megaplug_parquet_blend.packing.report import PackReport
+    from megaplug_parquet_blend.raw.reading import Reading
     from megaplug_parquet_blend.training.script import blend_dataset
 
-__all__ = ["BlendReport", "Inspection", "PackReport", "blend_dataset", "inspect_source", "pack", "preview_blend"]
+__all__ = [
+    "BlendReport",
+    "Inspection",
+    "PackReport",
+    "Reading",
+    "RecordKind",
+    "blend_dataset",
+    "inspect_source",
+    "pack",
+    "preview_blend",
+]
 
 # Loaded on first use, since the host imports this package just to list it.
 _MODULES = {
     "BlendReport": "blending.preview",
     "Inspection": "inspection",
     "PackReport": "packing.report",
+    "Reading": "raw.reading",
+    "RecordKind": "kinds",
     "blend_dataset": "training.script",
     "inspect_source": "inspection",
     "pack": "packing.pack",

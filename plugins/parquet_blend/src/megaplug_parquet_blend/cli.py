@@ -19,13 +19,18 @@ def configure(parser: ArgumentParser) -> None:
         sub.add_argument("--cache-dir", metavar="DIR", help="default: $XDG_CACHE_HOME/megaplug")
         return sub.add_argument
 
-    add = verb("pack", "Turn conversations into packed Parquet.")
+    add = verb("pack", "Turn conversations, raw text or another kind of record into packed Parquet.")
     add(
-        "files", nargs="+", metavar="FILE", help="JSON, CSV, Excel, Parquet or Arrow: a file, folder, glob or hf://NAME"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="JSON, CSV, Excel, Parquet, Arrow or .txt: a file, folder, glob or hf://NAME",
     )
     add("--tokenizer", required=True, help="a Hugging Face folder or name")
     add("--seq-length", required=True, type=int, metavar="N", help="tokens in a row")
     add("--out", required=True, metavar="DIR")
+    add("--kind", help="conversations, text, or a plugin's, such as pairs; default: that of the first record")
+    add("--format", choices=["parquet", "indexed"], default="parquet", help="indexed is Megatron's .bin and .idx")
     add("--pad-multiple", type=int, default=1, metavar="M", help="align sequences for context or sequence parallelism")
     add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokenizer's template")
     add("--template-arg", type=_setting, action="append", metavar="NAME=VALUE", help="a variable for the template")
@@ -40,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
 
     add = verb("inspect", "Check every row of packed data, and show what it teaches.")
     add("source", metavar="SOURCE", help="a packed file, folder or glob")
-    add("--show", type=int, default=2, metavar="N", help="conversations to decode; default: 2")
+    add("--show", type=int, default=2, metavar="N", help="samples to decode; default: 2")
     add("--tokenizer", help="default: the one that the files record")
 
     add = verb("blend", "Preview what a blend draws from each source.")
@@ -76,6 +81,8 @@ def _report(args: Namespace) -> Any:
         ignore_fields=args.ignore_field or (),
         sanitize_control_tokens=args.sanitize_control_tokens,
         chat_template_kwargs=dict(args.template_arg or ()),
+        kind=args.kind,
+        format=args.format,
         **options("tokenizer seq_length out pad_multiple chat_template overlong encoding subset split workers"),
     )
 

@@ -1,6 +1,6 @@
 """`data inspect`: check every row of a source, and show what it would teach."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
+from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT
 from megaplug_parquet_blend.store import checks
 from megaplug_parquet_blend.store.format import ID, LEARNED
 from megaplug_parquet_blend.store.index import REAL, SUPERVISED
@@ -21,7 +22,10 @@ _BAR = 40
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """`histogram` counts conversations by length. In `samples`, learned text stands between ⟦ and ⟧."""
+    """`histogram` counts conversations by length. In `samples`, learned text stands between ⟦ and ⟧.
+
+    For another `kind`, a conversation stands for a group of samples, or for a piece of text.
+    """
 
     source: str
     files: int
@@ -37,16 +41,23 @@ class Inspection:
     histogram: list[dict[str, int]]
     samples: list[str]
     notes: list[str]
+    kind: str = CONVERSATIONS
 
     def __str__(self) -> str:
+        noun = "pieces of text" if self.kind == TEXT else self.kind
         lines = [
             f"{self.source}: {self.rows:,} valid rows in {self.files:,} file{'s' if self.files > 1 else ''}",
-            f"{self.conversations:,} conversations, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised "
+            f"{self.conversations:,} {noun}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised "
             f"({self.supervised_tokens / self.tokens:.1%})",
             f"Packing efficiency {self.efficiency:.1%} of {self.pack_size:,} tokens a row",
         ]
         form = "Format {format_version}, tokenizer {tokenizer}, pack size {pack_size}, pad multiple {pad_multiple}"
-        lines += [*(form.format(**header) for header in self.headers), *self.notes, "", "Conversations by length:"]
+        lines += [
+            *(form.format(**header) for header in self.headers),
+            *self.notes,
+            "",
+            f"{noun.capitalize()} by length:",
+        ]
         most = max(bar["count"] for bar in self.histogram)
         for bar in self.histogram:
             lines.append(
@@ -89,31 +100,39 @@ def inspect_source(
     if without_target:
         notes.append(f"{without_target:,} conversations have no learned token.")
     backend = vocabulary.backend() if vocabulary and show else None
+    groups = conversations // (len(opened.members) or 1)
     return Inspection(
         source=str(source),
         files=len(opened.files),
         rows=rows,
-        conversations=conversations,
+        conversations=groups,
         tokens=opened.total(REAL),
         supervised_tokens=opened.total(SUPERVISED),
         without_target=without_target,
         longest_row=longest,
         pack_size=pack_size,
         efficiency=opened.total(REAL) / (rows * pack_size),
-        headers=[asdict(header) for header in headers],
+        headers=[header.stored() for header in headers],
         histogram=_histogram(opened),
-        samples=[_marked(opened, number, backend) for number in range(min(show, conversations))],
+        samples=[_shown(opened, number, backend) for number in range(min(show, groups))],
         notes=notes,
+        kind=opened.kind,
     )
 
 
 def _histogram(source: Source) -> list[dict[str, int]]:
-    longest = source.widest("conversations")[0]
+    longest = max(int(lengths.max()) for lengths in source.group_widths())
     step = -(-longest // _BINS)
     counts = np.zeros(-(-longest // step), np.int64)
-    for lengths in source.widths("conversations"):
+    for lengths in source.group_widths():
         counts += np.bincount((lengths - 1) // step, minlength=len(counts))
     return [{"min": n * step + 1, "max": (n + 1) * step, "count": int(count)} for n, count in enumerate(counts)]
+
+
+def _shown(source: Source, group: int, backend: Any) -> str:
+    members = enumerate(source.members, group * len(source.members))
+    texts = [f"[{name}]\n{_marked(source, number, backend)}" for number, name in members]
+    return "\n".join(texts) or _marked(source, group, backend)
 
 
 def _marked(source: Source, number: int, backend: Any) -> str:

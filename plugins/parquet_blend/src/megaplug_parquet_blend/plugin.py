@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from core_hooks import Command, DatasetSource, Recipe, hookimpl, lazy
+from megaplug_parquet_blend.kinds import blend_source
 from megaplug_parquet_blend.recipes import recipes
-
-TRAIN_FIELDS = ("packed_train_data_blend", "packed_train_data_path", "raw_train_data_blend", "raw_train_data_path")
 
 
 @hookimpl
@@ -17,7 +16,7 @@ def megaplug_recipes() -> Iterator[Recipe]:
 def megaplug_commands() -> Iterator[Command]:
     yield Command(
         name="data",
-        summary="Pack conversations, inspect packed data, preview a blend.",
+        summary="Pack conversations or text, inspect packed data, preview a blend.",
         configure=lazy("megaplug_parquet_blend.cli:configure"),
         run=lazy("megaplug_parquet_blend.cli:run"),
     )
@@ -25,12 +24,4 @@ def megaplug_commands() -> Iterator[Command]:
 
 @hookimpl
 def megaplug_dataset_sources() -> Iterator[DatasetSource]:
-    yield DatasetSource(
-        name="parquet_blend",
-        summary="A weighted blend of packed Parquet or raw conversations.",
-        config=lazy("megaplug_parquet_blend.training.provider:ParquetBlendConfig"),
-        configure=lazy("megaplug_parquet_blend.training.configure:configure"),
-        prepare=lazy("megaplug_parquet_blend.training.prepare:prepare"),
-        sample=lazy("megaplug_parquet_blend.training.sample:use_sample"),
-        alternatives=TRAIN_FIELDS,
-    )
+    yield blend_source("parquet_blend", "A weighted blend of packed Parquet, raw conversations or raw text.")

@@ -49,12 +49,15 @@ class Pool:
 
 
 class Blend:
-    """Indices beyond `size` go on into further epochs; with `samples` set, over the same samples."""
+    """Indices beyond `size` go on into further epochs; with `samples` set, over the same samples.
+
+    Without `weights`, each source weighs what it has to train on.
+    """
 
     def __init__(
         self,
         sources: Sequence[Source],
-        weights: Sequence[float],
+        weights: Sequence[float] | None,
         *,
         seed: int,
         unit: Unit = "rows",
@@ -70,11 +73,14 @@ class Blend:
             raise MegaplugError(f"Weights count {', '.join(_COUNTED)}; not {weight_unit!r}.")
         if held_share:
             _check_disjoint(sources)
-        self.unit, self.weights = unit, list(weights)
-        self.pools = [Pool(source, unit, seed, number, held_share) for number, source in enumerate(sources)]
+        # A source of one sample holds none out, if another can.
+        shares = [held_share * (source.size(unit) > 1) for source in sources]
+        shares = shares if any(shares) else [held_share] * len(sources)
+        self.pools = [Pool(source, unit, seed, number, shares[number]) for number, source in enumerate(sources)]
+        self.unit, self.weights = unit, list(weights or (pool.size for pool in self.pools))
         self.size = samples or sum(pool.size for pool in self.pools)
-        per_sample = [Fraction(float(weight)) for weight in weights]
-        if (kind := _COUNTED[weight_unit]) is not None:
+        per_sample = [Fraction(float(weight)) for weight in self.weights]
+        if weights and (kind := _COUNTED[weight_unit]) is not None:
             per_sample = [w * s.size(unit) / s.total(kind) for w, s in zip(per_sample, sources, strict=True)]
         self.schedule = Schedule(whole_numbers(per_sample))
         self._lap = self.schedule.counts(samples) if samples else None

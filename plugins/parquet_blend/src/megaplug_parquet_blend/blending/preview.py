@@ -9,7 +9,7 @@ import numpy as np
 from megaplug_parquet_blend.blending.blend import Blend, Pool, WeightUnit
 from megaplug_parquet_blend.blending.weights import check_blend
 from megaplug_parquet_blend.cache import Cache
-from megaplug_parquet_blend.store.checks import check_targets, check_tokenizers
+from megaplug_parquet_blend.store.checks import check_kind, check_targets, check_tokenizers
 from megaplug_parquet_blend.store.index import REAL, SUPERVISED
 from megaplug_parquet_blend.store.source import open_source
 
@@ -65,6 +65,7 @@ def preview_blend(
     opened = [open_source(spec, Cache.at(cache_dir)) for spec in sources]
     check_tokenizers(opened)
     for source in opened:
+        check_kind(source, opened[0].kind if opened[0].members else None)
         check_targets(source)
     blend = Blend(
         opened, weights, seed=seed, samples=samples, weight_unit=weight_unit, held_share=validation_proportion

@@ -39,9 +39,10 @@ class Tokenizer:
     special_tokens: dict[str, Any]
     templates: dict[str, str]
 
-    def backend(self) -> tokenizers.Tokenizer:
+    def backend(self, adds_tokens: bool = False) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        backend.post_processor = None  # It would only add tokens that the template writes, and trim offsets.
+        if not adds_tokens:
+            backend.post_processor = None  # It would only add tokens that the template writes, and trim offsets.
         return backend
 
 

@@ -1,7 +1,7 @@
 """Group a stream of sequences into full rows, holding only a window of them."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 import numpy as np
 
@@ -9,11 +9,11 @@ _WINDOW_TOKENS = 1 << 20
 _WINDOW_ROWS = 128
 
 
-def fill_rows(sequences: Iterable[np.ndarray], capacity: int) -> Iterator[list[np.ndarray]]:
+def fill_rows[S: Sized](sequences: Iterable[S], capacity: int) -> Iterator[list[S]]:
     """A sequence takes one position less than it has tokens, since its last token is only a label."""
     window = max(_WINDOW_TOKENS, _WINDOW_ROWS * capacity)
     generator = random.Random(0)
-    held: list[np.ndarray] = []
+    held: list[S] = []
     size = 0
     for sequence in sequences:
         held.append(sequence)
@@ -30,14 +30,14 @@ def fill_rows(sequences: Iterable[np.ndarray], capacity: int) -> Iterator[list[n
     yield from generator.sample(rows, len(rows))
 
 
-def _pack(sequences: list[np.ndarray], capacity: int, generator: random.Random) -> list[list[np.ndarray]]:
+def _pack[S: Sized](sequences: list[S], capacity: int, generator: random.Random) -> list[list[S]]:
     """Open each row with the longest sequence left, add others at random, and close it with the best fit.
 
     Sorting by length would fill rows as well, but would give each step samples of one length.
     """
     if not sequences:
         return []
-    by_length: dict[int, list[np.ndarray]] = {}
+    by_length: dict[int, list[S]] = {}
     for sequence in generator.sample(sequences, len(sequences)):
         by_length.setdefault(len(sequence) - 1, []).append(sequence)
     draws = [len(sequence) - 1 for sequence in generator.sample(sequences, len(sequences))]

@@ -1,25 +1,31 @@
-"""`data pack`: conversations in, packed Parquet out."""
+"""`data pack`: records in, packed Parquet or Megatron's indexed files out."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
-from megaplug_parquet_blend.chat.encoder import Encoder
 from megaplug_parquet_blend.chat.template_file import read_template
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
+from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT, kind_named, name_of
 from megaplug_parquet_blend.packing.bins import fill_rows
+from megaplug_parquet_blend.packing.documents import as_sequences
+from megaplug_parquet_blend.packing.indexed import PREFIX, sequence_size, write_indexed
 from megaplug_parquet_blend.packing.report import PackReport, describe_losses, describe_unused
-from megaplug_parquet_blend.packing.samples import Overlong, Sampler, Tally, in_batches
+from megaplug_parquet_blend.packing.samplers import Samplers
+from megaplug_parquet_blend.packing.samples import Overlong, in_batches
+from megaplug_parquet_blend.packing.tally import Tally
 from megaplug_parquet_blend.packing.workers import all_cores, ordered_map
 from megaplug_parquet_blend.packing.writer import FILE_NAME, replacing, write_rows
 from megaplug_parquet_blend.progress import progress_bar
 from megaplug_parquet_blend.raw.files import Reader
 from megaplug_parquet_blend.raw.inputs import has_splits, mixed_splits, raw_files, skipped_files
+from megaplug_parquet_blend.raw.look import claimant, kind_of
 from megaplug_parquet_blend.raw.record import plain_name
 from megaplug_parquet_blend.raw.shapes import check_columns
 from megaplug_parquet_blend.raw.tables import HUB
@@ -45,63 +51,93 @@ def pack(
     workers: int | None = None,
     cache_dir: str | Path | None = None,
     progress: bool = True,
+    kind: str | None = None,
+    format: Literal["parquet", "indexed"] = "parquet",
 ) -> PackReport:
     """Pack files, folders, globs or `hf://NAME` datasets into the folder `out`.
 
     `chat_template` is a Jinja file. An earlier pack in `out` is replaced once this one is complete.
+    Without `kind`, the first record decides whether all are conversations, text, or of another plugin's kind.
     """
     columns, out = dict(columns or {}), Path(out).expanduser()
     _check_options(seq_length, pad_multiple, overlong, encoding, workers)
+    if format not in ("parquet", "indexed"):
+        raise MegaplugError(f"The format must be parquet or indexed, not {format!r}.")
     check_columns(columns)
+    chosen = kind_named(kind) if kind else None
     specs = [files] if isinstance(files, str | Path) else files
     inputs = _inputs(specs, subset, split)
     ignored = [plain_name(name) for name in ([ignore_fields] if isinstance(ignore_fields, str) else ignore_fields)]
-    template = None if chat_template is None else read_template(chat_template)
-    vocabulary = load_tokenizer(tokenizer, Cache.at(cache_dir))
-    if vocabulary.eos_id is None:
-        raise MegaplugError(f"The tokenizer {tokenizer} has no eos_token to pad with. Set one in its config.")
-    encoder = Encoder(vocabulary, template, chat_template_kwargs or {}, sanitize_control_tokens)
-    header = Header(
-        tokenizer=vocabulary.name,
-        tokenizer_digest=vocabulary.digest,
-        vocab_size=vocabulary.vocab_size,
-        pad_id=vocabulary.eos_id,
-        chat_template=encoder.templates["default"],
-        pack_size=seq_length,
+    samplers = Samplers(
+        template=None if chat_template is None else read_template(chat_template),
+        tokenizer=load_tokenizer(tokenizer, Cache.at(cache_dir)),
+        seq_length=seq_length,
         pad_multiple=pad_multiple,
+        variables=chat_template_kwargs or {},
+        columns=columns,
+        ignored=ignored,
+        sanitize=sanitize_control_tokens,
+        overlong=overlong,
     )
-    reader, tally = Reader(columns, encoding, subset, split), Tally()
-    notes = reader.notes
+    reader, tally = Reader(columns, encoding, subset, split, txt_is_text=kind == TEXT), Tally()
+    notes, in_rows = reader.notes, format == "parquet"
     notes += mixed_splits(inputs)
     notes += [note for spec in specs if not str(spec).startswith(HUB) for note in skipped_files(spec, split)]
-    if not encoder.has_end_token:
-        notes.append("The chat template ends the assistant's turns with no special token, so none is learned.")
-    replaces = (out / FILE_NAME).exists()
+    names = [FILE_NAME] if in_rows else [f"{PREFIX}.idx", f"{PREFIX}.bin"]
+    replaces = (out / names[0]).exists()
     sizes = [source.stat().st_size for source in inputs if isinstance(source, Path)]
     total = sum(sizes) if len(sizes) == len(inputs) else None
-    with replacing(out) as file, progress_bar("Packing", total, progress) as bar:
-        batches = in_batches(reader.records(inputs, bar.update))
-        sampler = Sampler(encoder, header, columns, overlong, ignored)
-        with closing(ordered_map(sampler, batches, workers or all_cores())) as results:
-            rows = write_rows(file, fill_rows(_sequences(results, tally), seq_length), header)
+    with ExitStack() as stack:
+        written = [stack.enter_context(replacing(out, name)) for name in names]
+        records = reader.records(inputs, stack.enter_context(progress_bar("Packing", total, progress)).update)
+        first = next(records, None)
+        found = chosen or (kind_of(first, columns, ignored) if first or in_rows else TEXT)
+        if not in_rows and found != TEXT:
+            raise MegaplugError(
+                f"{first.where if first else specs[0]}: Megatron's indexed format is for raw text, and these are "
+                f"{name_of(found)}. Give records with a text field, or .txt files."
+            )
+        sampler, header = samplers.choose(found, notes, is_chosen=bool(chosen), in_rows=in_rows)
+        batches = in_batches(chain([first] if first else [], records))
+        items = tally.gather(stack.enter_context(closing(ordered_map(sampler, batches, workers or all_cores()))))
+        if in_rows:
+            rows = write_rows(written[0], _rows(items, header, tally), header)
+        else:
+            size = sequence_size(seq_length, total)
+            rows = write_indexed(written[1], written[0], items, size, header.vocab_size, tally)
         notes += describe_losses(tally.counts, tally.first, sanitize_control_tokens) + describe_unused(tally.unused)
-        if not rows:
-            remedy = "Raise the sequence length." if tally.counts["overlong_dropped"] else "Check the input."
-            raise MegaplugError(" ".join([f"Nothing usable in {tally.counts['records']:,} records.", *notes, remedy]))
-        if absent := [name for part, name in columns.items() if part not in tally.columns]:
-            raise MegaplugError(f"No record has the column {absent[0]!r}. Check its name.")
+        _require_use(rows, tally, columns, notes)
+    if first and found == CONVERSATIONS and (other := claimant(first.value, columns, ignored)):
+        ways = " ".join(other.overrides) or "their dataset source"
+        notes.append(
+            f"The records are also {other.name}. To use them so, pack with --kind {other.name}, or run {ways}."
+        )
     if replaces:
         notes.append("Replaced the earlier pack in that folder.")
-    efficiency = tally.counts["tokens"] / (rows * seq_length)
     return PackReport(
         out=str(out),
         seq_length=seq_length,
         rows=rows,
-        efficiency=efficiency,
+        efficiency=tally.counts["tokens"] / (rows * seq_length) if in_rows else 1.0,
         unused_fields={name: count for name, (count, _) in tally.unused.items()},
         notes=notes,
-        **tally.counts,
+        kind=header.kind,
+        prefix=None if in_rows else str(out / PREFIX),
+        **{name: count for name, count in tally.counts.items() if name in PackReport.__dataclass_fields__},
     )
+
+
+def _rows(items: Iterable[Any], header: Header, tally: Tally) -> Iterator[list[np.ndarray]]:
+    rows = fill_rows(as_sequences(items, header, tally) if header.kind == TEXT else items, header.pack_size)
+    return ([each for group in row for each in group.sequences] for row in rows) if header.members else rows
+
+
+def _require_use(rows: int, tally: Tally, columns: Mapping[str, str], notes: list[str]) -> None:
+    if not rows:
+        remedy = "Raise the sequence length." if tally.counts["overlong_dropped"] else "Check the input."
+        raise MegaplugError(" ".join([f"Nothing usable in {tally.counts['records']:,} records.", *notes, remedy]))
+    if absent := [name for part, name in columns.items() if part not in tally.columns]:
+        raise MegaplugError(f"No record has the column {absent[0]!r}. Check its name.")
 
 
 def _inputs(specs: Sequence[str | Path], subset: str | None, split: str) -> list[Path | str]:
@@ -115,12 +151,6 @@ def _inputs(specs: Sequence[str | Path], subset: str | None, split: str) -> list
     for spec in specs:
         inputs += [str(spec)] if str(spec).startswith(HUB) else raw_files(spec, split)
     return inputs
-
-
-def _sequences(results: Iterable[tuple[list[np.ndarray], Tally]], total: Tally) -> Iterator[np.ndarray]:
-    for sequences, tally in results:
-        total.add(tally)
-        yield from sequences
 
 
 def _check_options(

@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT
+
 _LOSSES = {
     "overlong_dropped": "Dropped as longer than the sequence length",
     "truncated": "Truncated to the sequence length",
     "without_target": "Dropped for having no assistant text to learn",
+    "empty_dropped": "Dropped for having no text",
+    "equal_dropped": "Dropped for having equal answers",
     "flagged_dropped": "Dropped for a false label or flag, as on the bad answers of preference data "
     "(--ignore-field NAME keeps them)",
     "system_dropped": "System messages that the chat template leaves out or alters",
@@ -28,6 +32,7 @@ _SHOWN = 20
 
 def describe_losses(counts: Mapping[str, int], first: Mapping[str, str], sanitized: bool) -> list[str]:
     texts = _LOSSES | {"typed_control_tokens": _CONTROL[sanitized]}
+    texts |= {key: key for key in first if key not in texts}  # A `RecordKind` counts under its own descriptions.
     return [f"{text}: {counts[key]:,} (first at {first[key]})." for key, text in texts.items() if counts.get(key)]
 
 
@@ -72,14 +77,25 @@ class PackReport:
     adjacent_turns: int = 0
     messages_as_text: int = 0
     typed_control_tokens: int = 0
+    empty_dropped: int = 0
+    equal_dropped: int = 0
+    documents_split: int = 0
+    kind: str = CONVERSATIONS
+    """What the records are. `conversations` counts those that were packed, whatever their kind."""
+    prefix: str | None = None
+    """For Megatron's indexed format, the files' path without .bin or .idx. `rows` then counts its sequences."""
     unused_fields: dict[str, int] = field(default_factory=dict)
     """For each non-empty field that had no effect, the number of records that have it."""
     notes: list[str]
 
     def __str__(self) -> str:
-        summary = (
-            f"Packed {self.conversations:,} of {self.records:,} conversations into {self.rows:,} rows of "
-            f"{self.seq_length:,} tokens in {self.out}: {self.efficiency:.1%} full, "
-            f"{self.supervised_tokens:,} of {self.tokens:,} tokens supervised."
-        )
-        return "\n".join([summary, *self.notes])
+        records = f"{self.conversations:,} of {self.records:,} {'documents' if self.kind == TEXT else self.kind}"
+        if self.prefix:
+            summary = f"Wrote {records} as {self.rows:,} sequences with {self.tokens:,} tokens to {self.prefix}."
+        else:
+            summary = (
+                f"Packed {records} into {self.rows:,} rows of {self.seq_length:,} tokens in {self.out}: "
+                f"{self.efficiency:.1%} full, {self.supervised_tokens:,} of {self.tokens:,} tokens supervised."
+            )
+        split = [f"Long documents that were split: {self.documents_split:,}."] if self.documents_split else []
+        return "\n".join([summary, *split, *self.notes])

@@ -1,25 +1,21 @@
 """The work on a batch of records: recognise, tokenize, apply the length policy, pad."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from core_hooks import MegaplugError
 from megaplug_parquet_blend.chat.encoder import Encoder
+from megaplug_parquet_blend.packing.tally import Tally
 from megaplug_parquet_blend.raw.conversation import to_conversation
 from megaplug_parquet_blend.raw.record import BadRecord, Record
-from megaplug_parquet_blend.raw.shapes import columns_in
-from megaplug_parquet_blend.raw.usage import Usage
 from megaplug_parquet_blend.store.format import ID, LEARNED, Header
 
 type Overlong = Literal["drop", "truncate", "error"]
 
 _BATCH_CHARS = 1 << 17
-_MOST_NAMES = 1000
-_OTHER_NAMES = "(others)"
 
 
 def in_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -34,26 +30,9 @@ def in_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-@dataclass
-class Tally:
-    counts: Counter[str] = field(default_factory=Counter)
-    first: dict[str, str] = field(default_factory=dict)
-    """Where each kind of loss first occurred."""
-    unused: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """For each field that was not used, the records that have it, and the first of them."""
-    columns: set[str] = field(default_factory=set)
-    """The parts whose named column some record has."""
-
-    def add(self, other: "Tally") -> None:
-        self.counts.update(other.counts)
-        self.first = other.first | self.first
-        self.columns |= other.columns
-        for name, (count, where) in other.unused.items():
-            self.leave(name if name in self.unused or len(self.unused) < _MOST_NAMES else _OTHER_NAMES, count, where)
-
-    def leave(self, name: str, count: int, where: str) -> None:
-        before, first = self.unused.get(name, (0, where))
-        self.unused[name] = before + count, first
+def padded(tokens: np.ndarray, header: Header) -> np.ndarray:
+    padding = -(len(tokens) - 1) % header.pad_multiple
+    return np.append(tokens, np.full(padding, header.pad_id, np.uint32)) if padding else tokens
 
 
 @dataclass(frozen=True)
@@ -62,33 +41,19 @@ class Sampler:
     header: Header
     columns: Mapping[str, str]
     overlong: Overlong
-    ignored: Collection[str]
+    ignored: Sequence[str]
 
     def __call__(self, records: list[Record]) -> tuple[list[np.ndarray], Tally]:
         sequences, tally = [], Tally()
         for record in records:
-            usage, tokens = Usage(self.ignored), None
-            try:
-                if conversation := to_conversation(record.value, self.columns, usage):
-                    tokens = self._fit(self.encoder.encode(conversation, usage, self.header.pack_size), usage.counts)
-                else:
+            with tally.reading(record, self.columns, self.ignored) as usage:
+                if not (conversation := to_conversation(record.value, self.columns, usage)):
                     usage.counts["flagged_dropped"] += 1
-                if len(tally.columns) < len(self.columns):
-                    tally.columns |= columns_in(record.value, self.columns)
-            except BadRecord as error:
-                raise MegaplugError(f"{record.where}: {error}") from None
-            for name in usage.unused:
-                tally.leave(name, 1, record.where)
-            for event, count in usage.counts.items():
-                if count:
-                    tally.counts[event] += count
-                    tally.first.setdefault(event, record.where)
-            if tokens is not None:
-                tally.counts["tokens"] += len(tokens) - 1
-                tally.counts["supervised_tokens"] += int(np.count_nonzero(tokens >= LEARNED))
-                if padding := -(len(tokens) - 1) % self.header.pad_multiple:
-                    tokens = np.append(tokens, np.full(padding, self.header.pad_id, np.uint32))
-                sequences.append(tokens)
+                    continue
+                tokens = self._fit(self.encoder.encode(conversation, usage, self.header.pack_size), usage.counts)
+                if tokens is not None:
+                    tally.count_tokens(tokens)
+                    sequences.append(padded(tokens, self.header))
         tally.counts.update(records=len(records), conversations=len(sequences))
         return sequences, tally
 

@@ -20,12 +20,13 @@ _GROUP_TOKENS = 1 << 18
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[IO[bytes]]:
-    """A hidden file that becomes the folder's packed file when the block ends without an error."""
+def replacing(folder: Path, name: str = FILE_NAME) -> Iterator[IO[bytes]]:
+    """A hidden file that becomes the folder's file `name` when the block ends without an error."""
     if is_parquet(folder) or (folder.exists() and not folder.is_dir()):
         raise MegaplugError(f"--out names a folder, and {folder} is a file's name. Choose another.")
     # The lock below may hold only within a node, so each node has a file of its own.
-    partial, created = folder / f".packing.{socket.gethostname()}.partial", not folder.exists()
+    suffix = "" if name == FILE_NAME else Path(name).suffix
+    partial, created = folder / f".packing.{socket.gethostname()}{suffix}.partial", not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if others := sorted(file.name for file in folder.iterdir() if is_parquet(file) and file.name != FILE_NAME):
@@ -40,7 +41,7 @@ def replacing(folder: Path) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                partial.replace(folder / FILE_NAME)
+                partial.replace(folder / name)
             except BaseException:
                 partial.unlink(missing_ok=True)
                 raise
@@ -54,11 +55,11 @@ def replacing(folder: Path) -> Iterator[IO[bytes]]:
                 folder.rmdir()  # Succeeds only if nothing came of it.
 
 
-def write_rows(file: IO[bytes], rows: Iterable[list[np.ndarray]], header: Header) -> int:
+def write_rows(file: IO[bytes], rows: Iterable[list[np.ndarray]], header: Header | None) -> int:
     """Return the number of rows."""
-    schema, count = SCHEMA.with_metadata(header.metadata()), 0
+    schema, count = header.schema() if header else SCHEMA, 0
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False, write_page_checksum=True) as writer:
-        for group in batched(rows, max(1, _GROUP_TOKENS // header.pack_size)):
+        for group in batched(rows, max(1, _GROUP_TOKENS // header.pack_size) if header else 1):
             tokens = np.concatenate([sequence for row in group for sequence in row])
             bounds = [np.cumsum([0, *map(len, row)]) for row in group]
             sizes = [row[-1] for row in bounds]

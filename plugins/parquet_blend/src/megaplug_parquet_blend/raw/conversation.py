@@ -14,7 +14,7 @@ from megaplug_parquet_blend.raw.messages import (
     set_reasoning,
 )
 from megaplug_parquet_blend.raw.preference import refuse_preference
-from megaplug_parquet_blend.raw.record import BadRecord, Conversation, Message, nested
+from megaplug_parquet_blend.raw.record import BadRecord, Conversation, Excerpt, Message, nested
 from megaplug_parquet_blend.raw.shapes import MISSING, choose_layout, lookup, other_fields
 from megaplug_parquet_blend.raw.usage import Usage, is_empty, refuse_media
 
@@ -30,6 +30,8 @@ _SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "auto", "minimal
 
 def to_conversation(record: Any, columns: Mapping[str, str], usage: Usage) -> Conversation | None:
     """None for a record that is marked as not to be learned."""
+    if isinstance(record, Excerpt):
+        raise BadRecord("this is raw text, not a conversation. Keep each kind in a source of its own.")
     if isinstance(record, list):
         return Conversation(as_messages(record, "the record", usage))
     if not isinstance(record, dict):
@@ -95,7 +97,7 @@ def _history(value: Any, usage: Usage) -> list[Message]:
         raise BadRecord("history must be a list of [prompt, response] pairs. Fix or remove it.")
     messages = []
     for prompt, response in pairs:
-        messages += _side(prompt, "user", "history", usage) + _side(response, "assistant", "history", usage)
+        messages += as_side(prompt, "user", "history", usage) + as_side(response, "assistant", "history", usage)
     return messages
 
 
@@ -103,8 +105,8 @@ def _exchange(parts: dict[str, Any], layout: Mapping[str, str], usage: Usage) ->
     asked, answered = parse_messages(parts["prompt"], layout["prompt"]), parts["response"]
     if is_messages(asked) and isinstance(parts["prompt"], str):  # Otherwise an answer in JSON is just an answer.
         answered = parse_messages(answered, layout["response"], single=True)
-    prompt = _side(asked, "user", layout["prompt"], usage)
-    response = _side(answered, "assistant", layout["response"], usage)
+    prompt = as_side(asked, "user", layout["prompt"], usage)
+    response = as_side(answered, "assistant", layout["response"], usage)
     for message in prompt:
         if message["role"] == "assistant":
             message.setdefault("weight", 0)
@@ -120,7 +122,7 @@ def _exchange(parts: dict[str, Any], layout: Mapping[str, str], usage: Usage) ->
     return prompt + response
 
 
-def _side(value: Any, role: str, name: str, usage: Usage) -> list[Message]:
+def as_side(value: Any, role: str, name: str, usage: Usage) -> list[Message]:
     if is_messages(value):
         return as_messages(value if isinstance(value, list) else [value], name, usage)
     if not isinstance(value, str):

@@ -8,7 +8,7 @@ from typing import IO
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw.header import HEADER_WITHIN, check_header, column_names, named_cells
 from megaplug_parquet_blend.raw.record import MAX_RECORD_CHARS, TOO_LONG, Record
-from megaplug_parquet_blend.raw.shapes import NAME_THE_COLUMNS, is_header
+from megaplug_parquet_blend.raw.shapes import NAME_THE_COLUMNS, header_columns
 
 _DELIMITERS = ",\t;|"
 _STRAY_QUOTE = "a quote joins this line with the next, though each of them has the cells of a whole row"
@@ -76,13 +76,31 @@ def _rows_joined(row: list[str], delimiter: str) -> int:
     return len(lines) if whole and len(lines) > 1 and len(row) > 1 else 0
 
 
-def _find_header(top: list[str], name: str, columns: Mapping[str, str]) -> tuple[int, str, list[str]]:
-    """The first line that names known columns, under whichever delimiter makes it do so."""
+def is_table(start: str, columns: Mapping[str, str]) -> bool:
+    """For a .txt file, whose prose may well have a column's name between two commas or as a heading."""
+    top = [line for line in start.replace("\r", "\n").split("\n") if line.strip()][:HEADER_WITHIN]
+    for number, delimiter, cells, known in _headers(top, columns):
+        has_lists = "".join(top[number : number + 1]).lstrip('"').startswith("[{") or ',"[{' in "".join(top[number:])
+        if known > 1 or columns or has_lists or (delimiter == "\t" and len(cells) > 1):
+            return True
+    return False
+
+
+def _headers(top: list[str], columns: Mapping[str, str]) -> Iterator[tuple[int, str, list[str], int]]:
+    """The lines that name known columns, under whichever delimiter makes them do so, and how many they name."""
+    widths: set[tuple[str, int]] = set()
     for number, line in enumerate(top, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             cells = next(csv.reader([line], delimiter=delimiter), [])
-            if is_header(column_names(cells), columns):
-                return number, delimiter, cells
+            if known := header_columns(column_names(cells), columns, (delimiter, len(cells)) in widths):
+                yield number, delimiter, cells, known
+            if sum(bool(cell.strip()) for cell in cells) > 1:
+                widths.add((delimiter, len(cells)))
+
+
+def _find_header(top: list[str], name: str, columns: Mapping[str, str]) -> tuple[int, str, list[str]]:
+    for number, delimiter, cells, _ in _headers(top, columns):
+        return number, delimiter, cells
     number, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
     raise MegaplugError(
         f"{name}, line {number}: {line.strip()[:80]!r} is neither JSON nor a header with known columns. "

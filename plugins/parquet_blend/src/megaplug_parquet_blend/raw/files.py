@@ -2,16 +2,17 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw import tables
-from megaplug_parquet_blend.raw.csv_records import read_csv
+from megaplug_parquet_blend.raw.csv_records import is_table, read_csv
+from megaplug_parquet_blend.raw.documents import read_document
 from megaplug_parquet_blend.raw.inputs import data_suffix
 from megaplug_parquet_blend.raw.json_records import read_json
-from megaplug_parquet_blend.raw.record import Record
+from megaplug_parquet_blend.raw.record import BadRecord, Record
 from megaplug_parquet_blend.raw.text import READ_ERRORS, encoding_of, read_head, undecodable_line, unpacked
 from megaplug_parquet_blend.raw.workbook import is_workbook, read_workbook
 
@@ -26,8 +27,10 @@ class Reader:
     subset: str | None = None
     split: str = "train"
     notes: list[str] = field(default_factory=list)
+    txt_is_text: bool = False
+    """Otherwise a .txt file that starts like JSON or a table is read as that."""
 
-    def records(self, inputs: Sequence[Path | str], advance: Callable[[int], object]) -> Iterator[Record]:
+    def records(self, inputs: Sequence[Path | str], advance: Callable[[int], object]) -> Generator[Record, None, None]:
         """The records of files and, for a string, of a Hub dataset. `advance` is told of the bytes read."""
         for source in inputs:
             if isinstance(source, str):
@@ -68,8 +71,14 @@ class Reader:
         try:
             with unpacked(path) as (content, file), io.TextIOWrapper(content, encoding) as text:
                 name = str(path)
-                for record in read_json(text, name) if is_json else read_csv(text, name, self.columns, self.notes):
-                    yield record, file.tell() / size
+                if data_suffix(path) == ".txt" and (self.txt_is_text or not (is_json or is_table(start, self.columns))):
+                    records = read_document(text, name)
+                else:
+                    records = read_json(text, name) if is_json else read_csv(text, name, self.columns, self.notes)
+                for record in records:
+                    yield record, file.tell() / max(size, 1)
+        except BadRecord as error:
+            raise MegaplugError(f"{path}, {error}") from None
         except UnicodeError as error:
             raise MegaplugError(
                 f"{path}, line {undecodable_line(path, encoding)}: the bytes are not {encoding}. "

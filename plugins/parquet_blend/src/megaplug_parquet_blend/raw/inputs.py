@@ -12,6 +12,7 @@ from megaplug_parquet_blend.raw.text import COMPRESSED
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow")
 _ONLY_ALONE = (".xlsx", ".feather")  # Beside other data, these are often the same table again.
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
+_ABOUT = re.compile(r"(readme|licen[sc]e|notice|requirements)\b", re.I)
 _NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json")
 _SHOWN = 10
 
@@ -25,7 +26,8 @@ def data_among(files: Sequence[Path]) -> list[Path]:
     files = [file for file in files if file.name not in _NOT_DATA and not file.is_dir()]
     usual = [file for file in files if data_suffix(file) in _SUFFIXES]
     # Excel keeps a ~$ file beside a workbook that is open.
-    return usual or [file for file in files if data_suffix(file) in _ONLY_ALONE and not file.name.startswith("~$")]
+    tables = [file for file in files if data_suffix(file) in _ONLY_ALONE and not file.name.startswith("~$")]
+    return usual or tables or [file for file in files if data_suffix(file) == ".txt" and not _ABOUT.match(file.name)]
 
 
 def has_splits(spec: str | Path) -> bool:
@@ -44,7 +46,7 @@ def raw_files(spec: str | Path, split: str = "train") -> list[Path]:
     if has_splits(spec):
         spec = Path(spec) / split
     files = expand(
-        spec, set(data_among(listing(spec))).__contains__, "JSON, CSV, Parquet, Arrow, Feather or Excel files"
+        spec, set(data_among(listing(spec))).__contains__, "JSON, CSV, Parquet, Arrow, Feather, Excel or .txt files"
     )
     for file in files:
         if not file.is_file():

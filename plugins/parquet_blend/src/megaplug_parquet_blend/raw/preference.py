@@ -8,7 +8,7 @@ from megaplug_parquet_blend.raw.record import BadRecord
 from megaplug_parquet_blend.raw.usage import is_empty, or_ignore
 
 _KINDS = "(_(response|answer|completion|output|text|message|conversation)s?)?"
-_CHOSEN, _REJECTED = re.compile(f"chosen{_KINDS}"), re.compile(f"rejected{_KINDS}")
+_CHOSEN, _REJECTED = re.compile(f"chosen{_KINDS}"), re.compile(f"rejected{_KINDS}|non_preferred_output")
 _PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "conversation", "input")
 _ANSWERS = ("messages", "conversations", "conversation", "completion", "response", "answer", "output")
 
@@ -28,7 +28,10 @@ def refuse_preference(fields: dict[str, Any]) -> None:
             prompt = next((name for name in _PROMPTS if not is_empty(fields.get(name))), "NAME")
             columns = f"--column prompt={prompt} --column response={chosen}"
         remedy = f"To learn the chosen answers alone, pass {columns}."
-    raise BadRecord(f"this is preference data, with an answer in {rejected}, and a pack is for SFT. {remedy}")
+    raise BadRecord(
+        f"this is preference data, with an answer in {rejected}, and it is being read for SFT. To train on the pairs, "
+        f"use objective=dpo, or --kind pairs in `data pack`; both come with megaplug-preference. {remedy}"
+    )
 
 
 def _find(pattern: re.Pattern[str], fields: dict[str, Any]) -> str | None:

@@ -60,6 +60,20 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
 
 
+class Continuation(NamedTuple):
+    context: str
+    text: str
+
+
+class Excerpt(NamedTuple):
+    """A part of a document."""
+
+    before: str
+    """The end of the part before it, on which its first tokens may depend. Empty for the first."""
+    text: str
+    is_last: bool
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):

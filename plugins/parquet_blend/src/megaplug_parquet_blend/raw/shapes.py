@@ -4,10 +4,14 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from core_hooks import MegaplugError, suggest
+from megaplug_parquet_blend.kinds import added_kinds
 from megaplug_parquet_blend.raw.record import BadRecord, nested, plain_keys, plain_name
 
-PARTS = ("messages", "prompt", "input", "response", "reasoning", "system", "tools", "history")
-NAME_THE_COLUMNS = "Name the columns with --column prompt=NAME --column response=NAME, or --column messages=NAME."
+PARTS = ("text", "messages", "prompt", "input", "response", "reasoning", "system", "tools", "history")
+NAME_THE_COLUMNS = (
+    "Name the columns with --column prompt=NAME --column response=NAME, "
+    "or --column messages=NAME; for raw text, --column text=NAME."
+)
 
 _LAYOUTS: list[dict[str, str]] = [
     *({"messages": name} for name in ("messages", "conversations", "conversation")),
@@ -24,18 +28,41 @@ MISSING: Any = object()
 
 
 def check_columns(columns: Mapping[str, str]) -> None:
+    known = [*PARTS, *(member for kind in added_kinds().values() for member in kind.members)]
     for part in columns:
-        if part not in PARTS:
-            raise MegaplugError(f"A column cannot be the {part!r}.{suggest(part, PARTS)} Known: {', '.join(PARTS)}.")
+        if part not in known:
+            raise MegaplugError(f"A column cannot be the {part!r}.{suggest(part, known)} Known: {', '.join(known)}.")
+    if "text" in columns and len(columns) > 1:
+        raise MegaplugError("Raw text has only the text column. Name either that or a conversation's, not both.")
     if "messages" in columns and ("prompt" in columns or "response" in columns):
         raise MegaplugError("Name either the messages column, or the prompt and response columns, not both.")
 
 
-def is_header(names: Collection[str], columns: Mapping[str, str]) -> bool:
-    return "rejected" in names or any(  # Preference data has a refusal of its own.
-        all(name in names or name.partition(".")[0] in names for name in _required(layout))
-        for layout in _layouts(_LAYOUTS + _LAST_RESORTS, columns)
-    )
+def header_columns(names: Collection[str], columns: Mapping[str, str], is_below_rows: bool = False) -> int:
+    """How many of these names make them a header; 0 if they are none. A cell that says "text" is too common to
+    count if it `is_below_rows` of the same table."""
+
+    def has(name: str) -> bool:
+        return name in names or name.partition(".")[0] in names
+
+    if "text" in columns:
+        return int(has(plain_name(columns["text"])))
+    for kind in added_kinds().values():
+        named = [member for member in kind.members if member in columns and has(plain_name(columns[member]))]
+        if kind.claims(dict.fromkeys([*names, *named], "text")):
+            return len(kind.members)
+    required = map(_required, _layouts(_LAYOUTS + _LAST_RESORTS, columns))
+    known = max((len(each) for each in required if all(map(has, each))), default=0)
+    # Preference data has a refusal of its own.
+    return known or int("rejected" in names or ("text" in names and not columns and not is_below_rows))
+
+
+def has_conversation(fields: dict[str, Any]) -> bool:
+    required = map(_required, _LAYOUTS + _LAST_RESORTS)
+    try:
+        return any(all(lookup(fields, name) not in (MISSING, None, "", []) for name in names) for names in required)
+    except BadRecord:  # An extra_info that is plain text.
+        return False
 
 
 def columns_in(record: Any, columns: Mapping[str, str]) -> set[str]:
@@ -109,4 +136,6 @@ def choose_layout(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[st
             "this verl record has no worked answer in extra_info.answer. "
             "To learn the bare result, pass --column response=reward_model.ground_truth."
         )
+    if "text" in fields and not columns:
+        raise BadRecord("this is raw text, among conversations. Keep each kind in a source of its own.")
     raise BadRecord(f"no known layout has the fields {', '.join(fields)[:200] or '(none)'}. {NAME_THE_COLUMNS}")

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw.record import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Record
 from megaplug_parquet_blend.raw.text import unpacked
+from megaplug_parquet_blend.store.format import starts_column
 
 HUB = "hf://"
 _BATCH = 128
@@ -48,7 +49,7 @@ def _rows(batch: pa.RecordBatch, path: Path) -> list[dict[str, Any]]:
 def read_parquet(path: Path) -> Iterator[tuple[Record, float]]:
     """Each record with the share of the file that is done."""
     with _seekable(path) as content, pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False) as file:
-        if "seq_start_id" in file.schema_arrow.names:
+        if starts_column(file.schema_arrow):
             raise MegaplugError(f"{path} is packed already. Train on it with dataset.packed_train_data_path.")
         rows = (row for batch in file.iter_batches(_BATCH, use_threads=False) for row in _rows(batch, path))
         for number, record in enumerate(_records(rows, str(path)), 1):

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.raw.header import HEADER_WITHIN, check_header, column_names, named_cells
 from megaplug_parquet_blend.raw.record import MAX_RECORD_CHARS, TOO_LONG, Record
-from megaplug_parquet_blend.raw.shapes import NAME_THE_COLUMNS, is_header
+from megaplug_parquet_blend.raw.shapes import NAME_THE_COLUMNS, header_columns
 
 MAX_WORKBOOK_BYTES = 2**30
 
@@ -55,16 +55,16 @@ def read_workbook(path: Path, columns: Mapping[str, str], notes: list[str]) -> I
 def _records(book: Any, path: Path, columns: Mapping[str, str], notes: list[str]) -> Iterator[Record]:
     for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
         sheet.reset_dimensions()  # Some programs record too small a size.
-        name, titled = f"{path}, sheet {sheet.title}", False
+        name, widest = f"{path}, sheet {sheet.title}", 0
         rows = enumerate(_shown_rows(sheet), 1)
         for above, row in islice(rows, HEADER_WITHIN):
-            if is_header(header := column_names(row), columns):
+            if header_columns(header := column_names(row), columns, widest > 1):
                 check_header(header, f"{name}, row {above}")
                 break
-            titled = titled or any(header)
+            widest = max(widest, sum(map(bool, header)))
         else:
             continue
-        if titled:
+        if widest:
             notes.append(f"{name}: the text above the header in row {above} was skipped.")
         if others := [title for title in book.sheetnames if title != sheet.title]:
             notes.append(f"{path}: only the sheet {sheet.title} was read, not {', '.join(others)}.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
+from megaplug_parquet_blend.kinds import added_kinds
 from megaplug_parquet_blend.store.index import SUPERVISED
 from megaplug_parquet_blend.store.source import Source, Unit
 
@@ -13,12 +14,26 @@ def check_tokenizers(sources: Sequence[Source], tokenizer: Tokenizer | None = No
     expected = (tokenizer.digest, f"the tokenizer in use is {tokenizer.name}") if tokenizer else None
     for source in sources:
         for path, header in source.headers.items():
+            if not header.tokenizer_digest:  # Generated ids.
+                continue
             expected = expected or (header.tokenizer_digest, f"{path} was packed with {header.tokenizer}")
             if header.tokenizer_digest != expected[0]:
                 raise MegaplugError(
                     f"{path} was packed with the tokenizer {header.tokenizer}, but {expected[1]}, whose vocabulary "
                     "differs. Use one tokenizer throughout, packing the data again if need be."
                 )
+
+
+def check_kind(source: Source, wanted: str | None) -> None:
+    """Groups of samples mix with nothing else. `wanted` is their kind, or None for conversations and text."""
+    if (source.kind if source.members else None) == wanted:
+        return
+    remedy = "Keep each kind in a run of its own."
+    if not wanted and (kind := added_kinds().get(source.kind)) and kind.overrides:
+        remedy = f"To train on {source.kind} alone, add {' '.join(kind.overrides)}."
+    raise MegaplugError(
+        f"{source.name} holds {source.kind}, where {wanted or 'conversations or text'} are needed. {remedy}"
+    )
 
 
 def check_ids(source: Source, vocab_size: int, owner: str) -> None:

@@ -9,15 +9,16 @@ rows       int64 [rows + 1], a running total of sequences
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from core_hooks import MegaplugError
+from megaplug_parquet_blend.kinds import CONVERSATIONS
 from megaplug_parquet_blend.progress import progress_bar
-from megaplug_parquet_blend.store.format import ID, LEARNED, Header
+from megaplug_parquet_blend.store.format import GROUPED_STARTS, ID, LEARNED, Header
 from megaplug_parquet_blend.store.shard import Rows, open_shard, read_rows
 
 STORED, REAL, SUPERVISED = range(3)
@@ -28,7 +29,7 @@ def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any
     totals, sequences, rows = np.zeros((1, 3), np.int64), 0, 0
     largest = (-1, 0)
     headers: dict[Header | None, int] = {}
-    shard_ends = []
+    shard_ends: list[int] = []
     with ExitStack() as stack:
         out = {part: stack.enter_context((folder / part).open("wb")) for part in ("tokens", "sequences", "rows")}
         out["sequences"].write(totals.tobytes())
@@ -39,7 +40,10 @@ def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any
             with open_shard(path) as file:
                 header = Header.read(file.metadata.metadata, path)
                 headers.setdefault(header, number)
+                _check_kind(header, next(iter(headers)), GROUPED_STARTS in file.schema_arrow.names, path, files[0])
                 for batch in read_rows(file, path):
+                    if header and header.members:
+                        _check_groups(batch, header, path, rows - (shard_ends[-1] if shard_ends else 0))
                     for state, array in zip(hashes, batch, strict=True):
                         state.update(array.tobytes())
                     ids = batch.tokens & ID
@@ -57,8 +61,28 @@ def build_index(files: Sequence[Path], name: str, folder: Path) -> dict[str, Any
         "digest": xxhash.xxh3_64_hexdigest(b"".join(state.digest() for state in hashes)),
         "largest_id": largest,
         "shard_ends": shard_ends,
-        "headers": [(number, asdict(header)) for header, number in headers.items() if header],
+        "headers": [(number, header.stored()) for header, number in headers.items() if header],
     }
+
+
+def _check_kind(header: Header | None, first: Header | None, is_grouped: bool, path: Path, first_path: Path) -> None:
+    if is_grouped != bool(header and header.members):
+        raise MegaplugError(f"{path} was rewritten, and its header no longer says what it holds. Pack the data again.")
+    kinds = [each.kind if each else CONVERSATIONS for each in (header, first)]
+    if kinds[0] != kinds[1]:
+        raise MegaplugError(
+            f"{path} holds {kinds[0]}, and {first_path} holds {kinds[1]}. Keep each kind in a source of its own."
+        )
+
+
+def _check_groups(batch: Rows, header: Header, path: Path, done: int) -> None:
+    has_target = np.logical_or.reduceat(batch.tokens >= LEARNED, batch.lengths.cumsum() - batch.lengths)
+    is_whole = np.logical_and.reduceat(has_target, batch.counts.cumsum() - batch.counts)
+    if not (is_whole := is_whole & (batch.counts % len(header.members) == 0)).all():
+        raise MegaplugError(
+            f"{path}, row {done + is_whole.argmin() + 1}: its samples are not whole {header.kind}, each with "
+            "something to learn. Pack the data again."
+        )
 
 
 def _token_counts(batch: Rows, header: Header | None) -> np.ndarray:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from core_hooks import MegaplugError
-from megaplug_parquet_blend.store.format import ID, LEARNED, SCHEMA
+from megaplug_parquet_blend.store.format import ID, LEARNED, SCHEMA, starts_column
 
 _BATCH_TOKENS = 1 << 19
 
@@ -39,10 +39,14 @@ def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
         ) from error
 
 
+def _columns(schema: pa.Schema) -> list[str]:
+    return [*SCHEMA.names[:2], starts_column(schema) or SCHEMA.names[2]]
+
+
 def _check_columns(schema: pa.Schema, path: Path) -> None:
-    if missing := [name for name in SCHEMA.names if name not in schema.names]:
+    if missing := [name for name in _columns(schema) if name not in schema.names]:
         raise MegaplugError(f"{path} is not packed: it has no {', '.join(missing)}. Run `megaplug data pack` on it.")
-    for name in SCHEMA.names:
+    for name in _columns(schema):
         kind = schema.field(name).type
         item = getattr(kind, "value_type", pa.null())
         flags = name == "loss_mask" and (pa.types.is_boolean(item) or pa.types.is_floating(item))
@@ -56,8 +60,8 @@ def read_rows(file: pq.ParquetFile, path: Path) -> Iterator[Rows]:
         return
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     values = sum(max(group.column(n).num_values for n in range(group.num_columns)) for group in groups)
-    done = 0
-    for batch in file.iter_batches(max(1, _BATCH_TOKENS * metadata.num_rows // max(values, 1)), columns=SCHEMA.names):
+    done, columns = 0, _columns(file.schema_arrow)
+    for batch in file.iter_batches(max(1, _BATCH_TOKENS * metadata.num_rows // max(values, 1)), columns=columns):
         yield _checked(batch, path, done)
         done += len(batch)
 
@@ -82,7 +86,7 @@ def _checked(batch: pa.RecordBatch, path: Path, done: int) -> Rows:
         refuse(sizes == 0, f"{name} is empty")
         return values.to_numpy(zero_copy_only=False), sizes
 
-    (ids, sizes), (mask, mask_sizes), (starts, counts) = map(column, SCHEMA.names)
+    (ids, sizes), (mask, mask_sizes), (starts, counts) = map(column, _columns(batch.schema))
     refuse(sizes != mask_sizes, "input_ids and loss_mask differ in length")
     refuse((ids < 0) | (ids > ID), "a token id is negative or beyond 2**31", sizes)
     refuse((mask != 0) & (mask != 1), "loss_mask holds a value other than 0 and 1", sizes)

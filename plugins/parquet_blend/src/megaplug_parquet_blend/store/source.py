@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
-from megaplug_parquet_blend.paths import expand
-from megaplug_parquet_blend.store.format import Header, is_parquet, round_up
+from megaplug_parquet_blend.kinds import CONVERSATIONS
+from megaplug_parquet_blend.paths import expand, listing
+from megaplug_parquet_blend.store.format import Header, is_parquet, round_up, starts_column
 from megaplug_parquet_blend.store.index import REAL, STORED, build_index
 
 type Unit = Literal["rows", "conversations"]
@@ -46,6 +49,14 @@ class Source:
     """The id, and the row that holds it."""
     headers: dict[Path, Header]
     """Each distinct header, by the first file that has it."""
+
+    @property
+    def kind(self) -> str:
+        return next((header.kind for header in self.headers.values()), CONVERSATIONS)
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return next((header.members for header in self.headers.values()), ())
 
     @property
     def _rows(self) -> np.ndarray:
@@ -83,6 +94,11 @@ class Source:
                 inputs = np.diff(self._sequences[rows[0] : rows[-1] + 1, STORED]) - 1
                 yield np.add.reduceat(round_up(inputs, multiple), rows[:-1] - rows[0])
 
+    def group_widths(self) -> Iterator[np.ndarray]:
+        """In chunks, the real tokens of each group of samples or, where there are no groups, of each sample."""
+        totals = self._sequences[:: len(self.members) or 1, REAL]
+        return (np.diff(totals[start : start + _CHUNK + 1]) for start in range(0, len(totals) - 1, _CHUNK))
+
     def widest(self, unit: Unit, multiple: int = 1) -> tuple[int, int]:
         """The most positions that a sample takes, and its row."""
         chunks = enumerate(self.widths(unit, multiple))
@@ -92,6 +108,15 @@ class Source:
     def locate(self, row: int) -> str:
         shard = bisect_right(self.shard_ends, row)
         return f"{self.files[shard]}, row {row - (self.shard_ends[shard - 1] if shard else 0) + 1}"
+
+
+def is_packed(spec: str | Path) -> bool:
+    """Whether its first Parquet file has packed rows. What is wrong with a file is left for its reader to say."""
+    try:
+        first = next(filter(is_parquet, listing(spec) or [Path(spec).expanduser()]), None)
+        return bool(first and starts_column(pq.read_schema(first)))
+    except (pa.ArrowException, OSError):
+        return False
 
 
 def open_source(spec: str | Path, cache: Cache, name: str | None = None) -> Source:
@@ -107,5 +132,5 @@ def open_source(spec: str | Path, cache: Cache, name: str | None = None) -> Sour
     _mapped.cache_clear()  # A damaged file of the index may just have been replaced.
     if not facts["shard_ends"][-1]:
         raise MegaplugError(f"{spec} is empty: it has no rows. Pack it again, or leave it out.")
-    headers = {files[number]: Header(**values) for number, values in facts["headers"]}
+    headers = {files[number]: Header.of(values) for number, values in facts["headers"]}
     return Source(name, files, str(folder), facts["digest"], facts["shard_ends"], tuple(facts["largest_id"]), headers)

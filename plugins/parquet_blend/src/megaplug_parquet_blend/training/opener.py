@@ -8,13 +8,17 @@ from typing import Any
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer
+from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT, RecordKind, name_of
 from megaplug_parquet_blend.packing.pack import pack
 from megaplug_parquet_blend.packing.report import PackReport
 from megaplug_parquet_blend.raw.inputs import raw_files, skipped_files
+from megaplug_parquet_blend.raw.look import first_record, kind_of
+from megaplug_parquet_blend.raw.record import plain_name
 from megaplug_parquet_blend.raw.tables import HUB
-from megaplug_parquet_blend.store.source import Source, open_source
+from megaplug_parquet_blend.store.source import Source, is_packed, open_source
 from megaplug_parquet_blend.training.packer_version import PACKER_VERSION
 from megaplug_parquet_blend.training.settings import Named, Settings
+from megaplug_parquet_blend.training.spread import spread
 
 _CORRECTED = "this release corrects how raw files are read"
 
@@ -32,13 +36,31 @@ class Opener:
     repacked: dict[str, str] = field(default_factory=dict)
     """For a source whose rows may not be those that the run began with, the reason."""
 
-    def open(self, named: Named) -> list[Source]:
-        return [open_source(self._packed(spec) if named.raw else spec, self.cache, spec) for spec in named.specs]
+    def open(self, named: Named, holds_out: bool = False) -> list[Source]:
+        sources = []
+        for spec in named.specs:
+            source = open_source(self._packed(spec) if named.raw and not is_packed(spec) else spec, self.cache, spec)
+            if holds_out and self.data.row_format == "packed" and source.size("rows") == 1:
+                source = spread(source, self.cache)
+                self.notes.append(f"{spec} fills one row. To hold some out, it is dealt into {source.size('rows')}.")
+            sources.append(source)
+        return sources
+
+    def tokenizer_for(self, spec: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise MegaplugError(f"Packing {spec} needs a Hugging Face tokenizer. Set tokenizer.tokenizer_model.")
+        return self.tokenizer
+
+    def kind_of(self, files: list[Path]) -> str | RecordKind:
+        """How the run reads these files. What is of another plugin's kind fails as a conversation, with a remedy."""
+        columns, ignored = self.data.columns or {}, [plain_name(name) for name in self.data.ignore_fields or ()]
+        if kind := self.data.grouping():
+            return kind
+        first = first_record(files, columns, self.data.encoding)
+        return TEXT if kind_of(first, columns, ignored) == TEXT else CONVERSATIONS
 
     def _packed(self, spec: str) -> Path:
-        data, tokenizer = self.data, self.tokenizer
-        if tokenizer is None:
-            raise MegaplugError(f"Packing {spec} needs a Hugging Face tokenizer. Set tokenizer.tokenizer_model.")
+        data, tokenizer = self.data, self.tokenizer_for(spec)
         if spec.startswith(HUB):
             raise MegaplugError(f"{spec} could change under a run. Pack it first with `megaplug data pack`.")
         files = raw_files(spec)
@@ -54,9 +76,11 @@ class Opener:
             name: value for name in ("ignore_fields", "sanitize_control_tokens") if (value := getattr(data, name))
         }
         key = [self.cache.content(files), tokenizer.folder.name, self.template, options]
+        key += [kind.name] if (kind := data.grouping()) else []
 
         def build(folder: Path) -> dict[str, Any]:
             workers = data.spec("num_tokenizer_workers") or 0
+            found = name_of(self.kind_of(files))
             with TemporaryDirectory() as scratch:
                 template = Path(scratch, "template.jinja")
                 template.write_text(self.template or "", "utf-8")
@@ -67,6 +91,7 @@ class Opener:
                     chat_template=template if self.template else None,
                     workers=workers if workers > 0 else None,
                     cache_dir=data.cache_dir,
+                    kind=None if found == TEXT else found,  # Naming text would take any record with a `text` for it.
                     **options,
                 )
             return asdict(report)

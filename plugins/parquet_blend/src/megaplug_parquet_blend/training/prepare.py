@@ -10,6 +10,7 @@ from megaplug_parquet_blend.blending.preview import BlendReport, describe
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.template_file import read_template
 from megaplug_parquet_blend.chat.tokenizer import Tokenizer, load_tokenizer, locate
+from megaplug_parquet_blend.kinds import TEXT
 from megaplug_parquet_blend.store import checks
 from megaplug_parquet_blend.store.source import Source
 from megaplug_parquet_blend.training.collate import Collator
@@ -60,6 +61,13 @@ def _evaluation_batch(cfg: Config) -> int:
     return cfg.validation.eval_global_batch_size or cfg.train.global_batch_size or 0
 
 
+def template_of(settings: Settings, run: Run) -> str | None:
+    """The chat template's text, if it is not the tokenizer's own."""
+    if settings.chat_template and run.template:
+        raise MegaplugError("Competing chat templates: the dataset and the tokenizer each set one. Keep one.")
+    return read_template(settings.chat_template) if settings.chat_template else run.template
+
+
 class Data:
     """A run's sources, opened and checked."""
 
@@ -69,16 +77,14 @@ class Data:
         splits = choose_splits(settings, evaluates=bool(run.evaluation_size))
         cache = Cache.at(settings.cache_dir)
         tokenizer = load_tokenizer(run.tokenizer, cache) if run.tokenizer else None
-        if settings.chat_template and run.template:
-            raise MegaplugError("Competing chat templates: the dataset and the tokenizer each set one. Keep one.")
-        self.template = read_template(settings.chat_template) if settings.chat_template else run.template
+        self.template = template_of(settings, run)
         opener = Opener(settings, cache, tokenizer, self.template, run.packer_version)
         self.unit, self.notes, self.repacked = unit_of(settings.row_format), opener.notes, opener.repacked
         self.any_raw = splits.any_raw
         for name in () if splits.any_raw else _FOR_RAW_FILES:
             if getattr(settings, name) != getattr(Settings, name):
                 self.notes.append(f"dataset.{name} has no effect, since all the data is packed already.")
-        self.train = opener.open(splits.train)
+        self.train = opener.open(splits.train, holds_out=bool(settings.validation_proportion))
         self.validation = opener.open(splits.validation) if splits.validation else []
         self.test = opener.open(splits.test) if splits.test else []
         self._check([*self.train, *self.validation, *self.test], tokenizer)
@@ -94,17 +100,20 @@ class Data:
 
     def _check(self, sources: list[Source], tokenizer: Tokenizer | None) -> None:
         checks.check_tokenizers(sources, tokenizer)
+        kind = self.settings.grouping()
         for source in sources:
+            checks.check_kind(source, kind.name if kind else None)
             if self.run.vocab_size:
                 checks.check_ids(source, self.run.vocab_size, "the model's")
             if tokenizer:
                 checks.check_ids(source, tokenizer.vocab_size, "the tokenizer's")
             checks.check_targets(source)
             checks.check_width(source, self.unit, self.settings.seq_length, self.settings.pad_multiple)
-            if not (tokenizer and source.headers):
-                lacking = "the run has no Hugging Face tokenizer" if source.headers else "it records no tokenizer"
+            is_recorded = any(header.tokenizer for header in source.headers.values())
+            if not (tokenizer and is_recorded):
+                lacking = "the run has no Hugging Face tokenizer" if is_recorded else "it records no tokenizer"
                 self.notes.append(f"{source.name}: {lacking}, so only the range of its ids was checked.")
-            elif {header.chat_template for header in source.headers.values()} != {
+            elif source.kind != TEXT and {header.chat_template for header in source.headers.values()} != {
                 self.template or tokenizer.templates.get("default")
             }:
                 owner = "the run's" if self.template else "the tokenizer's"
@@ -164,7 +173,7 @@ def prepare(cfg: Config) -> PreparedData:
     labels = {
         _content_key(number): data.repacked.get(source.name, source.name) for number, source in enumerate(data.train)
     }
-    templates = {header.chat_template for source in data.train for header in source.headers.values()}
+    templates = {header.chat_template for source in data.train for header in source.headers.values()} - {""}
     template = templates.pop() if len(templates) == 1 else data.template
     report = [*data.notes, *table, *_evaluation_lines(data)]
     return PreparedData(_fingerprint(data), report, labels, _shares(drawn), template)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from core_hooks import Config, Seam, require_seams
+from core_hooks import Config, MegaplugError, Seam, require_seams
+from megaplug_parquet_blend.kinds import RecordKind, kind_named
 from megaplug_parquet_blend.training.prepare import Data, Run, open_data
 from megaplug_parquet_blend.training.settings import Settings
 
@@ -39,6 +40,20 @@ class ParquetBlendConfig(Settings, DatasetProvider):
         # Under plain Bridge nothing has called `prepare`, and the context is all that is known of the run.
         data = self.opened or Data(self, Run(_name(tokenizer), getattr(tokenizer, "vocab_size", None)))
         return data.datasets(_pad_id(tokenizer), context.train_samples, context.valid_samples)
+
+
+@dataclass(kw_only=True)
+class GroupedBlendConfig(ParquetBlendConfig):
+    record_kind: str
+
+    def grouping(self) -> RecordKind:
+        if not isinstance(kind := kind_named(self.record_kind), RecordKind):
+            raise MegaplugError(f"dataset.record_kind follows the dataset source. For {kind}, use parquet_blend.")
+        return kind
+
+
+def default_config(kind: RecordKind | None) -> ParquetBlendConfig:
+    return GroupedBlendConfig(record_kind=kind.name) if kind else ParquetBlendConfig()
 
 
 def _name(tokenizer: Any) -> str | None:

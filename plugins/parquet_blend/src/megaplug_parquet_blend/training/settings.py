@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from core_hooks import MegaplugError
 from megaplug_parquet_blend.blending.weights import check_blend
-from megaplug_parquet_blend.plugin import TRAIN_FIELDS
+from megaplug_parquet_blend.kinds import TRAIN_FIELDS, RecordKind
 from megaplug_parquet_blend.training.datasets import RowFormat
 
 
@@ -15,7 +15,8 @@ class Named:
     """Sources as the user named them."""
 
     specs: list[str]
-    weights: list[float]
+    weights: list[float] | None
+    """None for natural proportions."""
     raw: bool
 
 
@@ -24,10 +25,10 @@ class Settings:
     seq_length: int = 4096
     seed: int = 1234
 
-    packed_train_data_blend: list[list[Any]] | None = None
-    """[[sources], [weights]]"""
+    packed_train_data_blend: list[list[Any] | None] | None = None
+    """[[sources], [weights]], or [[sources], null] for natural proportions"""
     packed_train_data_path: str | None = None
-    raw_train_data_blend: list[list[Any]] | None = None
+    raw_train_data_blend: list[list[Any] | None] | None = None
     raw_train_data_path: str | None = None
     max_train_samples: int | None = None
     weight_unit: Literal["rows", "tokens", "supervised_tokens"] = "rows"
@@ -57,6 +58,10 @@ class Settings:
     global_batch_packing_pad_to_multiple_of: int = 1
     fold_alignment_padding: bool = False
 
+    def grouping(self) -> RecordKind | None:
+        """The kind of the records, unless they are conversations or text."""
+        return None
+
     @property
     def yields_unpacked_samples(self) -> bool:
         return self.enable_global_batch_packing
@@ -82,18 +87,7 @@ class Settings:
         values["offline_packing_specs.packed_train_data_path"] = self.spec("packed_train_data_path")
         if not (found := _only_one(values, "training")):
             return None
-        name, value = found
-        if name.endswith("path"):
-            return Named([str(value)], [1], name.startswith("raw"))
-        pair = isinstance(value, list | tuple) and len(value) == 2
-        if not pair or not all(isinstance(part, list | tuple) for part in value):
-            raise MegaplugError(f"dataset.{name} must be [[sources], [weights]], as in [[a,b],[3,1]]; not {value!r}.")
-        specs, weights = value
-        check_blend(specs, weights, f"dataset.{name}")
-        for spec in specs:
-            if not isinstance(spec, str | Path):
-                raise MegaplugError(f"dataset.{name} has the source {spec!r}, which is not a path. Put it in quotes.")
-        return Named([str(spec) for spec in specs], list(weights), name.startswith("raw"))
+        return as_named(*found)
 
     def validation_field(self) -> tuple[str, Any] | None:
         values = {
@@ -106,6 +100,11 @@ class Settings:
     def check(self) -> None:
         """Refuse what is wrong whatever the files hold."""
         self.train_data()
+        if (kind := self.grouping()) and self.row_format != "packed":
+            raise MegaplugError(
+                f"The samples of {kind.name} must share a row. Leave dataset.enable_offline_packing true and "
+                "dataset.enable_global_batch_packing false."
+            )
         if not all(isinstance(name, str) for name in self.ignore_fields or ()):
             raise MegaplugError(f"dataset.ignore_fields must be a list of names, not {self.ignore_fields!r}.")
         if (field := self.validation_field()) and self.do_validation is False:
@@ -130,6 +129,20 @@ class Settings:
                 f"dataset.offline_packing_specs.packed_sequence_size is {self.spec('packed_sequence_size')}, but it "
                 f"follows dataset.seq_length, which is {self.seq_length}. Set that instead."
             )
+
+
+def as_named(name: str, value: Any) -> Named:
+    """The sources in the value of one of the training fields."""
+    if name.endswith("path"):
+        return Named([str(value)], [1], name.startswith("raw"))
+    specs, weights = value if isinstance(value, list | tuple) and len(value) == 2 else (None, None)
+    if not (isinstance(specs, list | tuple) and isinstance(weights, list | tuple | None)):
+        raise MegaplugError(f"dataset.{name} must be [[sources], [weights]], as in [[a,b],[3,1]]; not {value!r}.")
+    check_blend(specs, [1] * len(specs) if weights is None else weights, f"dataset.{name}")
+    for spec in specs:
+        if not isinstance(spec, str | Path):
+            raise MegaplugError(f"dataset.{name} has the source {spec!r}, which is not a path. Put it in quotes.")
+    return Named([str(spec) for spec in specs], list(weights) if weights else None, name.startswith("raw"))
 
 
 def _only_one(values: dict[str, Any], split: str) -> tuple[str, Any] | None:
