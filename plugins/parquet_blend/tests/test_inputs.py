@@ -58,7 +58,8 @@ def test_what_is_learned_and_reported(packed, name):
     report, sequences = packed(INPUTS / name, **options)
     assert [sequence.learned for sequence in sequences] == [[turn + END for turn in each] for each in turns]
     always = {"out", "seq_length", "rows", "efficiency", "records", "conversations", "tokens", "supervised_tokens"}
-    assert {key: value for key, value in vars(report).items() if value and key not in {*always, "notes"}} == counts
+    always |= {"kind", "notes"}
+    assert {key: value for key, value in vars(report).items() if value and key not in always} == counts
     assert [f"first at {INPUTS / name}, line" in note for note in report.notes] == [True] * len(counts)
 
 

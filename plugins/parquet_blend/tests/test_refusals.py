@@ -137,7 +137,7 @@ def test_a_newer_format_is_refused(packed):
     path = Path(packed(QUESTIONS)[0].out, "packed.idx.parquet")
     table = pq.read_table(path)
     pq.write_table(table.replace_schema_metadata({"megaplug": json.dumps({"format_version": 3})}), path)
-    with pytest.raises(MegaplugError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(MegaplugError, match=r"format version 3.*Upgrade"):
         inspect_source(path)
 
 

@@ -138,7 +138,7 @@ def test_a_record_that_is_flagged_is_dropped_unless_the_flag_is_ignored(packed, 
 )
 def test_what_would_change_the_lesson_is_refused_with_a_remedy_that_works(packed, record, name):
     with pytest.raises(MegaplugError, match=f"line 1: .*--ignore-field {name} "):
-        packed([record])
+        packed([record], kind="conversations")
     report, (sequence,) = packed([record], ignore_fields=[name])
     assert (sequence.learned, [key.endswith(name) for key in report.unused_fields]) == (["A" + END], [True])
 
@@ -154,7 +154,7 @@ def test_what_would_change_the_lesson_is_refused_with_a_remedy_that_works(packed
 )
 def test_what_cannot_be_honoured_is_refused(packed, record, message):
     with pytest.raises(MegaplugError, match=message):
-        packed([record], chat_template=TOOLS)
+        packed([record], chat_template=TOOLS, kind="conversations")
 
 
 def test_text_that_resembles_messages_stays_text(packed):
@@ -186,7 +186,7 @@ def test_a_turns_flag_holds_in_any_spelling(packed, flag):
 )
 def test_what_would_change_the_lesson_is_refused_in_any_spelling(packed, record, cause):
     with pytest.raises(MegaplugError, match=cause):
-        packed([record])
+        packed([record], kind="conversations")
 
 
 def test_results_follow_the_order_of_their_calls(packed):

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 
-from core_hooks import Objective, hookimpl
+from core_hooks import DatasetSource, Objective, hookimpl
+from megaplug_preference.data import SOURCE
 from megaplug_preference.settings import Dpo, configure
+
+
+@hookimpl
+def megaplug_dataset_sources() -> Iterator[DatasetSource]:
+    yield SOURCE
 
 
 @hookimpl

@@ -54,7 +54,7 @@ class GroupSampler:
         if reading is None or not self.kind.claims(reading.fields):
             raise BadRecord(
                 f"this source is read as {self.kind.name}, and the record has no {' and '.join(self.kind.members)}. "
-                f"Keep each kind in a source of its own, or name the columns, as in --column {self.kind.members[0]}=NAME."
+                f"Keep each kind in a source of its own, or pass --column {self.kind.members[0]}=NAME and the like."
             )
         if (samples := self.kind.samples(reading)) is None:
             usage.counts["flagged_dropped"] += 1

@@ -109,9 +109,7 @@ def pack(
         _require_use(rows, tally, columns, notes)
     if first and found == CONVERSATIONS and (other := claimant(first.value, columns, ignored)):
         ways = " ".join(other.overrides) or "their dataset source"
-        notes.append(
-            f"The records are also {other.name}. To use them so, pack with --kind {other.name}, or run {ways}."
-        )
+        notes.append(f"The records are also {other.name}. For those, pack with --kind {other.name}, or run {ways}.")
     if replaces:
         notes.append("Replaced the earlier pack in that folder.")
     return PackReport(

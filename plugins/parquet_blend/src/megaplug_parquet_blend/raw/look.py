@@ -24,9 +24,9 @@ def claimant(record: Any, columns: Mapping[str, str], ignored: Sequence[str]) ->
     for kind in added_kinds().values():
         if columns.keys() & set(kind.members):
             return kind
-        if isinstance(record, dict) and not columns.keys() & {"messages", "response", "text"}:
-            if kind.claims(Usage(ignored).fields(record)):
-                return kind
+        is_open = isinstance(record, dict) and not columns.keys() & {"messages", "response", "text"}
+        if is_open and kind.claims(Usage(ignored).fields(record)):
+            return kind
     return None
 
 

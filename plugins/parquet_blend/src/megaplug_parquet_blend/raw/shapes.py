@@ -9,8 +9,8 @@ from megaplug_parquet_blend.raw.record import BadRecord, nested, plain_keys, pla
 
 PARTS = ("text", "messages", "prompt", "input", "response", "reasoning", "system", "tools", "history")
 NAME_THE_COLUMNS = (
-    "Name the columns with --column prompt=NAME --column response=NAME, "
-    "or --column messages=NAME; for raw text, --column text=NAME."
+    "Name the columns with --column prompt=NAME --column response=NAME, or --column messages=NAME; "
+    "for raw text, --column text=NAME."
 )
 
 _LAYOUTS: list[dict[str, str]] = [

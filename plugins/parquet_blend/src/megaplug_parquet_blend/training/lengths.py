@@ -5,8 +5,6 @@ import random
 from collections import Counter
 from collections.abc import Iterable
 
-import numpy as np
-
 from core_hooks import Config
 from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
@@ -35,9 +33,7 @@ def sample_lengths(cfg: Config) -> dict[int, int]:
             counts += _estimated(spec, opener, _SAMPLE_CHARS // len(named.specs))
         else:
             for lengths in open_source(spec, cache).group_widths():
-                counts.update(
-                    dict(zip(*(each.tolist() for each in np.unique(lengths, return_counts=True)), strict=True))
-                )
+                counts.update(lengths.tolist())
     return dict(sorted(counts.items()))
 
 
