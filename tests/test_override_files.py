@@ -6,6 +6,7 @@ import pytest
 
 from core_hooks import MegaplugError
 from core_hooks.request.overrides import read_overrides
+from core_hooks.request.request import Request
 
 INPUTS = Path(__file__).parent / "config_files"
 TEXT = "# café\ntrain:\n  train_iters: 20\noptimizer.lr: 1e-4\nlogger: {wandb_exp_name: naïve}\n"
@@ -117,3 +118,17 @@ def test_keys_are_text(read):
 def test_a_missing_file(tmp_path):
     with pytest.raises(MegaplugError, match=r"Cannot read .*absent\.yaml: No such file"):
         read_overrides([], [tmp_path / "absent.yaml"])
+
+
+def test_a_file_that_names_its_recipe_holds_a_whole_job(megaplug, tmp_path):
+    tiny, job, bare = "qwen35_tiny_sft_thd_config", tmp_path / "my job.YML", tmp_path / "bare.yaml"
+    job.write_text(f"recipe: {tiny}\npeft: lora\npeft.dim: 4\n")
+    shown = megaplug.show(job, "peft.alpha=8")
+    assert (shown["recipe"], shown["config"]["peft"]["dim"], shown["config"]["peft"]["alpha"]) == (tiny, 4, 8)
+    assert Request.create("", [], config=job).recipe_name == tiny
+    other = Request.create("hf_sft_config", [], config=job)
+    assert other.recipe_name == "hf_sft_config" and "hf_sft_config replaces recipe" in other.notices[0]
+    assert "runs/my job" in megaplug("sbatch", job).stdout and str(job) in megaplug("sbatch", "--config", job).stdout
+    bare.write_text("peft: lora\n")
+    assert "Add a line `recipe: NAME`" in megaplug("show", bare).error()
+    assert "Name a recipe first" in megaplug("show", "peft=lora").error()

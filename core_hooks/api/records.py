@@ -168,6 +168,9 @@ class FoundData:
     holdout: str | None = None
     """The key of the override that takes the share of the data to hold out for validation."""
 
+    rate_scale: float = 1.0
+    """What to multiply the recipe's learning rate by."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSource(Record):
@@ -192,8 +195,9 @@ class DatasetSource(Record):
     """For `rehearse` when no data is named: `sample(config, folder, vocabulary_size)` points the config
     at generated data, which it may write into `folder`."""
 
-    recognize: Callable[[Sequence[str]], FoundData | None] | None = None
-    """For `megaplug train`: what these paths hold, from a first look, or None if it is another source's kind."""
+    recognize: Callable[[Sequence[str], Mapping[str, Any]], FoundData | None] | None = None
+    """For `megaplug train`: what these paths hold, from a first look, or None if it is another source's kind.
+    It also gets the user's `dataset.*` overrides, by field."""
 
     sample_lengths: Callable[[Config], Mapping[int, int]] | None = None
     """For `megaplug train`: how many training samples have each number of tokens, whatever the row length.

@@ -10,6 +10,7 @@ from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.records import Command
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.cli.commands import COMMANDS
+from core_hooks.cli.train import SBATCH_TRAIN, with_lora_rank
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.version import __version__
@@ -39,8 +40,11 @@ def _dispatch(words: list[str]) -> int:
     if words == ["--version"]:
         print(f"megaplug {__version__}")
         return 0
+    if words[:2] == ["sbatch", "train"]:
+        words[:2] = [SBATCH_TRAIN.name]
     verb = words[0] if words else "--help"
-    command = COMMANDS.get(verb)
+    own = COMMANDS | {SBATCH_TRAIN.name: SBATCH_TRAIN}
+    command = own.get(verb)
     if command is None:
         catalog = Catalog(discover(options.disable, options.plugin))
         commands = COMMANDS | {entry.record.name: entry.record for entry in catalog.entries(Command)} | COMMANDS
@@ -61,8 +65,10 @@ def _dispatch(words: list[str]) -> int:
     )
     command.configure(parser)
     # Overrides may stand on both sides of a flag, which argparse allows only without subcommands.
-    parse = parser.parse_known_intermixed_args if verb in COMMANDS else parser.parse_known_args
-    arguments, unknown = parse(words[1:], options)
+    parse = parser.parse_known_intermixed_args if verb in own else parser.parse_known_args
+    arguments, unknown = parse(
+        with_lora_rank(words[1:]) if verb in ("train", SBATCH_TRAIN.name) else words[1:], options
+    )
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(hide_secrets(unknown))}")
     return command.run(arguments) or 0

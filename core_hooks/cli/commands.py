@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from core_hooks.api.records import Command
-from core_hooks.cli import runs, text
+from core_hooks.cli import runs, text, train
 from core_hooks.cli.options import (
     configure_options,
     configure_recipe,
@@ -147,13 +147,15 @@ def _completion(arguments: Namespace) -> None:
 COMMANDS = {
     name: Command(name=name, summary=summary, configure=configure, run=run)
     for name, summary, configure, run in [
+        ("train", "From a model and your data to a tuned model, in one command", train.configure_train, train.train),
+        ("generate", "Show what a run or an exported model answers", train.configure_generate, train.generate),
         ("list", "List recipes, components and plugins", _configure_list, _list),
         ("show", "Print a recipe's final config, as on its own hardware", configure_recipe, _show),
         ("diff", "Compare two recipes, convergence and execution apart", _configure_diff, _diff),
         ("plan", "Find the fastest layouts in which a model fits your GPUs", _configure_plan, _plan),
         ("check", "Say whether a recipe will run here, or on other hardware", _configure_check, _check),
         ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", configure_recipe, _rehearse),
-        ("run", "Train; the same command again resumes", runs.configure_run, runs.run),
+        ("run", "Train a recipe; the same command again resumes", runs.configure_run, runs.run),
         ("sbatch", "Print a Slurm script for a run on several nodes", runs.configure_sbatch, runs.sbatch),
         ("report", "Plot loss, throughput and the blend, as HTML or PNG", runs.configure_report, runs.report),
         ("export", "Write a run's weights as a Hugging Face folder", runs.configure_export, runs.export),

@@ -6,7 +6,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
-from core_hooks.api.errors import MegaplugError
 from core_hooks.cli import bridge_flags
 
 
@@ -31,17 +30,16 @@ def options(arguments: Namespace) -> Any:
 
 
 def configure_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="from `megaplug list recipes`, or PLUGIN:NAME")
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a name, or a YAML file with a `recipe` key")
     configure_options(parser)
     bridge_flags.add_flags(parser)
 
 
 def recipe_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
-    """The recipe and its overrides. With --recipe, the first word is an override too."""
+    """The recipe, which --config may name instead, and its overrides. With --recipe, the first word is one too."""
     words = [*filter(None, [arguments.recipe]), *arguments.overrides]
-    if not arguments.recipe_flag and (not words or "=" in words[0]):
-        raise MegaplugError("Name a recipe first. `megaplug list recipes` shows them.")
-    return arguments.recipe_flag or words.pop(0), [*bridge_flags.as_overrides(arguments), *words]
+    recipe = arguments.recipe_flag or (words.pop(0) if words and "=" not in words[0] else "")
+    return recipe, [*bridge_flags.as_overrides(arguments), *words]
 
 
 def report_result(arguments: Namespace, result: dict[str, Any], as_text: Callable[[Any], str]) -> int:

@@ -16,11 +16,16 @@ from core_hooks.cli.options import (
     recipe_and_overrides,
     report_result,
 )
+from core_hooks.request.request import is_job_file
 
 
 def _configure_training(parser: ArgumentParser) -> None:
     configure_recipe(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    add_run_flags(parser)
+
+
+def add_run_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints, and the best")
     parser.add_argument("--allow-changes", action="store_true", help="resume although convergence settings changed")
     parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
@@ -37,7 +42,12 @@ def configure_run(parser: ArgumentParser) -> None:
 def _training(arguments: Namespace) -> tuple[str, list[str], str]:
     """The recipe, its overrides with those that flags stand for, and the run folder."""
     recipe, overrides = recipe_and_overrides(arguments)
-    out = arguments.out or f"runs/{recipe.rpartition(':')[2]}"
+    job_file = recipe if is_job_file(recipe) else not recipe and arguments.config
+    out = arguments.out or f"runs/{Path(job_file).stem if job_file else recipe.rpartition(':')[2]}"
+    return recipe, [*run_flags_as_overrides(arguments, out), *overrides], out
+
+
+def run_flags_as_overrides(arguments: Namespace, out: str) -> list[str]:
     folder = Path(out).expanduser().absolute()
     texts: dict[str, Any] = {}
     if arguments.tensorboard:
@@ -49,7 +59,7 @@ def _training(arguments: Namespace) -> tuple[str, list[str], str]:
         if arguments.keep < 1:
             raise MegaplugError(f"--keep must be at least 1, not {arguments.keep}.")
         flags.append(f"checkpoint.most_recent_k={arguments.keep}")
-    return recipe, [*flags, *overrides], out
+    return flags
 
 
 def run(arguments: Namespace) -> int:
@@ -67,6 +77,11 @@ def run(arguments: Namespace) -> int:
 
 def configure_sbatch(parser: ArgumentParser) -> None:
     _configure_training(parser)
+    add_slurm_flags(parser)
+    parser.epilog = "`megaplug sbatch train MODEL DATA... --out DIR` writes the script for `megaplug train`."
+
+
+def add_slurm_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("Slurm")
     group.add_argument("--nodes", type=int, metavar="N", help="default: enough for the recipe's GPUs")
     group.add_argument("--gpus-per-node", type=int, metavar="N", help="default: up to 8, or 4 for GB200 and GB300")
@@ -79,13 +94,18 @@ def configure_sbatch(parser: ArgumentParser) -> None:
     group.add_argument("--save-minutes", type=int, metavar="N", help="stop this long before the limit (default: 5)")
 
 
+def slurm_of(arguments: Namespace) -> Any:
+    from core_hooks.verbs import Slurm
+
+    return Slurm(**{each.name: value for each in fields(Slurm) if (value := getattr(arguments, each.name)) is not None})
+
+
 def sbatch(arguments: Namespace) -> None:
     from core_hooks import verbs
 
     recipe, overrides, out = _training(arguments)
-    asked = {each.name: value for each in fields(verbs.Slurm) if (value := getattr(arguments, each.name)) is not None}
     flags = {"ignore_memory": arguments.ignore_memory, "allow_changes": arguments.allow_changes}
-    script = verbs.sbatch(recipe, overrides, out=out, slurm=verbs.Slurm(**asked), **flags, **options(arguments))
+    script = verbs.sbatch(recipe, overrides, out=out, slurm=slurm_of(arguments), **flags, **options(arguments))
     print_result(arguments, {"script": script}, lambda result: script.rstrip())
 
 

@@ -19,7 +19,7 @@ from core_hooks.runs.disk import full_disk
 from core_hooks.runs.folder import RunFolder
 from core_hooks.training.signals import Signals, flush
 
-_RESTARTED = "MEGAPLUG_RESTARTED"
+RESTARTED = "MEGAPLUG_RESTARTED"
 
 
 def join(request: Request, folder: RunFolder, *, leads: bool) -> None:
@@ -29,7 +29,7 @@ def join(request: Request, folder: RunFolder, *, leads: bool) -> None:
     with folder.locked() if leads else contextlib.nullcontext(), Signals().restoring():
         stopped_by, late = _train(request, folder)
     if late:  # the same process, so the launcher notices nothing
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | late | {_RESTARTED: "1"})
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | late | {RESTARTED: "1"})
     if stopped_by:
         end_by(stopped_by)
 
@@ -58,7 +58,7 @@ def _train(request: Request, folder: RunFolder) -> tuple[int | None, dict[str, s
 
     with _output_to(log) as terminal:
         try:
-            speaker = terminal if rank == 0 and _RESTARTED not in os.environ else None
+            speaker = terminal if rank == 0 and RESTARTED not in os.environ else None
             plan = preflight(request, speaker, int(os.environ["WORLD_SIZE"]))
             if plan.start.is_complete:
                 return None, {}

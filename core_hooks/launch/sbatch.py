@@ -1,4 +1,4 @@
-"""Write the Slurm batch script of a run: one task a GPU, each of them `megaplug run` as a rank."""
+"""Write the Slurm batch script of a run: one task a GPU, each of them `megaplug` as a rank."""
 
 import os
 import re
@@ -10,7 +10,6 @@ from pathlib import Path
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
-from core_hooks.request.request import Request
 
 _WORD = re.compile(r"[\w.,:@+/-]+", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
@@ -59,12 +58,14 @@ class Slurm:
     save_minutes: int = 5
 
 
-def write_script(request: Request, words: Sequence[str], slurm: Slurm) -> str:
-    """Free text goes only into shell words, quoted. Directives, which no shell reads, take only plain words."""
-    name, out = request.recipe.record.name, Path(str(request.out))
-    slurm = _sized(slurm, request.hardware)
+def write_script(words: Sequence[str], slurm: Slurm, *, name: str, out: Path, hardware: Hardware) -> str:
+    """`words` follow `megaplug`.
+
+    Free text goes only into shell words, quoted. Directives, which no shell reads, take only plain words.
+    """
+    slurm = _sized(slurm, hardware)
     program = ["megaplug"] if slurm.container else [sys.executable, "-P", "-m", "core_hooks"]
-    command = [*program, "run", request.recipe_name, *words, f"--out={out}"]
+    command = [*program, *words, f"--out={out}"]
     if min(slurm.nodes or 0, slurm.gpus_per_node or 0, slurm.save_minutes) < 1:
         raise MegaplugError("--nodes, --gpus-per-node and --save-minutes must each be at least 1.")
     if _minutes(slurm.time) <= slurm.save_minutes + 1:  # Slurm may signal a minute early

@@ -86,6 +86,9 @@ def recipe_warnings(request: Request, config: Config, provider: ModelProvider | 
     recipe = request.recipe.record
     if recipe.task == "peft" and config.peft is None:
         yield "This is a PEFT recipe, but peft is null, so every weight is trained."
+    keys = {each.key for each in request.overrides}
+    if recipe.task == "sft" and config.peft is not None and "optimizer.lr" not in keys and config.optimizer.lr < 5e-5:
+        yield f"optimizer.lr={config.optimizer.lr:g} was chosen for training every weight. LoRA usually takes 1e-4."
     if (name := request.selected("hf_model")) and not provider:
         yield (
             f"Recipe {recipe.name} builds its own model, and that is what was checked. hf_model={name} supplies "

@@ -38,6 +38,17 @@ def is_setting(key: str) -> bool:
     return key.startswith(("objective.", "callbacks."))
 
 
+def is_job_file(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml"))
+
+
+def _name(override: Override) -> str:
+    name = override.text or override.value
+    if not isinstance(name, str) or not name.strip("'\""):
+        raise MegaplugError(f"{override} is wrong: {override.key} takes a name.")
+    return unescaped(name.strip("'\""))
+
+
 def selectors(catalog: Catalog) -> tuple[str, ...]:
     kinds = dict.fromkeys(entry.record.kind for entry in catalog.entries(AttentionBackend))
     return *(f"attention.{kind}" for kind in kinds), *SELECTORS
@@ -71,10 +82,20 @@ class Request:
         nproc: int | None = None,
         ignore_memory: bool = False,
     ) -> Self:
-        """Make a request whose recipe exists."""
+        """Make a request whose recipe exists. `recipe` may be a YAML file that names one, or empty if `config` does."""
         if nproc is not None and nproc < 1:
             raise MegaplugError(f"--nproc must be at least 1, not {nproc}.")
-        read, notices = read_overrides(overrides, [config] if config else [])
+        files = [*([recipe] if is_job_file(recipe) else []), *filter(None, [config])]
+        read, notices = read_overrides(overrides, files)
+        named = next((override for override in read if override.key == "recipe"), None)
+        if not recipe or is_job_file(recipe):
+            if not named:
+                where = f"{files[0]} names no recipe. Add a line `recipe: NAME`." if files else "Name a recipe first."
+                raise MegaplugError(f"{where} `megaplug list recipes` shows them.")
+            recipe = _name(named)
+        elif named and _name(named) != recipe:
+            notices.append(f"The recipe {recipe} replaces {named}.")
+        read = [override for override in read if override is not named]
         folder = None if out is None else str(Path(out).expanduser().absolute())
         request = cls(
             recipe, read, notices, list(disable), [str(file) for file in plugins], folder, nproc, ignore_memory
@@ -131,13 +152,7 @@ class Request:
 
     def selected(self, selector: str) -> str | None:
         """The name that the user gave for a selector."""
-        for override in self.overrides:
-            if override.key == selector:
-                name = override.text or override.value
-                if not isinstance(name, str) or not name.strip("'\""):
-                    raise MegaplugError(f"{override} is wrong: {selector} takes a name.")
-                return unescaped(name.strip("'\""))
-        return None
+        return next((_name(override) for override in self.overrides if override.key == selector), None)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

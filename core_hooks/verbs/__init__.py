@@ -1,5 +1,5 @@
 """The functions behind the commands. All of `__all__` is public. None imports Megatron into the caller,
-except `run` in a process that is itself a rank."""
+except `run` and `train` in a process that is itself a rank."""
 
 from core_hooks.launch.sbatch import Slurm
 from core_hooks.registry.listing import list_entries
@@ -10,6 +10,7 @@ from core_hooks.verbs.completion import completion
 from core_hooks.verbs.diff import diff
 from core_hooks.verbs.doctor import doctor
 from core_hooks.verbs.export.export import export
+from core_hooks.verbs.generate import generate
 from core_hooks.verbs.options import Options
 from core_hooks.verbs.plan import plan
 from core_hooks.verbs.rehearse.rehearse import rehearse
@@ -17,6 +18,7 @@ from core_hooks.verbs.report.page import report
 from core_hooks.verbs.run import run
 from core_hooks.verbs.sbatch import sbatch
 from core_hooks.verbs.show import show
+from core_hooks.verbs.train.train import train
 
 __all__ = [
     "Options",
@@ -26,6 +28,7 @@ __all__ = [
     "diff",
     "doctor",
     "export",
+    "generate",
     "list_entries",
     "new",
     "plan",
@@ -35,4 +38,5 @@ __all__ = [
     "sbatch",
     "setup",
     "show",
+    "train",
 ]

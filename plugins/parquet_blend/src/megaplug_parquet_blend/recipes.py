@@ -36,6 +36,7 @@ def _one_epoch(config: Config, rate: float) -> None:
     config.train.global_batch_size = _TOKENS_A_STEP // _ROW
     config.optimizer.lr = rate
     config.scheduler.lr_warmup_fraction = 0.03
+    config.validation.start_eval_at_iter = 0
 
 
 def _sft(config: Config) -> None:
@@ -51,7 +52,8 @@ def _lora(config: Config) -> None:
 
 def _pretrain(config: Config) -> None:
     """Weights that have been trained take a lower rate than random ones."""
-    has_weights = "hf_model_id" in (getattr(config.model, "extra_checkpoint_metadata", None) or {})
+    origin = getattr(config.model, "extra_checkpoint_metadata", None) or {}
+    has_weights = origin.get("hf_model_id") or getattr(config.model, "hf_model_id", None)
     _one_epoch(config, 2e-5 if has_weights else 3e-4)
 
 

@@ -1,0 +1,116 @@
+"""The command lines of `train`, `sbatch train` and `generate`. Each imports its work when it runs."""
+
+import json
+import shlex
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.records import Command
+from core_hooks.cli import runs, text
+from core_hooks.cli.options import configure_options, json_flag, options, print_result
+
+
+def with_lora_rank(words: Sequence[str]) -> list[str]:
+    """Only a number after --lora is its rank. argparse would take a file's name too."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--lora"] and word.isdecimal():
+            joined[-1] = f"--lora-rank={word}"
+        else:
+            joined.append(word.replace("--lora=", "--lora-rank=") if word.startswith("--lora=") else word)
+    return joined
+
+
+def _configure_job(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder, a model's name or a recipe")
+    parser.add_argument("data", metavar="DATA", help="one or more files or folders: conversations, pairs or raw text")
+    configure_options(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the run folder; the result goes to DIR/model")
+    parser.add_argument("--lora", action="store_true", help="train LoRA adapters; `--lora 16` also sets their rank")
+    parser.add_argument("--lora-rank", type=int, help=SUPPRESS)
+    parser.add_argument("--epochs", type=float, metavar="N", help="default: 1")
+    parser.add_argument("--seq-length", "--seq_length", type=int, metavar="N", help="default: fitted to the data")
+    runs.add_run_flags(parser)
+
+
+def configure_train(parser: ArgumentParser) -> None:
+    _configure_job(parser)
+    parser.add_argument("--share-gpus", action="store_true", help="let ranks share a GPU, to test a layout; slow")
+    parser.add_argument("--dry-run", action="store_true", help="print the choices and the command, and train nothing")
+
+
+def _job(arguments: Namespace) -> dict[str, Any]:
+    """A word with an equals sign is an override, unless it is a path, as in data/lang=en."""
+    data: list[str] = []
+    overrides = runs.run_flags_as_overrides(arguments, arguments.out)
+    for word in [arguments.data, *arguments.overrides]:
+        key, equals, _ = word.partition("=")
+        (overrides if equals and "/" not in key and not Path(word).exists() else data).append(word)
+    given = {name: getattr(arguments, name) for name in ("model", "epochs", "seq_length")}
+    lora = arguments.lora if arguments.lora_rank is None else arguments.lora_rank
+    return {**given, "data": data, "overrides": overrides, "lora": lora}
+
+
+def _flags(arguments: Namespace) -> dict[str, Any]:
+    names = ("out", "ignore_memory", "allow_changes")
+    return {name: getattr(arguments, name) for name in names} | options(arguments)
+
+
+def train(arguments: Namespace) -> None:
+    from core_hooks import verbs
+
+    flags = {"share_gpus": arguments.share_gpus, "dry_run": arguments.dry_run, **_flags(arguments)}
+    if (result := verbs.train(**_job(arguments), **flags)) is None:
+        return
+    if exported := result["export"]:
+        print(text.exported(exported), *exported["notes"], sep="\n", file=sys.stderr)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    elif model := result["model"]:
+        print(f"The model is in {model}. Try it:\n  megaplug generate {shlex.quote(result['out'])} --prompt TEXT")
+
+
+def _configure_sbatch(parser: ArgumentParser) -> None:
+    _configure_job(parser)
+    runs.add_slurm_flags(parser)
+
+
+def _sbatch(arguments: Namespace) -> None:
+    from core_hooks.verbs.train.job import Job
+    from core_hooks.verbs.train.train import batch_script
+
+    script = batch_script(Job.create(**_job(arguments), **_flags(arguments)), runs.slurm_of(arguments))
+    print_result(arguments, {"script": script}, lambda result: script.rstrip())
+
+
+SBATCH_TRAIN = Command(
+    name="sbatch train",
+    summary="Print a Slurm script for `megaplug train`, by default on one node of eight GPUs",
+    configure=_configure_sbatch,
+    run=_sbatch,
+)
+
+
+def configure_generate(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a run folder, an exported folder or a hub name")
+    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="may be given several times")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--raw", action="store_true", default=None, help="continue the text, with no chat template")
+    parser.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest tokens")
+    json_flag(parser)
+
+
+def generate(arguments: Namespace) -> None:
+    from core_hooks import verbs
+
+    given = {name: getattr(arguments, name) for name in ("system", "raw", "max_tokens", "temperature", "disable")}
+    answers = verbs.generate(arguments.folder, arguments.prompt, plugins=arguments.plugin, **given)
+    shown = [f"> {each['prompt']}\n" * (len(answers) > 1) + each["answer"] for each in answers]
+    print_result(arguments, answers, lambda _: "\n\n".join(shown))
+    if unfinished := sum(not each["stopped"] for each in answers):
+        which = "The answer" if len(answers) == 1 else f"{unfinished} of the {len(answers)} answers"
+        print(f"{which} had not ended after --max-tokens {arguments.max_tokens}.", file=sys.stderr)

@@ -1,0 +1,121 @@
+"""`megaplug generate`: what a model answers, by transformers alone."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from core_hooks.api.errors import MegaplugError, one_line
+from core_hooks.request import hub
+from core_hooks.runs.folder import RunFolder
+from core_hooks.stack.requirements import require_stack
+from core_hooks.verbs.export.export import export
+from core_hooks.verbs.train.record import has_current_export
+
+
+def generate(
+    folder: str | Path,
+    prompts: str | Sequence[str],
+    *,
+    system: str | None = None,
+    raw: bool | None = None,
+    max_tokens: int = 512,
+    temperature: float = 0.0,
+    disable: Sequence[str] = (),
+    plugins: Sequence[str | Path] = (),
+) -> list[dict[str, Any]]:
+    """For each prompt its `answer`, that answer's `tokens`, and whether it `stopped` by itself.
+
+    `folder` is a run folder, an exported folder or a hub name. A `raw` prompt is continued with no chat template,
+    which is the default for a model that has none, and for a pretraining run.
+    """
+    if max_tokens < 1 or not temperature >= 0:
+        raise MegaplugError("--max-tokens must be at least 1, and --temperature at least 0.")
+    if "" in (prompts := [prompts] if isinstance(prompts, str) else prompts):
+        raise MegaplugError("A prompt is empty. Give some text after --prompt.")
+    require_stack()
+    run = RunFolder(Path(folder).expanduser())
+    manifest = run.read_manifest()
+    with _weights(str(folder), run if manifest else None, disable, plugins) as weights:
+        tokenizer, model = _load(weights, str(folder))
+        if raw is None:
+            raw = not tokenizer.chat_template or bool(manifest and manifest["task"] == "pretrain" and not system)
+        if not (raw or tokenizer.chat_template) or (raw and system):
+            raise MegaplugError("Without a chat template there is no system message. Put its text into the prompt.")
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        return [
+            {"prompt": prompt}
+            | _answer(
+                model, tokenizer, _encode(tokenizer, prompt, system, raw=raw), max_new_tokens=max_tokens, **sampling
+            )
+            for prompt in prompts
+        ]
+
+
+@contextlib.contextmanager
+def _weights(name: str, run: RunFolder | None, disable: Sequence[str], plugins: Sequence[str | Path]) -> Iterator[str]:
+    if run and has_current_export(run):
+        yield str(run.path / "model")
+    elif run:
+        with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
+            print(f"Exporting the latest checkpoint of {name} for this answer.", file=sys.stderr)
+            yield export(run.path, out=Path(scratch, "model"), disable=disable, plugins=plugins)["out"]
+    elif (path := Path(name).expanduser()).joinpath("adapter_config.json").is_file():
+        if not find_spec("peft"):
+            raise MegaplugError(f"{name} is an adapter, which needs peft. Install that, or give the run folder.")
+        yield str(path)
+    else:
+        try:
+            weights = hub.fetch(name)
+        except MegaplugError as error:
+            raise MegaplugError(str(error).replace("hf_model=", "")) from None
+        yield weights
+
+
+def _load(weights: str, name: str) -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if not hub.has_tokenizer(weights):
+        raise MegaplugError(f"{name} has no tokenizer. Copy the tokenizer's files into an exported folder.")
+    on_gpu = torch.cuda.is_available()
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            weights,
+            dtype="auto" if on_gpu else torch.float32,
+            device_map="auto" if on_gpu else None,
+            trust_remote_code=False,
+        )
+        return AutoTokenizer.from_pretrained(weights, trust_remote_code=False), model.eval()
+    except Exception as error:  # its loaders raise classes of their own
+        raise MegaplugError(f"transformers cannot load {name} ({one_line(error)[:300]}). Export it again.") from error
+
+
+def _encode(tokenizer: Any, prompt: str, system: str | None, *, raw: bool) -> Any:
+    import jinja2
+
+    if raw:
+        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": prompt}]
+    try:
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+    except jinja2.TemplateError as error:
+        raise MegaplugError(f"The chat template refuses these messages ({one_line(error)}). Try --raw.") from None
+
+
+def _answer(model: Any, tokenizer: Any, inputs: Any, **settings: Any) -> dict[str, Any]:
+    ends = model.generation_config.eos_token_id
+    ends = [
+        each
+        for each in (*([ends] if isinstance(ends, int) else ends or ()), tokenizer.eos_token_id)
+        if each is not None
+    ]
+    settings |= {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+    tokens = model.generate(**inputs.to(model.device), **settings)[0, inputs["input_ids"].shape[1] :].tolist()
+    stopped = tokens[-1] in ends
+    return {"answer": tokenizer.decode(tokens[:-1] if stopped else tokens), "tokens": len(tokens), "stopped": stopped}

@@ -1,0 +1,160 @@
+"""`megaplug train`: choose, `run`, and `export`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Unpack
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.lock import file_lock
+from core_hooks.api.machine import Hardware
+from core_hooks.config.components import choose_platform
+from core_hooks.launch.joining import RESTARTED
+from core_hooks.launch.launcher import ask_worker, launch
+from core_hooks.launch.preflight import say
+from core_hooks.launch.ranks import outside_rank
+from core_hooks.launch.sbatch import Slurm
+from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.lost_plugins import naming_lost_plugins
+from core_hooks.stack.probe import this_machine
+from core_hooks.verbs.export.export import export
+from core_hooks.verbs.options import Options
+from core_hooks.verbs.sbatch import script
+from core_hooks.verbs.train import choose
+from core_hooks.verbs.train.job import Job, without_keys
+from core_hooks.verbs.train.record import Choice, Record, has_current_export, progress
+
+
+def train(
+    model: str,
+    data: str | Path | Sequence[str | Path],
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path,
+    lora: bool | int = False,
+    epochs: float | None = None,
+    seq_length: int | None = None,
+    dry_run: bool = False,
+    ignore_memory: bool = False,
+    allow_changes: bool = False,
+    share_gpus: bool = False,
+    **options: Unpack[Options],
+) -> dict[str, Any] | None:
+    """Tune `model` on `data` in the run folder `out`, or resume that, and export the result to its folder `model`.
+
+    `lora` may be the rank. Return the choices and the export; of the ranks of torchrun or srun, only the first does.
+    """
+    with naming_lost_plugins(out, options.get("disable", ()), options.get("plugins", ())):
+        job = Job.create(
+            str(model),
+            [str(each) for each in ([data] if isinstance(data, str | Path) else data)],
+            overrides,
+            out=out,
+            lora=lora,
+            epochs=epochs,
+            seq_length=seq_length,
+            ignore_memory=ignore_memory,
+            allow_changes=allow_changes,
+            share_gpus=share_gpus,
+            **options,
+        )
+        folder, rank = RunFolder(Path(str(job.request.out))), outside_rank()
+        leads = not rank or rank["RANK"] == "0"
+        terminal = sys.stderr if leads and RESTARTED not in os.environ else None
+        say(terminal, f"The data holds {job.found.kind}, so the recipe is {job.request.recipe_name}.")
+        hardware = _hardware(job, rank)
+        record = _choices(job, folder, hardware) if dry_run else _recorded_choices(job, folder, hardware)
+        own = {each.key for each in job.request.overrides}
+        choices = [
+            replace(each, overrides=without_keys(each.overrides, own)) for each in (*record.sizes, record.layout)
+        ]
+        choices = [each for each in choices if each.overrides or each is choices[-1]]
+        nproc = job.request.nproc or (hardware.count if hardware.count > 1 else None)
+        job = job.with_choices([word for each in choices for word in each.overrides], nproc)
+        say(terminal, *map(_line, choices), f"That makes this command, and then an export:\n  {job.run_command()}")
+        if not dry_run:
+            launch(job.request)
+    if not leads:
+        return None
+    exported = None if dry_run else _export(job, folder)
+    has_model = not dry_run and has_current_export(folder)
+    return {
+        "recipe": job.request.recipe_name,
+        "data": job.found.kind,
+        "choices": [asdict(each) for each in choices],
+        "command": job.run_command(),
+        "out": str(folder.path),
+        "model": str(folder.path / "model") if has_model else None,
+        "export": exported,
+    }
+
+
+def batch_script(job: Job, slurm: Slurm) -> str:
+    return script(job.request, ["train", *job.typed], job.config, slurm, Hardware.parse("h100:8"))
+
+
+def _hardware(job: Job, rank: dict[str, str] | None) -> Hardware:
+    """The ranks that a launcher started or the user asks for, or else all the GPUs."""
+    machine = this_machine()
+    hardware = machine.hardware if choose_platform(job.request, machine).record.device == "cuda" else Hardware("cpu")
+    return replace(hardware, count=int(rank["WORLD_SIZE"]) if rank else job.request.nproc or hardware.count)
+
+
+def _recorded_choices(job: Job, folder: RunFolder, hardware: Hardware) -> Record:
+    """Of the ranks of one job, the first to come chooses, and the others read that."""
+    folder.create()
+    with file_lock(folder.path / ".train.lock", wait=True):
+        if (record := _choices(job, folder, hardware)) != Record.read(folder):
+            with folder.locked():
+                record.write(folder)
+        return record
+
+
+def _choices(job: Job, folder: RunFolder, hardware: Hardware) -> Record:
+    """Once a run has saved a step, its sizes stay, whatever the data or this release would now suggest."""
+    earlier, has_saved, digest = Record.read(folder), bool(progress(folder)), job.digest()
+    if has_saved and not earlier:
+        raise MegaplugError(
+            f"{folder.path} holds a run that `megaplug train` did not begin. "
+            "Resume it with `megaplug run`, or choose a new --out."
+        )
+    if earlier and earlier.hardware == str(hardware) and (has_saved or earlier.job == digest):
+        return earlier
+    kept = earlier if has_saved else None
+    request = job.with_choices([word for each in (kept.sizes if kept else ()) for word in each.overrides], None).request
+    found = None if kept else asdict(job.found)
+    answer = ask_worker(request, choose.in_worker, found=found, ranks=hardware.count)
+    return Record(
+        job=digest,
+        hardware=str(hardware),
+        sizes=kept.sizes if kept else [Choice(**each) for each in answer["sizes"]],
+        layout=Choice(**answer["layout"]),
+        exported=kept.exported if kept else [],
+    )
+
+
+def _line(choice: Choice) -> str:
+    return f"  {shlex.join(choice.overrides) or 'layout'}: {choice.reason}"
+
+
+def _export(job: Job, folder: RunFolder) -> dict[str, Any] | None:
+    """An export of earlier weights is moved aside, and not overwritten."""
+    model, now, config = folder.path / "model", progress(folder), folder.require_manifest()["config"]["train"]
+    if not now:
+        say(sys.stderr, "The run saved no checkpoint, so there is nothing to export.")
+    elif now[0] < config["train_iters"] and (config["exit_interval"] or config["exit_duration_in_mins"]):
+        say(sys.stderr, f"The run paused at step {now[0]}. The same command goes on, and exports at the end.")
+    elif not has_current_export(folder):
+        if model.exists() and any(model.iterdir()):
+            aside = next(path for number in count(1) if not (path := folder.path / f"model-{number}").exists())
+            say(sys.stderr, f"The earlier export is now {model.rename(aside)}.")
+        say(sys.stderr, f"Exporting step {now[0]}.")
+        result = export(folder.path, out=model, disable=job.request.disable, plugins=job.request.plugin_files)
+        if record := Record.read(folder):
+            replace(record, exported=now).write(folder)
+        return result
+    return None
