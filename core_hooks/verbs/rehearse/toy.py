@@ -65,7 +65,7 @@ class Toy:
             tokenizer = config.tokenizer
             tokenizer.tokenizer_type, tokenizer.vocab_size = "NullTokenizer", VOCABULARY
             tokenizer.tokenizer_model = None  # type: ignore[assignment]  # its default
-            source.sample(config, str(self.folder), VOCABULARY)
+            source.sample(config, str(self.folder), min(VOCABULARY, config.model.vocab_size or VOCABULARY))
             self.replaced.append(f"data: a generated sample in rows of {_SAMPLE_LENGTH}, since none was named")
         else:
             whose = "yours" if source else "the recipe's or yours"

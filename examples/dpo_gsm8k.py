@@ -1,0 +1,104 @@
+"""DPO from weights to weights: prefer GSM8K's solutions to copies with a wrong result, and judge by transformers alone.
+
+    python examples/dpo_gsm8k.py train.jsonl --out runs/dpo
+
+train.jsonl is GSM8K's training set (Cobbe et al., 2021; MIT licence), gzipped or not. The defaults suit a CPU.
+"""
+
+import argparse
+import gzip
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+type Pair = dict[str, str]
+
+TARGET = 0.8
+
+
+def megaplug(*words: object) -> None:
+    if status := subprocess.run([sys.executable, "-m", "core_hooks", *map(str, words)], check=False).returncode:
+        sys.exit(status)
+
+
+def read_pairs(file: Path) -> list[Pair]:
+    """The rejected solution differs only in the number after ####, by 1 to 9."""
+    with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as lines:
+        problems = [json.loads(line) for line in lines if line.strip()]
+    (generator := random.Random(0)).shuffle(problems)
+    pairs = []
+    for problem in problems:
+        working, mark, result = problem["answer"].rpartition("#### ")
+        right = int(result.replace(",", ""))
+        wrong = generator.choice([n for n in range(right - 9, right + 10) if n != right and (n >= 0 or right < 0)])
+        text = f"{wrong:,}" if "," in result else str(wrong)
+        pairs.append({"prompt": problem["question"], "chosen": problem["answer"], "rejected": working + mark + text})
+    return pairs
+
+
+def preferences(name: str, pairs: list[Pair]) -> list[float]:
+    """For each pair, the chosen answer's log-probability less the rejected one's."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def log_probability(prompt: str, answer: str) -> float:
+        chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        start = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"])
+        ids = tokenizer.apply_chat_template(chat)["input_ids"]
+        tokens = torch.tensor(ids[: ids.index(tokenizer.eos_token_id, start) + 1], device=model.device)
+        with torch.no_grad():
+            logits = model(tokens[None, :-1], logits_to_keep=len(tokens) - start).logits[0]
+        return -float(torch.nn.functional.cross_entropy(logits, tokens[start:], reduction="sum"))
+
+    return [
+        log_probability(each["prompt"], each["chosen"]) - log_probability(each["prompt"], each["rejected"])
+        for each in pairs
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("gsm8k", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for `megaplug run`")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--held-out", type=int, default=64, help="problems that training never sees")
+    parser.add_argument("--pairs-only", action="store_true", help="write OUT/pairs.jsonl, and stop")
+    given = parser.parse_intermixed_args()
+
+    pairs = read_pairs(given.gsm8k)
+    held_out, training = pairs[: given.held_out], pairs[given.held_out :]
+    raw, run, exported = (given.out / name for name in ("pairs.jsonl", "run", "model"))
+    given.out.mkdir(parents=True, exist_ok=True)
+    raw.write_text("".join(json.dumps(pair) + "\n" for pair in training))
+    if given.pairs_only:
+        return
+    settings = {
+        "objective": "dpo",
+        "hf_model": json.dumps(given.model),
+        "dataset.raw_train_data_path": json.dumps(str(raw)),
+        "model.seq_length": 1024,
+        "train.train_iters": given.steps,
+        "train.global_batch_size": 2,
+        "optimizer.lr": 2e-5,
+    }
+    words = [f"{key}={value}" for key, value in settings.items()]
+    megaplug("run", "hf_sft_config", *words, *given.overrides, "--out", run)
+    if not exported.exists():
+        megaplug("export", run, "--out", exported)
+
+    before, after = (preferences(name, held_out) for name in (given.model, str(exported)))
+    right = sum(new > old for old, new in zip(before, after, strict=True))
+    print(f"Reward accuracy on {len(held_out)} held-out pairs: {right / len(held_out):.3f} ({right} right)")
+    sys.exit(0 if right / len(held_out) > TARGET else f"That is not above {TARGET}.")
+
+
+if __name__ == "__main__":
+    main()
