@@ -50,21 +50,61 @@ def test_the_page_holds_everything_and_names_stay_text(unbroken, copy, tmp_path)
     assert f"{NAME} (cpu:1)" in page.texts
 
 
-def test_the_curves_are_the_metrics(unbroken, monkeypatch):
+@pytest.fixture
+def drawn(monkeypatch):
+    """Gives, by the title of each of a run's panels, the points of its lines."""
     from matplotlib.figure import Figure
 
     from core_hooks.verbs.report.figure import draw
     from core_hooks.verbs.report.series import Run
 
-    drawn = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *rest, **options: drawn.extend(figure.axes))
-    draw([Run.read(unbroken.out, "run")], "png")
-    rows = read_metrics(unbroken.out / "metrics.jsonl")
-    assert [axes.lines[0].get_xydata().tolist() for axes in drawn[:3]] == [
-        [[row["step"], row["loss"]] for row in rows[1:]],
-        [[row["step"], row["validation"]["loss"]] for row in rows if "validation" in row],
-        [[row["step"], row["tokens"] / row["seconds"]] for row in rows[1:]],
-    ]
+    def drawn(folder):
+        panels = []
+        monkeypatch.setattr(Figure, "savefig", lambda figure, *rest, **options: panels.extend(figure.axes))
+        draw([Run.read(folder, "run")], "png")
+        return {axes.get_title("left"): [line.get_xydata().tolist() for line in axes.lines] for axes in panels}
+
+    return drawn
+
+
+def rewrite(folder, rows):
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def test_the_curves_are_the_metrics(unbroken, drawn):
+    panels, (before, *rows) = drawn(unbroken.out), read_metrics(unbroken.out / "metrics.jsonl")
+    titles = {"loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+    for name, title in (titles | {"peak_memory_gib": "Peak memory of a rank, GiB"}).items():
+        assert panels[title] == [[[row["step"], row[name]] for row in rows]]
+    assert panels["Tokens a second"] == [[[row["step"], row["tokens"] / row["seconds"]] for row in rows]]
+    validation = [[row["step"], row["validation"]["loss"]] for row in (before, *rows) if "validation" in row]
+    assert panels["Validation loss"][:2] == [validation, [[0, before["validation"]["loss"]]]]
+    assert "Blend: shares of the whole run" in panels
+
+
+def test_an_objectives_validation_shows_and_what_a_run_lacks_does_not(copy, drawn):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["data"]["shares"] = {"only.jsonl": {"rows": 1.0}}
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    before = {"step": 0, "validation": {"loss": 0.5, "margin": 0.0}}
+    rewrite(copy, [before, {"step": 1, "loss": 1, "margin": 2, "validation": {"loss": 0.75, "margin": 3}}])
+    panels = drawn(copy)
+    assert list(panels) == ["Training loss", "Validation loss", "Tokens a second", "margin"]
+    assert panels["margin"] == [[[1, 2]], [[0, 0], [1, 3]]]
+    (summary,) = report([copy], out=copy / "r.png")["runs"]
+    assert [summary[f"{name}_validation_loss"] for name in ("initial", "best")] == [0.5, 0.75]
+    rewrite(copy, [before])
+    with pytest.raises(MegaplugError, match="has not finished a step"):
+        report([copy])
+
+
+def test_thinning_keeps_a_spike_and_the_validation_before_step_1(copy, drawn):
+    rows = [{"step": step, "grad_norm": 1, "validation": {"loss": 1}} for step in range(1, 2001)]
+    rows[700]["grad_norm"] = 90
+    rewrite(copy, [{"step": 0, "validation": {"loss": 9}}, *rows])
+    panels = drawn(copy)
+    assert max(norm for _, norm in panels["Gradient norm"][0]) == 90
+    assert panels["Validation loss"][0][:2] == [[0, 9], [2.5, 1]]
 
 
 def test_a_long_run_without_validation_or_a_blend_stays_small(megaplug, copy):
@@ -72,7 +112,7 @@ def test_a_long_run_without_validation_or_a_blend_stays_small(megaplug, copy):
     manifest["data"]["shares"] = None
     (copy / "manifest.json").write_text(json.dumps(manifest))
     rows = ({"step": step, "loss": 1 + step % 7, "tokens": 9, "seconds": 1 + step % 3} for step in range(1, 20_001))
-    (copy / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    rewrite(copy, rows)
     assert report([copy])["out"] == str(copy / "report.html")
     assert (copy / "report.html").stat().st_size < 100_000 and "No validation" in (copy / "report.html").read_text()
     assert "20,000 of 9" in megaplug("report", copy, "--out", copy / "r.PNG").stdout

@@ -58,16 +58,19 @@ def summary_rows(summaries: Iterable[dict[str, Any]]) -> list[list[str]]:
     def shown(value: float | None, form: str = ".4f") -> str:
         return "-" if value is None else format(value, form)
 
-    return [["run", "hardware", "steps", "tokens", "loss", "best validation", "median tokens/s"]] + [
+    validation = ["validation before", "best validation"]
+    return [["run", "hardware", "steps", "tokens", "loss", *validation, "median tokens/s", "peak GiB"]] + [
         [
             each["name"],
             each["hardware"],
             f"{each['steps']:,} of {shown(each['planned_steps'], ',')}",
             f"{each['tokens']:,}",
             f"{shown(each['first_loss'])} to {shown(each['last_loss'])}",
+            shown(each["initial_validation_loss"]),
             shown(each["best_validation_loss"])
             + (f" at step {step}" if (step := each["best_validation_step"]) else ""),
             shown(each["tokens_per_second"], ",.0f"),
+            shown(each["peak_memory_gib"], ".1f"),
         ]
         for each in summaries
     ]

@@ -21,13 +21,18 @@ class Run:
     def read(cls, path: Path, name: str) -> Self:
         folder = RunFolder(path)
         manifest, rows = folder.require_manifest(), read_metrics(folder.metrics_file)
-        if not rows:
+        if not any(row["step"] for row in rows):
             raise MegaplugError(f"{path} has not finished a step yet. Try again when it has.")
         return cls(name, manifest, rows)
 
-    @property
-    def losses(self) -> dict[int, float]:
-        return {row["step"]: row["loss"] for row in self.rows if row.get("loss") is not None}
+    def curve(self, name: str) -> dict[int, float]:
+        """By step, a value of the steps' lines. An early release's run may lack it."""
+        return {row["step"]: row[name] for row in self.rows if isinstance(row.get(name), int | float)}
+
+    def validated(self, name: str) -> dict[int, float]:
+        """The same of the validations, where step 0 is the one before training."""
+        values = {row["step"]: row.get("validation", {}).get(name) for row in self.rows}
+        return {step: value for step, value in values.items() if isinstance(value, int | float)}
 
     @property
     def validation(self) -> dict[int, float]:
@@ -54,6 +59,13 @@ class Run:
         return curves
 
     @property
+    def plugin_metric_names(self) -> list[str]:
+        """One name stands for its training and its validation values."""
+        found = (pair for row in self.rows for values in (row, row.get("validation", {})) for pair in values.items())
+        numbers = (name for name, value in found if isinstance(value, int | float))
+        return [name for name in dict.fromkeys(numbers) if name not in HOST_METRICS]
+
+    @property
     def speeds(self) -> dict[int, float]:
         """Tokens a second, over all ranks."""
         return {row["step"]: row["tokens"] / row["seconds"] for row in self.rows if row.get("seconds")}
@@ -63,8 +75,8 @@ class Run:
         return self.manifest["data"].get("shares") or {}
 
     def summary(self) -> dict[str, Any]:
-        losses, validation = list(self.losses.values()), self.validation
-        best = min(validation, key=validation.__getitem__, default=None)
+        losses, validation = list(self.curve("loss").values()), self.validation
+        best = min(filter(None, validation), key=validation.__getitem__, default=None)
         return {
             "name": self.name,
             "recipe": self.manifest["recipe"],
@@ -74,9 +86,13 @@ class Run:
             "tokens": sum(row.get("tokens", 0) for row in self.rows),
             "first_loss": losses[0] if losses else None,
             "last_loss": losses[-1] if losses else None,
+            "initial_validation_loss": validation.get(0),
             "best_validation_loss": None if best is None else validation[best],
             "best_validation_step": best,
             "tokens_per_second": statistics.median(self.speeds.values()) if self.speeds else None,
+            "peak_memory_gib": max(
+                self.curve("peak_memory_gib").values(), default=self.manifest.get("peak_memory_gib")
+            ),
             "shares": self.shares,
             "metrics": {name: curve[max(curve)] for name, curve in self.plugin_metrics.items()},
         }
