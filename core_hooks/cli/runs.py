@@ -117,13 +117,15 @@ def configure_export(parser: ArgumentParser) -> None:
     parser.add_argument("--vllm-adapter", action="store_true", help="as --adapter, with the names that vLLM looks for")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as it was trained")
     parser.add_argument("--base", metavar="FOLDER_OR_NAME", help="the model it started from, if that has moved")
+    parser.add_argument("--shard-gib", type=float, default=4, metavar="N", help="the size of each file (default: 4)")
     json_flag(parser)
 
 
 def export(arguments: Namespace) -> None:
     from core_hooks import verbs
 
-    given = {name: getattr(arguments, name) for name in ("out", "step", "adapter", "dtype", "base", "disable")}
+    names = ("out", "step", "adapter", "dtype", "base", "disable", "shard_gib")
+    given = {name: getattr(arguments, name) for name in names}
     if arguments.vllm_adapter:
         given["adapter"] = "vllm"
     result = verbs.export(arguments.folder, plugins=arguments.plugin, **given)

@@ -27,7 +27,6 @@ from core_hooks.upstream.model import (
     attention_kernels,
     before_wrapping,
     dispatcher_classes,
-    load_weights,
     replace_dispatchers,
     supply_missing_apex,
     vocabulary_of,
@@ -35,6 +34,7 @@ from core_hooks.upstream.model import (
 from core_hooks.upstream.passes import GlobalBatch, Passes
 from core_hooks.upstream.seams import check
 from core_hooks.upstream.start import after_setup, before_resuming
+from core_hooks.upstream.weights import conversion_tasks, convert_to_hf, keep_no_hf_tensors, load_from_hf
 
 __all__ = [
     "GlobalBatch",
@@ -50,13 +50,16 @@ __all__ = [
     "build_datasets",
     "check",
     "collectives_entered",
+    "conversion_tasks",
+    "convert_to_hf",
     "dispatcher_classes",
     "explain",
     "groups_of_a_step",
     "hf_names",
     "hiding_secrets",
     "is_config",
-    "load_weights",
+    "keep_no_hf_tensors",
+    "load_from_hf",
     "loading_other_rates",
     "named_function",
     "named_precision",

@@ -98,9 +98,3 @@ def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
         return chunks
 
     return mock.patch("megatron.bridge.training.setup._apply_peft_transformation", adapt_and_load)
-
-
-def load_weights(chunks: list[Chunk], checkpoint: str) -> None:
-    from megatron.bridge.training.checkpointing import _load_model_weights_from_checkpoint
-
-    _load_model_weights_from_checkpoint(checkpoint, chunks)

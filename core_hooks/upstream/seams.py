@@ -3,6 +3,7 @@
 from core_hooks.api.seams import Seam, require_seams
 
 PACKING_RULES = "_validate_thd_per_token_loss_mode"
+_CONVERTER = "megatron.bridge.models.conversion.model_bridge:MegatronModelBridge"
 
 SEAMS = (
     Seam("megatron.bridge.training.initialize:compile_helpers", "skipping a `make` that has no Makefile"),
@@ -17,6 +18,8 @@ SEAMS = (
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
     Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
     Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.core.dist_checkpointing.strategies.torch:_get_filesystem_reader", "exporting a layer at a time"),
+    Seam(f"{_CONVERTER}._with_progress_tracking", "exporting a layer at a time"),
     Seam("megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"),
     Seam("megatron.bridge:AutoBridge._model_bridge", "exporting a changed architecture"),
     Seam("megatron.bridge.training.setup:_register_pre_wrap_hook", "installing components in the model"),

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
+from markdown_it import MarkdownIt
 from safetensors import safe_open
 
 from megaplug_qwen35.recipes.workloads import SAMPLE
@@ -30,6 +32,11 @@ def read_json(file):
 
 def update_json(file, **values):
     file.write_text(json.dumps(read_json(file) | values))
+
+
+def card(folder):
+    _, front, text = (folder / "README.md").read_text().split("---\n", 2)
+    return yaml.safe_load(front), text
 
 
 @pytest.fixture
@@ -70,15 +77,14 @@ def test_a_model_trained_from_nothing_on_two_ranks_with_a_changed_shape(megaplug
     flow.train(QWEN, *shape, f"dataset.chat_template={template}")
     template.unlink()
     (tmp_path / "run").rename(tmp_path / "moved")
-    assert flow.export("model", run="moved") | {"tensors": 0} == {
+    assert flow.export("model", "--shard-gib", "0.0002", run="moved") | {"tensors": 0} == {
         **{"out": str(tmp_path / "model"), "step": 2, "kind": "full", "dtype": "float32"},
         **{"tensors": 0, "kept": {}, "tokenizer": True, "chat_template": True, "notes": []},
     }
-    assert flow.error("model") < CLOSE
+    assert flow.error("model") < CLOSE and len(list(tmp_path.glob("model/model-*-of-*"))) > 2
     assert read_json(tmp_path / "model/generation_config.json")["eos_token_id"] == [END_OF_TURN]
     assert megaplug.call(MODELS, "chat", folder=tmp_path / "model").startswith("<|im_start|>user!\nhi")
-    written, read, files = megaplug.call(MODELS, "shard_again", source=tmp_path / "model", folder=tmp_path / "shards")
-    assert written == read and files > 2 and flow.error("shards") < CLOSE
+    assert "from random weights" in card(tmp_path / "model")[1]
 
     manifest = json.loads((file := tmp_path / "moved/manifest.json").read_text())
     manifest["config"]["model"]["rotary_interleaved"] = True
@@ -106,6 +112,24 @@ def test_any_hugging_face_model_through_the_example_recipe(megaplug, flow, tmp_p
         5,
         1,
     ]
+
+
+def test_a_family_that_bridge_has_only_a_provider_for_into_the_run_folder_with_its_card(megaplug, flow, tmp_path):
+    megaplug.call(MODELS, "save_deepseek", folder=tmp_path / "base")
+    data = shutil.copy(SAMPLE / "sums.jsonl", tmp_path / "a `b` <img src=x> [c](d).jsonl")
+    flow.train("hf_peft_config", f"hf_model={tmp_path}/base", f"dataset.raw_train_data_path='{data}'", *LORA[1:])
+    megaplug("export", tmp_path / "run", "--out", tmp_path / "run/model", "--json").json()
+    assert flow.error("run/model") < CLOSE and not list(tmp_path.glob("run/.model*"))
+
+    front, text = card(tmp_path / "run/model")
+    assert front["library_name"] == "transformers" and str(tmp_path) not in text
+    spans = [each for token in MarkdownIt().parse(text) for each in token.children or ()]
+    assert {each.type for each in spans} == {"text", "code_inline"}
+    assert {data.name, "base", "hf_peft_config"} < {each.content for each in spans if each.type == "code_inline"}
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert f"{last['loss']:.4f} at step 2" in text and f"{last['validation']['loss']:.4f} at step 2" in text
+    code = text.partition("```python")[2].partition("```")[0]
+    assert megaplug.call(MODELS, "loaded_by", code=code, folder=tmp_path / "run") == "DeepseekV3ForCausalLM"
 
 
 def test_the_end_of_a_turn_is_read_from_the_chat_template(megaplug):
@@ -139,7 +163,9 @@ def test_nemotron_and_then_lora_on_its_export(megaplug, flow, tmp_path):
     (note,) = flow.export("merged", run="all")["notes"]
     assert "without absent.py" in note and read_json(tmp_path / "merged/config.json")["auto_map"] == classes
     assert {name: (tmp_path / "merged" / name).read_text() for name in code} == code
-    assert (tmp_path / "merged/README.md").read_text() == "---\nlicense: other\nlicense_name: open\n---\n"
+    front, text = card(tmp_path / "merged")
+    assert (front["license"], front["license_name"], front["tags"]) == ("other", "open", ["megaplug", "sft", "lora"])
+    assert "Its scores" not in text and "base_model" not in front and str(tmp_path) not in text
     assert flow.error("merged") < CLOSE
     targets = "peft.target_modules=[linear_qkv,linear_proj,linear_fc1,linear_fc2,in_proj]"
     flow.train("nemotron_3_nano_peft_config", *here, *LORA, targets, "model.moe_router_bias_update_rate=0")
@@ -166,6 +192,11 @@ def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
     found = flow.compare("merged")
     assert found["lost"] == found["added"] == []
     assert all(name.startswith("model.language_model.layers.") for name in found["changed"])
+    if size == "qwen35_tiny_moe":
+        flow.export("sharded", "--shard-gib", "0.0002", "--plugin", SUPPORT / "held_weights.py")
+        assert megaplug.call(MODELS, "compare", before=tmp_path / "merged", after=tmp_path / "sharded") == found | {
+            "changed": []
+        }
     adapter = flow.export("adapter", "--adapter")
     assert adapter["kind"] == "adapter" and "export with --vllm-adapter" in adapter["notes"][0]
     assert f"Generate with eos_token_id=[{END_OF_TURN}]" in adapter["notes"][1]
@@ -188,6 +219,9 @@ def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
         config = read_json(tmp_path / "named/adapter_config.json")
         assert (config["base_model_name_or_path"], config["revision"]) == ("an-org/a-model", "a" * 40)
         assert adapter["notes"][0] in said.splitlines()
+        front, text = card(tmp_path / "named")
+        assert [front[key] for key in ("base_model", "library_name")] == ["an-org/a-model", "peft"]
+        assert f"at revision `{'a' * 40}`" in text and "rank 4 and alpha 32" in text
 
 
 def test_mistakes_are_refused(megaplug, unbroken, tmp_path):
@@ -196,6 +230,7 @@ def test_mistakes_are_refused(megaplug, unbroken, tmp_path):
 
     assert "holds no run" in error(tmp_path)
     assert "a saved step (2, 4, 6, 8, 9), not 3" in error(unbroken.out, "--step", "3")
+    assert "--shard-gib must be above 0" in error(unbroken.out, "--shard-gib", "0")
     assert "has no adapter" in error(unbroken.out, "--adapter")
     shutil.copytree(unbroken.out, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
     assert "holds no complete checkpoint" in error(tmp_path / "bare")

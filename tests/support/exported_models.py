@@ -1,6 +1,7 @@
 """Make and read Hugging Face folders with transformers and PEFT alone."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,17 @@ def save_llama(folder):
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
+def save_deepseek(folder):
+    """Latent attention, a dense layer and one with experts."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "moe_intermediate_size": 16, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
+    sizes |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "first_k_dense_replace": 1}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    config = transformers.DeepseekV3Config(vocab_size=384, num_nextn_predict_layers=0, **sizes)
+    shutil.copytree(SAMPLE / "tokenizer", folder)
+    transformers.DeepseekV3ForCausalLM(config).save_pretrained(folder)
+
+
 def logit_error(folder, spy, loader="AutoModelForCausalLM"):
     """The largest difference from the logits that the run itself computed, and the tensors that were missing."""
     shards = [torch.load(file) for file in sorted(Path(spy).parent.glob(f"{Path(spy).name}.*"))]
@@ -76,7 +88,10 @@ def logit_error(folder, spy, loader="AutoModelForCausalLM"):
 
 
 def compare(before, after):
-    old, new = (load_file(f"{folder}/model.safetensors") for folder in (before, after))
+    old, new = (
+        {name: each for file in Path(folder).glob("*.safetensors") for name, each in load_file(file).items()}
+        for folder in (before, after)
+    )
     return {
         "lost": sorted(old.keys() - new.keys()),
         "added": sorted(new.keys() - old.keys()),
@@ -111,10 +126,7 @@ def chat(folder):
     )
 
 
-def shard_again(source, folder):
-    """Write the tensors in many small shards, then read those with our reader and with transformers."""
-    from core_hooks.verbs.export.weights import Source, write_shards
-
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    count = write_shards(Source(Path(source)).completing([]), Path(folder), limit=200_000)
-    return count, len(list(Source(Path(folder)).completing([]))), len(list(Path(folder).glob("model-*-of-*")))
+def loaded_by(code, folder):
+    os.chdir(folder)
+    exec(code, names := {})
+    return type(names["model"]).__name__

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError, one_line
 from core_hooks.api.records import ModelProvider
+from core_hooks.builtin.huggingface import config_of
 from core_hooks.upstream.tree import plain
 
 _SHAPING = """
@@ -30,10 +31,9 @@ _ONLY_IN_TRAINING = re.compile(
 def find_bridge(manifest: dict[str, Any], provider: ModelProvider | None, source: str | None) -> Any:
     trained = manifest["config"]["model"]
     if source:
-        text_only = (
-            provider.build(source).hf_model_text_only if provider else trained.get("hf_model_text_only")
-        ) is True
-        return AutoBridge.from_hf_pretrained(source, text_only=text_only)
+        flag = "hf_model_text_only"
+        text_only = getattr(provider.build(source), flag, None) if provider else trained.get(flag)
+        return AutoBridge.from_hf_pretrained(source, text_only=text_only is True)
     if provider and provider.hf_config:
         provider.build(None)  # it may register its conversions
         return AutoBridge.from_hf_config(provider.hf_config())
@@ -56,7 +56,7 @@ def conform(bridge: Any, manifest: dict[str, Any], settled: dict[str, Any]) -> d
     changed = [name for name in changed if name in trained and not _ONLY_IN_TRAINING.search(name)]
 
     def differences() -> dict[str, Any]:
-        fresh = bridge.get_model_config()
+        fresh = config_of(bridge)
         values = {name: plain(getattr(fresh, name, None)) for name in [*_SHAPING.split(), *changed, *settled]}
         known = {name: value for name, value in values.items() if value is not None or name in changed}
         return {name: value for name, value in known.items() if (trained.get(name) or None) != (value or None)}

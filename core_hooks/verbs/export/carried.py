@@ -5,8 +5,9 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import metadata_load, metadata_save
+from huggingface_hub import metadata_load
 from yaml import YAMLError
 
 _LICENCE = re.compile(r"licen[cs]e|copying|notice|use_policy", re.IGNORECASE)
@@ -18,19 +19,18 @@ def carry_model_files(source: str, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def carry_licence(source: str, folder: Path) -> Iterator[str]:
-    """Some models have a licence file, and others only name theirs in the model card. Yields a note if neither."""
+def carry_licence_files(source: str, folder: Path) -> list[Path]:
     files = [file for file in Path(source).iterdir() if file.is_file() and _LICENCE.match(file.name)]
-    for file in files:
-        shutil.copyfile(file, folder / file.name)
+    return [shutil.copyfile(file, folder / file.name) for file in files]
+
+
+def named_licence(source: str) -> dict[str, Any]:
+    """Some models have no licence file, and only name theirs in the model card."""
     try:
         card = metadata_load(Path(source, "README.md")) or {}
     except (FileNotFoundError, ValueError, YAMLError):
         card = {}
-    if named := {key: value for key, value in card.items() if str(key).startswith("license")}:
-        metadata_save(folder / "README.md", named)
-    if not (files or named):
-        yield f"It has no licence, since {source} holds none. Add the base model's before you share it."
+    return {key: value for key, value in card.items() if str(key).startswith("license")}
 
 
 def drop_missing_code(folder: Path) -> Iterator[str]:

@@ -28,13 +28,14 @@ def export(
     base: str | None = None,
     disable: Sequence[str] = (),
     plugins: Sequence[str | Path] = (),
+    shard_gib: float = 4,
 ) -> dict[str, Any]:
     """Write a checkpoint of the run folder `run` as the Hugging Face folder `out`, and say what it holds.
 
     `adapter="vllm"` writes the adapter under the names that vLLM looks for.
     """
     run, out = (Path(each).expanduser().resolve() for each in (run, out))
-    job = ExportJob.create(run, out, step, adapter=adapter, dtype=dtype, base=base)
+    job = ExportJob.create(run, out, step, adapter=adapter, dtype=dtype, base=base, shard_gib=shard_gib)
     request = Request("", [], disable=list(disable), plugin_files=[str(file) for file in plugins])
     staging = out.with_name(f".{out.name}.exporting")
     folder = staging / "model"
@@ -57,7 +58,7 @@ def export(
 
 def _in_worker(worker: Worker, job: dict[str, Any], folder: str) -> dict[str, Any]:
     catalog = worker.request.catalog
-    try:  # on the CPU if it can be: the whole model must fit, and the GPUs may be training
+    try:  # on the CPU if it can be: the GPUs may be training
         platform = device_platform(catalog, "cpu")
     except MegaplugError:
         platform = device_platform(catalog, "cuda")

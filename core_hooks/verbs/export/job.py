@@ -31,6 +31,7 @@ class ExportJob:
 
     adapter: bool | Literal["vllm"]
     dtype: str
+    shard_gib: float
     notes: list[str]
     """What the user must know of this choice."""
 
@@ -44,6 +45,7 @@ class ExportJob:
         adapter: bool | Literal["vllm"],
         dtype: str | None,
         base: str | None,
+        shard_gib: float,
     ) -> Self:
         folder = RunFolder(run)
         manifest = folder.require_manifest()
@@ -52,6 +54,8 @@ class ExportJob:
             raise MegaplugError(f"{out} is not empty, and export overwrites nothing. Choose a new or empty --out.")
         if dtype not in (None, *DTYPES):
             raise MegaplugError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
+        if not shard_gib > 0:
+            raise MegaplugError(f"--shard-gib must be above 0, not {shard_gib}.")
         if isinstance(adapter, str) and adapter != "vllm":
             raise MegaplugError(f"adapter takes True, False or 'vllm', not {adapter!r}.")
         if adapter and not config["peft"]:
@@ -70,7 +74,8 @@ class ExportJob:
             with contextlib.suppress(MegaplugError):  # early releases fetched no licence or code; the export says so
                 hub.fetch(*snapshot)
         dtype = dtype or config["model"]["params_dtype"]
-        return cls(str(run), str(out), number, str(checkpoints.folder(number)), source, frozen, adapter, dtype, notes)
+        checkpoint = str(checkpoints.folder(number))
+        return cls(str(run), str(out), number, checkpoint, source, frozen, adapter, dtype, shard_gib, notes)
 
 
 def located(manifest: dict[str, Any], path: str | None) -> str | None:

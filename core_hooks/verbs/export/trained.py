@@ -1,0 +1,113 @@
+"""The trained weights, of which one layer is in memory at a time, and of its experts only a few."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from megatron.bridge.utils.instantiate_utils import instantiate
+
+from core_hooks import upstream
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.types import Chunk
+from core_hooks.upstream.weights import StoredTensors, Task
+from core_hooks.verbs.export.job import ExportJob
+from core_hooks.verbs.export.skeleton import WithoutMatrices, hollow, make_loadable
+
+_EXPERT_BYTES = 2**27
+_LAYER = re.compile(r".*?layers\.\d+\.|.*?(?=\.to_wrap\.|\.adapter\.|$)")
+"""Or outside the layers, a weight and its adapter."""
+
+
+class Trained:
+    def __init__(self, bridge: Any, chunk: Chunk, job: ExportJob, peft: dict[str, Any] | None) -> None:
+        """`chunk` is a skeleton, and `peft` that section of the checkpoint's config."""
+        self._bridge, self.chunks, self.peft = bridge, [chunk], instantiate(peft) if peft else None
+        base = job.frozen if peft else job.checkpoint
+        self._base = StoredTensors.of_model(base, chunk) if base else None  # else the Hugging Face folder has it
+        self._adapters = None
+        if self.peft:
+            with WithoutMatrices():
+                self.chunks = self.peft(self.chunks, training=False)
+            self._adapters = StoredTensors.of_adapters(job.checkpoint, self.chunks[0], self.peft)
+        make_loadable(self.chunks[0])
+        self._tensors = dict(chain(self.chunks[0].named_parameters(), self.chunks[0].named_buffers()))
+
+    def as_hf(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Under Hugging Face's names, with LoRA merged."""
+        return upstream.convert_to_hf(self._bridge, self.chunks, self._loading)
+
+    def load_adapters(self) -> None:
+        """All of them, and none of the weights that they adapt."""
+        tasks = upstream.conversion_tasks(self._bridge, self.chunks)
+        biases = [task for task in tasks if task.param_name.endswith("expert_bias")]
+        self._load_base(biases)
+        before = [task.param_weight.clone() for task in biases]
+        self._load(self._adapters, self._adapter_names())
+        if not all(torch.equal(task.param_weight, each) for task, each in zip(biases, before, strict=True)):
+            raise MegaplugError(
+                "Training also moved the routers' expert biases, which a PEFT adapter cannot hold. Drop --adapter, "
+                "to merge them too, or train with model.moe_router_bias_update_rate=0."
+            )
+
+    def _loading(self, tasks: list[Task]) -> Iterator[Task]:
+        layers, adapters = defaultdict(list), defaultdict(list)
+        for task in tasks:
+            layers[_layer(task.param_name)].append(task)
+        for name in self._adapter_names():
+            adapters[_layer(name)].append(name)
+        for layer, own in layers.items():
+            shared = [task for task in own if ".experts." not in task.param_name]
+            self._load_base(shared)
+            self._load(self._adapters, adapters[layer])
+            yield from shared
+            for experts in _batches(task for task in own if ".experts." in task.param_name):
+                self._load_base(experts)
+                yield from experts
+                self._release(task.param_name for task in experts)
+            self._release([*(task.param_name for task in shared), *adapters[layer]])
+
+    def _adapter_names(self) -> list[str]:
+        return [name for name in self._tensors if self._adapters and _stored(name) in self._adapters.layout]
+
+    def _load_base(self, tasks: Sequence[Task]) -> None:
+        if self._base:
+            self._load(self._base, [task.param_name for task in tasks])
+        elif tasks:
+            for task in tasks:
+                task.param_weight.data = torch.empty(task.param_weight.shape, dtype=task.param_weight.dtype)
+            upstream.load_from_hf(self._bridge, self.chunks, tasks)
+
+    def _load(self, source: StoredTensors | None, names: Sequence[str]) -> None:
+        read = source.read(map(_stored, names)) if source else {}
+        for name in names:
+            tensor = self._tensors[name]
+            tensor.data = read[_stored(name)].to(tensor.dtype).reshape(tensor.shape)
+
+    def _release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._tensors[name].data = hollow(self._tensors[name])
+
+
+def _layer(name: str) -> str:
+    return _LAYER.findall(name)[0]
+
+
+def _stored(name: str) -> str:
+    """A checkpoint names a weight alike with and without an adapter around it."""
+    return name.replace(".to_wrap.", ".")
+
+
+def _batches(experts: Iterable[Task]) -> Iterator[list[Task]]:
+    """One projection of all experts before the next, since Bridge may hold each until it can stack them."""
+    batch: list[Task] = []
+    size = 0
+    for task in sorted(experts, key=lambda task: re.sub(r"\d+", "", task.param_name)):
+        batch.append(task)
+        if (size := size + task.param_weight.nbytes) >= _EXPERT_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
