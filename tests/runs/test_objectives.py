@@ -27,7 +27,7 @@ def test_the_loss_the_metrics_and_the_guard(small, unbroken):
     assert "objective.factor: was 3.0, is 1.0" in small(*PLUGIN, "objective=scaled").error()
     report = verbs.report([small.out])
     assert report["runs"][0]["metrics"]["plain"] == small.lines[-1]["plain"]
-    assert ">validation plain<" in Path(report["out"]).read_text()
+    assert all(f">{text}<" in Path(report["out"]).read_text() for text in ("plain", "validation"))
 
 
 @pytest.mark.parametrize(
