@@ -91,6 +91,11 @@ def small(megaplug, tmp_path):
 
 
 @pytest.fixture
+def small_on_gpus(gpu_megaplug, tmp_path):
+    return Small(gpu_megaplug, tmp_path)
+
+
+@pytest.fixture
 def finished(small, unbroken):
     """A copy of the unbroken run, in another place."""
     shutil.copytree(unbroken.out, small.out)

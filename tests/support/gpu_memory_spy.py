@@ -1,11 +1,11 @@
-"""A plugin with speedups for test_gpu_memory.py: they count collectives, fail, or revise the estimate."""
+"""A plugin whose speedups count collectives, fail, or revise the estimate, and whose callback watches the allocator."""
 
 import json
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from core_hooks import Speedup, hookimpl
+from core_hooks import Callback, CallbackProvider, Speedup, hookimpl
 
 
 def count_collectives(step):
@@ -43,3 +43,16 @@ def megaplug_speedups():
     yield Speedup(name="hoard", memory=hoard)
     yield Speedup(name="forgetful", memory=lambda machine, config, footprint: None)
     yield Speedup(name="negative", memory=lambda machine, config, footprint: replace(footprint, kept={"all": -1}))
+
+
+class Segments(Callback):
+    def on_step(self, run):
+        import torch
+
+        segments = torch.cuda.memory_snapshot()
+        run.log(expandable=sum(each["is_expandable"] for each in segments) / len(segments))
+
+
+@hookimpl
+def megaplug_callbacks():
+    yield CallbackProvider(name="segments", build=Segments)

@@ -102,7 +102,7 @@ def _why_row(lengths: sizes.Lengths, found: FoundData, row: int, positions: int 
     if found.task == "pretrain":
         return "a longer document is split across rows"
     if not (over := lengths.longer_than(row)):
-        return f"the longest sample has {lengths.longest:,} tokens"
+        return f"samples of up to {lengths.longest:,} tokens are packed into rows of this length"
     limit = "the model has no more positions" if row == positions else "--seq-length takes longer ones"
     return f"about {over:,} of {lengths.samples:,} samples are longer, up to {lengths.longest:,} tokens; {limit}"
 
