@@ -101,5 +101,7 @@ def _notices(request: Request, machine: Machine, best: Layout) -> Iterator[str]:
             f"A step has {batch} rows, too few to give each GPU one. "
             "A larger train.global_batch_size may be much faster, but changes convergence."
         )
+    if all(each.key != "speedups" for each in request.overrides) and "speedups" not in request.recipe.record.components:
+        yield "This recipe runs without speedups. Add speedups=auto to plan with them."
     if (like := card_name(hardware)) != hardware.name:
         yield f"The rates of {hardware.name} are not known, so the speeds are those of {like}."

@@ -22,8 +22,8 @@ type ReviseWork = Callable[[Work], Work]
 _OVERLAP = 4
 """The host runs ahead of the GPU, but not perfectly: a pass takes this norm of their two times."""
 
-_HOST_MEMORY = 200e9
-"""Bytes a second that the CPUs of a node are taken to reach in Adam's update."""
+_HOST_MEMORY = 12.5e9
+"""Bytes a second that a rank's CPU cores are taken to reach in Adam's update. It is a guess."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class _Step:
         config, p, card = self._job.config, self._job.parallel, self._card
         owned, offloaded = owned_parameters(config, p, stage.groups), offloaded_share(config)
         on_gpu = sum(self._optimizer.traffic.values()) / (card.memory * 1e9)
-        # A gradient goes down and a weight comes up, both in FP32. A node's ranks share its CPUs.
-        on_cpu = 8 / (card.host * 1e9) + OPTIMIZER.traffic["update"] * min(p.world, card.node) / _HOST_MEMORY
+        # A gradient goes down and a weight comes up, both in FP32.
+        on_cpu = 8 / (card.host * 1e9) + OPTIMIZER.traffic["update"] / _HOST_MEMORY
         sent = self._network(network.of_step(config, p, stage.groups))
         return owned * ((1 - offloaded) * on_gpu + offloaded * on_cpu) + sent * _exposed(config)
 

@@ -12,7 +12,7 @@ from core_hooks.check.memory.parameters import Group
 from core_hooks.check.shape import ATTENTION, MOE
 from core_hooks.check.speed.cards import Card
 
-_LATENCY = 20e-6
+_LATENCY, _LATENCY_A_RANK = 20e-6, 3e-6
 _ACHIEVED = 0.7
 """The share of a published bandwidth that a collective is taken to reach."""
 
@@ -32,7 +32,8 @@ class Collective:
         rate = card.link(self.span)
         if self.is_ring and self.span > card.domain:
             rate = min(card.link(1), rate * max(1, self.ranks * card.domain // self.span))
-        return self.count * (_LATENCY + self.size * (1 - 1 / self.ranks) / (rate * _ACHIEVED))
+        latency = _LATENCY + _LATENCY_A_RANK * self.ranks
+        return self.count * (latency + self.size * (1 - 1 / self.ranks) / (rate * _ACHIEVED))
 
 
 def of_block(sizes: Activations, block: Block) -> list[Collective]:

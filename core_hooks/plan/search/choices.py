@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,7 @@ from core_hooks.check.layout.problems import parallel_rules
 from core_hooks.check.memory.job import Job
 from core_hooks.check.shape import Shape
 from core_hooks.check.speed.cards import card_of
+from core_hooks.check.stages import chunk_sizes
 from core_hooks.plan.search.trials import Settings, Trials
 from core_hooks.upstream.tree import read
 
@@ -19,6 +21,8 @@ BUDGET, MICRO_BATCH = "model.max_seqlen_per_dp_cp_rank", "train.micro_batch_size
 ROWS = (BUDGET, MICRO_BATCH)
 RECOMPUTE = tuple(f"model.recompute_{name}" for name in ("granularity", "method", "num_layers", "modules"))
 OFFLOAD = ("optimizer.optimizer_cpu_offload", "optimizer.optimizer_offload_fraction")
+
+_ETP = f"model.{FIELDS['given_etp']}"
 
 # A recipe's own split of the layers holds only for its own PP.
 _EVEN_STAGES = {
@@ -36,7 +40,7 @@ _FEWEST_TOKENS = 256
 
 
 def parallel_layouts(trials: Trials, shape: Shape, ranks: int, *, widest_ep: bool) -> Iterator[Settings]:
-    """Those that meet the model's rules and divide the batch, each with its smallest micro-batch.
+    """Those that meet the model's rules and divide the batch.
 
     The `widest_ep` holds the fewest weights, so it is enough for knowing whether anything fits.
     """
@@ -54,16 +58,22 @@ def parallel_layouts(trials: Trials, shape: Shape, ranks: int, *, widest_ep: boo
         for name, key in SIZES.items()
         for own in [getattr(now, name)]
     ]
+    ranges[1] = [pp for pp in ranges[1] if _splits_layers(trials, shape, replace(now, pp=pp))]
+    etp = now.given_etp if _ETP in trials.fixed or not config.model.num_moe_experts else 1
     for tp, pp, cp in product(*ranges[:3]):
         if ranks % (tp * pp * cp) or config.train.global_batch_size % (ranks // (tp * pp * cp)):
             continue
         for ep in reversed(ranges[3]):
-            settings = _with_sizes(trials, tp=tp, pp=pp, cp=cp, ep=ep)
-            etp = trials.changes(settings).get(f"model.{FIELDS['given_etp']}", now.given_etp)
-            if all(rule.holds(Parallel(ranks, tp, pp, None, cp, ep, etp, tp > 1)) for rule in rules):
-                yield {**settings, **rows(trials, cp, 1)}
+            parallel = Parallel(ranks, tp, pp, None, cp, ep, etp, tp > 1)
+            if all(rule.holds(parallel) for rule in rules):
+                yield _with_sizes(trials, tp=tp, pp=pp, cp=cp, ep=ep)
                 if widest_ep:
                     break
+
+
+def _splits_layers(trials: Trials, shape: Shape, parallel: Parallel) -> bool:
+    model = trials.edited(_with_sizes(trials, tp=1, pp=parallel.pp, ep=1)).model
+    return chunk_sizes(replace(shape, model=model), Parallel.of(model, parallel.world)) is not None
 
 
 def _with_sizes(trials: Trials, **sizes: int) -> Settings:
@@ -73,7 +83,7 @@ def _with_sizes(trials: Trials, **sizes: int) -> Settings:
         settings["model.sequence_parallel"] = sizes["tp"] > 1
     follows_tp = sizes["tp"] > 1 and sizes["ep"] == 1
     if model.num_moe_experts and (follows_tp or model.expert_tensor_parallel_size):
-        settings[f"model.{FIELDS['given_etp']}"] = 1  # EP splits the experts for less
+        settings[_ETP] = 1  # EP splits the experts for less
     if sizes["pp"] != model.pipeline_model_parallel_size or model.pipeline_model_parallel_layout:
         settings |= _EVEN_STAGES | {"model.pipeline_model_parallel_layout": None}
     return settings
@@ -82,20 +92,21 @@ def _with_sizes(trials: Trials, **sizes: int) -> Settings:
 def rows(trials: Trials, cp: int, count: int) -> Settings:
     """Packed rows stay a micro-batch each, and a component may run as many at once as the token budget holds."""
     config = trials.config
-    row, budget = math.ceil(config.model.seq_length / cp), config.model.max_seqlen_per_dp_cp_rank or 0
+    row, budget = math.ceil(config.model.seq_length / cp), config.model.max_seqlen_per_dp_cp_rank
     if config.model.sequence_packing_scheduler:
         return {BUDGET: count * row}
     if not read(config.dataset, "enable_offline_packing"):
         return {MICRO_BATCH: count}
-    return {} if max(1, budget // row) == count else {BUDGET: count * row}
+    return {BUDGET: budget if max(1, (budget or 0) // row) == count else count * row}
 
 
 def more_rows(trials: Trials, job: Job) -> Iterator[Settings]:
-    """Than the one of `job`, in sizes that divide a rank's share of the step."""
+    """Than the one of `job`, in sizes that divide a rank's share of the step, each half as large again or more."""
     p, config = job.parallel, job.config
-    for count in divisors(config.train.global_batch_size // p.dp)[1:]:
-        if count * config.model.seq_length <= _MOST_TOKENS * p.cp and (count < 8 or count.bit_count() == 1):
-            yield rows(trials, p.cp, count)
+    most, last = _MOST_TOKENS * p.cp // config.model.seq_length, 1
+    for count in divisors(config.train.global_batch_size // p.dp):
+        if 1.5 * last <= count <= most:
+            yield rows(trials, p.cp, last := count)
 
 
 def recompute_levels(trials: Trials, job: Job) -> list[Settings]:

@@ -24,6 +24,7 @@ from core_hooks.plan.search.trials import Trial, Trials
 from core_hooks.request.overrides import read_overrides
 from core_hooks.request.request import Request
 
+_OWN_STAGES = "model.pipeline_model_parallel_layout"
 _MOST_REFUSED = 8
 """Layouts that may fail their full check before the search gives up."""
 
@@ -62,6 +63,8 @@ def find_layouts(request: Request, machine: Machine, ranks: int, *, count: int =
         if (cause := why_uncountable(trials.config, trials.components.provider)) or shape is None:
             remedy = "Give the layout yourself: `check` tests it against the rules, and `train` and `run` take it."
             return Search(can_size=False, refusal=f"This job cannot be sized, since {cause}. {remedy}")
+        if trials.config.model.pipeline_model_parallel_layout and _OWN_STAGES in trials.fixed:
+            return Search(can_size=False, refusal=f"A search cannot keep your {_OWN_STAGES}. `check` sizes it.")
         problems = Problems()
         for ranking in rankings(trials, shape, ranks):
             if layouts := confirmed(trials, ranking.fastest(), count, problems):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from itertools import count
 
+from core_hooks.check.layout.batches import batch_problems
 from core_hooks.check.memory.estimate import GIB
 from core_hooks.check.memory.state import state_bytes
 from core_hooks.check.shape import Shape
@@ -35,9 +36,20 @@ class Ranking:
         """Each sound parallel layout, with one row and neither recompute nor offload."""
         trials = self._trials
         for layout in choices.parallel_layouts(trials, self._shape, self._ranks, widest_ep=widest_ep):
-            settings = {**layout, **choices.offload(trials, 0)}
-            if trials.is_sound(settings, self._ranks) and (trial := trials.run(settings, self._ranks)):
-                yield settings, trial
+            own = {**layout, **choices.offload(trials, 0)}
+            single = {**own, **choices.rows(trials, layout[choices.SIZES["cp"]], 1)}
+            if not trials.is_sound(single, self._ranks):
+                continue
+            trial = self._run(single)
+            # The job's own token budget stays where nothing acts on it, or where a component cannot do without it.
+            is_optional = (
+                choices.BUDGET in trials.changes(single) and not trials.config.model.sequence_packing_scheduler
+            )
+            kept = self._run(own) if is_optional else None
+            if kept and (not trial or kept.job.activations.tokens == trial.job.activations.tokens):
+                yield own, kept
+            elif trial:
+                yield single, trial
 
     def leanest(self, settings: Settings, trial: Trial) -> Trial | None:
         """The same with all the recompute and offload there is."""
@@ -64,7 +76,7 @@ class Ranking:
             _, _, settings, trial, is_tuned = heapq.heappop(queue)
             if is_tuned:
                 yield trial
-            elif best := max(self.fitting(settings, trial), key=lambda each: each.speed, default=None):
+            elif best := max(self.fitting(settings, trial), key=self._merit, default=None):
                 heapq.heappush(queue, (-best.speed, next(order), settings, best, True))
 
     def fitting(self, settings: Settings, smallest: Trial) -> Iterator[Trial]:
@@ -83,6 +95,11 @@ class Ranking:
             if not has_fitted:  # more rows only take more
                 return
 
+    def _merit(self, trial: Trial) -> float:
+        """A slight gain is not worth a fuller GPU. Offload and the loss of CUDA graphs may cost more than is known."""
+        is_doubtful = choices.OFFLOAD[1] in trial.settings or "model.cuda_graph_impl" in trial.settings
+        return trial.speed * (0.9 if is_doubtful else 1) * (1 - 0.03 * trial.memory_gib / self.limit)
+
     def _by_rows(self, settings: Settings, smallest: Trial) -> Iterator[tuple[Settings, Trial]]:
         """As long as more rows make a larger micro-batch."""
         tokens = 0.0
@@ -90,7 +107,7 @@ class Ranking:
             if (trial := self._run(settings, rows)) is None or trial.job.activations.tokens <= tokens:
                 return
             tokens = trial.job.activations.tokens
-            if choices.MICRO_BATCH not in rows or self._trials.is_sound({**settings, **rows}, self._ranks):
+            if not any(batch_problems(trial.job.config, trial.job.parallel)):
                 yield {**settings, **rows}, trial
 
     def _offloaded(self, settings: Settings, level: Settings, trial: Trial) -> Trial | None:

@@ -1,12 +1,12 @@
 """What to say when no layout fits: the fewest GPUs that would do, and whether LoRA would."""
 
 import math
+from collections.abc import Iterable
 
 from core_hooks.check.memory.estimate import GIB
 from core_hooks.check.memory.parameters import count_parameters
 from core_hooks.check.shape import Shape
 from core_hooks.check.speed.cards import card_of
-from core_hooks.check.values import value_problems
 from core_hooks.config.adapter import named_adapter
 from core_hooks.plan.search import choices
 from core_hooks.plan.search.ranking import Ranking
@@ -17,63 +17,62 @@ MOST_GPUS = 1024
 
 def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -> str:
     """`lora` is how the user would ask for that."""
-    name = trials.machine.hardware.name
-    lines = [_cause(trials, shape, ranks)]
-    if fewest := fewest_gpus(trials, shape):
+    name, ranking = trials.machine.hardware.name, Ranking(trials, shape, ranks)
+    held = sorted(trials.fixed & {*choices.SIZES.values(), *choices.RECOMPUTE, *choices.OFFLOAD, *choices.ROWS})
+    lines = [f"No layout fits {name}:{ranks}" + (f" with your {' and '.join(held)}." if held else ".")]
+    sizes = [lean.memory_gib for each in ranking.smallest(widest_ep=True) if (lean := ranking.leanest(*each))]
+    lines += [_too_large(trials, min(sizes), ranking.limit)] if sizes else _broken_rules(trials, shape, ranks)
+    fewest = _first_that_fits(trials, shape, _counts(trials))
+    if fewest:
         lines.append(f"The fewest GPUs that would do: {fewest} ({name}:{fewest}).")
-    else:
+    if fewest and fewest < ranks:
+        most = _first_that_fits(trials, shape, reversed([count for count in _counts(trials) if count < ranks]))
+        lines.append(f"Of your {ranks}, it can use {most}.")
+    if sizes and not fewest:
         lines.append(f"No number of these GPUs up to {MOST_GPUS:,} would do. Shorten the rows, or take larger GPUs.")
-    if trials.config.peft is None:
+    if sizes and trials.config.peft is None:
         lines.append(_with_lora(trials, shape, ranks, lora))
+    elif fewest and trials.config.peft is None:
+        lines.append("LoRA would not change that.")
     return " ".join(lines)
 
 
-def fewest_gpus(trials: Trials, shape: Shape) -> int | None:
-    """Any number within a node, and whole nodes beyond."""
+def _counts(trials: Trials) -> list[int]:
+    """Any number of GPUs within a node and whole nodes beyond, if they can hold the weights and their gradients."""
     hardware, config = trials.machine.hardware, trials.config
     node, element = card_of(hardware).node, config.model.params_dtype.itemsize
     weights = (count_parameters(config, trials.components.provider) or 0) * element / GIB
     least = math.ceil(weights * (2 if config.peft is None else 1) / (hardware.memory_gib or 1))
-    counts = (*range(1, node), *range(node, MOST_GPUS + 1, node))
-    return next((count for count in counts if count >= least and _fits(trials, shape, count)), None)
+    return [count for count in (*range(1, node), *range(node, MOST_GPUS + 1, node)) if count >= least]
 
 
-def _fits(trials: Trials, shape: Shape, ranks: int) -> bool:
-    ranking = Ranking(trials, shape, ranks)
-    return any(
-        ranking.could_fit(*each) and next(ranking.fitting(*each), None) for each in ranking.smallest(widest_ep=True)
-    )
+def _first_that_fits(trials: Trials, shape: Shape, counts: Iterable[int]) -> int | None:
+    for ranks in counts:
+        ranking = Ranking(trials, shape, ranks)
+        if any(ranking.could_fit(*each) and any(ranking.fitting(*each)) for each in ranking.smallest(widest_ep=True)):
+            return ranks
+    return None
 
 
-def _cause(trials: Trials, shape: Shape, ranks: int) -> str:
-    hardware, ranking = trials.machine.hardware, Ranking(trials, shape, ranks)
-    where = f"{hardware.name}:{ranks}"
-    held = sorted(trials.fixed & {*choices.SIZES.values(), *choices.RECOMPUTE, *choices.OFFLOAD, *choices.ROWS})
-    given = f", with {' and '.join(held)} as you set {'them' if held[1:] else 'it'}" if held else ""
-    sizes = [lean.memory_gib for each in ranking.smallest(widest_ep=True) if (lean := ranking.leanest(*each))]
-    if sizes and min(sizes) <= ranking.limit:
-        return f"No layout fits {where}{given}: the GPUs would hold it with optimizer offload, but the host would not."
-    if sizes:
-        return (
-            f"No layout fits {where}{given}: the leanest needs {min(sizes):.1f} GiB on each GPU, "
-            f"and a plan may take {ranking.limit:.1f} of its {hardware.memory_gib:.1f}."
-        )
-    problems = value_problems(trials.edited({}), ranks, trials.components.provider) if held else []
-    batch = trials.config.train.global_batch_size
-    return " ".join(
-        [
-            f"No layout divides this job over {where}{given}: its heads, layers and rows, or "
-            f"train.global_batch_size ({batch}), do not split that way.",
-            *problems,
-        ]
-    )
+def _too_large(trials: Trials, least: float, limit: float) -> str:
+    if least <= limit:
+        return "The GPUs would hold it with optimizer offload, but this node's memory would not."
+    capacity = trials.machine.hardware.memory_gib
+    return f"The leanest needs {least:.1f} GiB on each GPU, and a plan may take {limit:.1f} of its {capacity:.1f}."
+
+
+def _broken_rules(trials: Trials, shape: Shape, ranks: int) -> list[str]:
+    """Those of a layout that divides the model and the batch, or else of the job as it is."""
+    layout = next(choices.parallel_layouts(trials, shape, ranks, widest_ep=True), None)
+    general = f"Its heads, layers, rows and batch do not divide over {ranks} GPUs."
+    return (layout and trials.problems(layout, ranks)) or [general, *trials.problems({}, ranks)]
 
 
 def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str) -> str:
     config = trials.edited({})
     config.peft = named_adapter("lora", config.model)
     lora = Trials(trials.request, trials.machine, trials.components, config, trials.fixed)
-    if _fits(lora, shape, ranks):
+    if _first_that_fits(lora, shape, [ranks]):
         return f"LoRA would fit on {ranks}: add {word}."
-    fewest = fewest_gpus(lora, shape)
+    fewest = _first_that_fits(lora, shape, _counts(lora))
     return f"LoRA would not fit on {ranks} either" + (f", but would on {fewest}." if fewest else ".")

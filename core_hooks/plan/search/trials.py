@@ -1,13 +1,11 @@
 """Size one job in many layouts. Its config is built once, and each trial edits a copy."""
 
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from core_hooks import upstream
-from core_hooks.api.errors import MegaplugError
 from core_hooks.api.layout import Parallel
 from core_hooks.api.machine import Machine
 from core_hooks.api.problems import Problems
@@ -16,6 +14,7 @@ from core_hooks.check.layout.problems import has_sound_layout
 from core_hooks.check.memory.estimate import fullest_gpu
 from core_hooks.check.memory.job import Job, read_job
 from core_hooks.check.speed.estimate import Assumptions
+from core_hooks.check.values import value_problems
 from core_hooks.config.components import Backends, Components, choose_backends
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.estimates import revising_memory, speed_of
@@ -57,12 +56,15 @@ class Trials:
         self.fixed = frozenset(fixed)
         self._chosen: dict[object, tuple[Backends, Settings] | None] = {}
         upstream.apply_precision(config)
+        self._copy = _copier(config)
+        self._configure(own := self._copy(), {})
+        self._is_per_token = own.model.calculate_per_token_loss
 
     def changes(self, settings: Settings) -> dict[str, Any]:
         return {key: new for key, new in settings.items() if key not in self.fixed and read(self.config, key) != new}
 
     def edited(self, settings: Settings) -> Config:
-        config = _copy(self.config)
+        config = self._copy()
         for key, value in self.changes(settings).items():
             section, name = key.split(".")
             setattr(getattr(config, section), name, value)
@@ -71,15 +73,19 @@ class Trials:
     def is_sound(self, settings: Settings, ranks: int) -> bool:
         """Whether it meets the layout rules."""
         config = self.edited(settings)
-        try:
-            if source := self.components.source:
-                source.configure(config)
-        except MegaplugError:
+        if self._configure(config, {}):
             return False
         # A dataset may change how the loss is averaged to allow a layout, and that changes what is learned.
-        is_same = config.model.calculate_per_token_loss == self.config.model.calculate_per_token_loss
-        is_asked_for = config.model.context_parallel_size == self.config.model.context_parallel_size
-        return (is_same or is_asked_for) and has_sound_layout(config, ranks, self.components.provider)
+        is_same = config.model.calculate_per_token_loss == self._is_per_token
+        return is_same and has_sound_layout(config, ranks, self.components.provider)
+
+    def problems(self, settings: Settings, ranks: int) -> list[str]:
+        """Why it is not sound, or does not run."""
+        config = self.edited(settings)
+        problems = self._configure(config, {}) + value_problems(config, ranks, self.components.provider)
+        if not problems:
+            self._choose_anew(config, problems)
+        return problems
 
     def run(self, settings: Settings, ranks: int) -> Trial | None:
         """For a sound layout. None if a component refuses it."""
@@ -89,13 +95,18 @@ class Trials:
         if (chosen := self._choose(config, parallel)) is None:
             return None
         backends, selectors = chosen
-        try:
-            for choice in filter(None, (*backends.values(), self.components.dataset)):
-                choice.record.configure(config)
-        except MegaplugError:
+        if self._configure(config, backends):
             return None
         job = read_job(config, ranks, revising_memory(self.machine, config, backends), self.components.provider)
         return job and Trial({**self.changes(settings), **selectors}, job, self.machine, backends)
+
+    def _configure(self, config: Config, backends: Backends) -> Problems:
+        problems = Problems()
+        with problems.collect():
+            choices: Any = (*backends.values(), self.components.dataset, self.components.objective)
+            for choice in filter(None, choices):
+                choice.record.configure(config)
+        return problems
 
     def _choose(self, config: Config, parallel: Parallel) -> tuple[Backends, Settings] | None:
         """Choosing is the slowest part of a trial, so layouts that differ only by degree share the choice."""
@@ -104,29 +115,34 @@ class Trials:
         kind = replace(parallel, world=0, pp=min(parallel.pp, 2), ep=min(parallel.ep, 2))
         key = kind, has_room, config.optimizer.optimizer_cpu_offload, model.cuda_graph_impl
         if key not in self._chosen:
-            self._chosen[key] = self._choose_anew(config)
+            self._chosen[key] = self._choose_anew(config, Problems())
         return self._chosen[key]
 
-    def _choose_anew(self, config: Config) -> tuple[Backends, Settings] | None:
+    def _choose_anew(self, config: Config, problems: list[str]) -> tuple[Backends, Settings] | None:
         """Also return `SLOT=auto` for each backend that the recipe names and that cannot run so."""
         request, machine, provider = self.request, self.machine, self.components.provider
-        arguments, problems = (request, config, machine, provider, self.components.platform.record), Problems()
-        backends = named = choose_backends(*arguments, problems, strict=True)
-        if problems:
-            backends = choose_backends(*arguments, problems := Problems(), strict=False)
+        arguments = (request, config, machine, provider, self.components.platform.record)
+        refused, found = Problems(), Problems()
+        named = choose_backends(*arguments, refused, strict=True)
+        backends = choose_backends(*arguments, found, strict=False) if refused else named
         replaced = [slot for slot in backends if slot not in named]
-        speedups, _ = choose_speedups(request, config, machine, provider, backends, problems, strict=True)
-        if problems or any(map(request.selected, replaced)):
+        speedups, _ = choose_speedups(request, config, machine, provider, backends, found, strict=True)
+        if found or any(map(request.selected, replaced)):
+            problems += found or refused
             return None
         return backends | speedups, dict.fromkeys(replaced, "auto")
 
 
-def _copy(section: Any) -> Any:
-    """Of the sections and their dictionaries. A deep copy takes fifty times as long."""
-    other = copy.copy(section)
-    for name, value in vars(section).items():
-        if isinstance(value, dict):
-            vars(other)[name] = dict(value)
-        elif value is not None and not isinstance(value, int | float | str) and is_section(value):
-            vars(other)[name] = _copy(value)
-    return other
+def _copier(original: Any) -> Callable[[], Any]:
+    """It copies the sections and their dictionaries, and shares all else. A deep copy would be most of a search."""
+    if isinstance(original, dict):
+        return original.copy
+    values = vars(original)
+    inner = {name: _copier(value) for name, value in values.items() if isinstance(value, dict) or is_section(value)}
+
+    def copy() -> Any:
+        other = object.__new__(type(original))
+        vars(other).update(values, **{name: make() for name, make in inner.items()})
+        return other
+
+    return copy
