@@ -59,6 +59,7 @@ def parallel_layouts(trials: Trials, shape: Shape, ranks: int, *, widest_ep: boo
         for own in [getattr(now, name)]
     ]
     ranges[1] = [pp for pp in ranges[1] if _splits_layers(trials, shape, replace(now, pp=pp))]
+    ranges[3] = [ep for ep in ranges[3] if most["ep"] % ep == 0]
     etp = now.given_etp if _ETP in trials.fixed or not config.model.num_moe_experts else 1
     for tp, pp, cp in product(*ranges[:3]):
         if ranks % (tp * pp * cp) or config.train.global_batch_size % (ranks // (tp * pp * cp)):

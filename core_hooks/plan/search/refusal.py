@@ -31,7 +31,7 @@ def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -
     if sizes and not fewest:
         lines.append(f"No number of these GPUs up to {MOST_GPUS:,} would do. Shorten the rows, or take larger GPUs.")
     if sizes and trials.config.peft is None:
-        lines.append(_with_lora(trials, shape, ranks, lora))
+        lines.append(_with_lora(trials, shape, ranks, lora, is_hopeless=not fewest))
     elif fewest and trials.config.peft is None:
         lines.append("LoRA would not change that.")
     return " ".join(lines)
@@ -68,11 +68,11 @@ def _broken_rules(trials: Trials, shape: Shape, ranks: int) -> list[str]:
     return (layout and trials.problems(layout, ranks)) or [general, *trials.problems({}, ranks)]
 
 
-def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str) -> str:
+def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str, *, is_hopeless: bool) -> str:
     config = trials.edited({})
     config.peft = named_adapter("lora", config.model)
     lora = Trials(trials.request, trials.machine, trials.components, config, trials.fixed)
     if _first_that_fits(lora, shape, [ranks]):
         return f"LoRA would fit on {ranks}: add {word}."
-    fewest = _first_that_fits(lora, shape, _counts(lora))
+    fewest = not is_hopeless and _first_that_fits(lora, shape, _counts(lora))
     return f"LoRA would not fit on {ranks} either" + (f", but would on {fewest}." if fewest else ".")

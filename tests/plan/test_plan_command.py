@@ -1,0 +1,98 @@
+"""`megaplug plan`, and the nearest plan that `check` and `run` give."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+SEARCHES = Path(__file__).with_name("searches.py")
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16"}  # 7B by default
+COMPONENT = """
+from dataclasses import replace
+from core_hooks import Speedup, hookimpl
+
+@hookimpl
+def megaplug_speedups():
+    yield Speedup(name="halved", work=lambda machine, config, work: replace(work, products=work.products / 2))
+    yield Speedup(name="forgetful", work=lambda machine, config, work: None)
+"""
+
+
+def folder_with(path, config):
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(config))
+    (path / "model.safetensors").touch()
+    return path
+
+
+def test_each_command_can_be_pasted_and_passes_check(megaplug, tmp_path):
+    folder = folder_with(tmp_path / "my $model; x", LLAMA)
+    result = megaplug("plan", folder, "--on", "a100-40gb:4", "--seq-length", "8192")
+    commands = [words for line in result.stdout.splitlines() if (words := shlex.split(line, comments=True))]
+    assert len(commands) == 3 and "GiB of host memory" in result.stdout and "Add the data" in result.stderr
+    for program, verb, *words in commands:
+        assert [program, verb, *words[:3]] == [
+            *("megaplug", "run", "hf_sft_config", f"hf_model={folder}", "model.seq_length=8192")
+        ]
+        report = megaplug("check", *words, "--on", "a100-40gb", "--json").json()
+        assert report["hardware"] == "a100-40gb:4" and f"{report['memory']['total']:.1f} GiB a GPU" in result.stdout
+
+
+def test_json_is_a_list_of_plans_and_several_nodes_take_sbatch(megaplug):
+    plans = megaplug("plan", "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "--lora", "--on", "h100:16", "--json").json()
+    speeds = [plan["tokens_per_second"] for plan in plans]
+    assert len(plans) == 3 and speeds == sorted(speeds, reverse=True)
+    report = megaplug("check", plans[0]["recipe"], *plans[0]["overrides"], "--on", "h100:16", "--json").json()
+    assert report["memory"]["total"] == plans[0]["memory_gib"]
+    assert report["memory"]["trainable_parameters"] < report["memory"]["parameters"] / 10
+    assert "--nodes=2" in megaplug(*shlex.split(plans[0]["command"])[1:]).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("qwen35_9b --on rtx4090", "The fewest GPUs that would do: 4 (rtx4090:4). LoRA would fit on 1: add --lora."),
+        ("qwen35_2b --on h100 optimizer.optimizer=muon", "cannot be sized, since its optimizer is muon"),
+        ("qwen35_2b --on h100 train.global_batch_size=0", "train.global_batch_size is 0"),
+        ("qwen35_2b --on cpu", "--on h100:8"),
+        ("qwen35_2b --on h100 --seq-length 0", "--seq-length must be at least 1"),
+        ("qwen3_5_2b --on h100", "Did you mean qwen35_2b?"),
+        ("./absent --on h100", "does not exist"),
+    ],
+)
+def test_refusals(megaplug, words, message):
+    result = megaplug("plan", *words.split(), "--json")
+    assert message in result.error() and not result.stdout
+
+
+def test_latent_attention_cannot_be_sized(megaplug, tmp_path):
+    folder = folder_with(tmp_path / "mla", {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]})
+    assert "cannot be sized, since it has latent attention" in megaplug("plan", folder, "--on", "h100:8").error()
+
+
+def test_a_component_states_its_effect_on_speed(megaplug, tmp_path):
+    (plugin := tmp_path / "halving.py").write_text(COMPONENT)
+    stock, halved, forgetful = (
+        megaplug("plan", "qwen35_2b", f"speedups={name}", "--on", "h20", "--plugin", plugin, "--json")
+        for name in ("none", "halved", "forgetful")
+    )
+    assert 1.5 < halved.json()[0]["tokens_per_second"] / stock.json()[0]["tokens_per_second"] < 2
+    assert f"--plugin={plugin}" in halved.json()[0]["command"]
+    assert "The `work` of forgetful returned None" in forgetful.error()
+
+
+def test_check_and_run_give_the_nearest_plan_that_fits(megaplug, tmp_path):
+    recipe, own = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config", "model.pipeline_model_parallel_size=1"
+    (problem,) = json.loads(megaplug("check", recipe, own, "--on", "h100:8", "--json").stdout)["problems"]
+    added = shlex.split(problem.partition("of host memory a node. Add: ")[2])
+    assert added and all(word.startswith("optimizer.") for word in added)
+    assert "host memory for the offloaded optimizer" in megaplug("check", recipe, own, *added, "--on", "h100:8").stdout
+    assert problem == megaplug.call(SEARCHES, "refusal_of_run", recipe=recipe, words=[own], on="h100:8", out=tmp_path)
+
+
+def test_a_rehearsal_takes_a_plan_with_offload_and_says_that_it_left_that_out(megaplug):
+    words = "optimizer.optimizer_cpu_offload=true optimizer.optimizer_offload_fraction=0.3"
+    words += " model.recompute_granularity=full model.recompute_method=block model.recompute_num_layers=60"
+    report = megaplug("rehearse", "hf_sft_config", "model=qwen35_35b_a3b", *words.split(), "--json").json()
+    assert report["ok"] and "optimizer.optimizer_cpu_offload=False" in " ".join(report["replaced"])
