@@ -26,6 +26,7 @@ from core_hooks.request.request import Request
 BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
 JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
 MEASURED = tomllib.loads((BENCHMARKS / "measured.toml").read_text())
+TITLES = {"long": "Qwen3.5-2B SFT on samples of 32,768 tokens", "35b-4096": "35B-A3B LoRA in rows of 4,096"}
 GSM8K = Assumptions(sample=216, learned=0.58, has_network=False)
 
 GUESSES = {
@@ -60,7 +61,7 @@ class Case:
     def row(self, rates):
         speed, peak = MEASURED[self.name][self.side]
         return {
-            "job": JOBS[self.name].title + (", stock" if self.side == "stock" else ""),
+            "job": TITLES.get(self.name, JOBS[self.name].title) + (", stock" if self.side == "stock" else ""),
             "held_out": MEASURED[self.name].get("held_out", False),
             "speed": [speed, self.estimate(rates)],
             "memory": [peak, self.plan.memory["total"]],

@@ -40,7 +40,9 @@ def test_each_command_can_be_pasted_and_passes_check(megaplug, tmp_path):
 
 
 def test_json_is_a_list_of_plans_and_several_nodes_take_sbatch(megaplug):
-    plans = megaplug("plan", "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "--lora", "--on", "h100:16", "--json").json()
+    plans = megaplug(
+        "plan", "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "--lora", "--on", "h100:16", "--json"
+    ).json()
     speeds = [plan["tokens_per_second"] for plan in plans]
     assert len(plans) == 3 and speeds == sorted(speeds, reverse=True)
     report = megaplug("check", plans[0]["recipe"], *plans[0]["overrides"], "--on", "h100:16", "--json").json()
@@ -57,7 +59,7 @@ def test_json_is_a_list_of_plans_and_several_nodes_take_sbatch(megaplug):
         ("qwen35_2b --on h100 train.global_batch_size=0", "train.global_batch_size is 0"),
         ("qwen35_2b --on cpu", "--on h100:8"),
         ("qwen35_2b --on h100 --seq-length 0", "--seq-length must be at least 1"),
-        ("qwen3_5_2b --on h100", "Did you mean qwen35_2b?"),
+        ("qwen3_5_2b --on h100", "Did you mean qwen35_2b"),
         ("./absent --on h100", "does not exist"),
     ],
 )

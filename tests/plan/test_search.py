@@ -72,22 +72,25 @@ def test_no_layout_tried_by_hand_is_faster(megaplug):
 
 def test_what_the_user_sets_is_kept_and_what_cannot_work_is_named(megaplug):
     two, nano = "model=qwen35_2b", "nemotron_3_nano_peft_config"
+    only_cp = [two, "train.global_batch_size=1", *(f"model.{x}_model_parallel_size=1" for x in ("tensor", "pipeline"))]
     no_offload = ["model=qwen35_35b_a3b", "optimizer.optimizer_cpu_offload=false"]
     cases = [
         [SFT, [two, "model.pipeline_model_parallel_size=2"], "h100:4"],
         [SFT, no_offload, "a100:4"],
         [SFT, [two], "h100:7"],
         [SFT, [two, "dataset.dataloader_type=cyclic"], "h100:2"],
-        [SFT, [two, "model.calculate_per_token_loss=false", "model.seq_length=524288"], "h100:8"],
+        [SFT, [*only_cp, "model.calculate_per_token_loss=false"], "h100:2"],
+        [SFT, only_cp, "h100:2"],
         [nano, [], "h200:1"],
         [nano, ["dispatcher=deepep"], "h200:1"],
     ]
-    kept, held, odd, wrong, means, recipes, users = megaplug.call(SEARCHES, "searches", cases=cases)
+    kept, held, odd, wrong, means, sums, recipes, users = megaplug.call(SEARCHES, "searches", cases=cases)
     assert kept["check"]["ok"] and not any("pipeline" in word for word in kept["overrides"])
     assert "with your optimizer.optimizer_cpu_offload" in held["refusal"]
     assert "train.global_batch_size (16)" in odd["refusal"] and "Of your 7, it can use 6" in odd["refusal"]
     assert "dataloader_type=cyclic would not keep" in wrong["refusal"] and "larger GPUs" not in wrong["refusal"]
-    assert "The leanest needs" in means["refusal"]  # CP would fit, but would average the loss in another way
+    assert "model.context_parallel_size=2" in sums["overrides"]
+    assert "CP would change how the loss is averaged" in means["refusal"]
     assert recipes["check"]["ok"] and "dispatcher=auto" in recipes["overrides"]
     assert "dispatcher=deepep, named by the user, cannot run" in users["refusal"]
 

@@ -22,9 +22,10 @@ def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -
     lines = [f"No layout fits {name}:{ranks}" + (f" with your {' and '.join(held)}." if held else ".")]
     sizes = [lean.memory_gib for each in ranking.smallest(widest_ep=True) if (lean := ranking.leanest(*each))]
     lines += [_too_large(trials, min(sizes), ranking.limit)] if sizes else _broken_rules(trials, shape, ranks)
-    fewest = _first_that_fits(trials, shape, _counts(trials))
+    fewest, in_nodes = _fewest(trials, shape)
     if fewest:
-        lines.append(f"The fewest GPUs that would do: {fewest} ({name}:{fewest}).")
+        rounder = f", or {in_nodes} in whole nodes" if in_nodes != fewest else ""
+        lines.append(f"The fewest GPUs that would do: {fewest} ({name}:{fewest}){rounder}.")
     if fewest and fewest < ranks:
         most = _first_that_fits(trials, shape, reversed([count for count in _counts(trials) if count < ranks]))
         lines.append(f"Of your {ranks}, it can use {most}.")
@@ -35,6 +36,15 @@ def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -
     elif fewest and trials.config.peft is None:
         lines.append("LoRA would not change that.")
     return " ".join(lines)
+
+
+def _fewest(trials: Trials, shape: Shape) -> tuple[int | None, int | None]:
+    """Of any number, and of those that fill their nodes. The second is found sooner, and bounds the first."""
+    usual = _counts(trials)
+    if (in_nodes := _first_that_fits(trials, shape, usual)) is None:
+        return None, None
+    others = (count for count in range(max(usual[0] - 8, 1), in_nodes) if count not in usual)
+    return _first_that_fits(trials, shape, others) or in_nodes, in_nodes
 
 
 def _counts(trials: Trials) -> list[int]:
@@ -74,5 +84,5 @@ def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str, *, is_hopele
     lora = Trials(trials.request, trials.machine, trials.components, config, trials.fixed)
     if _first_that_fits(lora, shape, [ranks]):
         return f"LoRA would fit on {ranks}: add {word}."
-    fewest = not is_hopeless and _first_that_fits(lora, shape, _counts(lora))
+    fewest = not is_hopeless and _fewest(lora, shape)[0]
     return f"LoRA would not fit on {ranks} either" + (f", but would on {fewest}." if fewest else ".")

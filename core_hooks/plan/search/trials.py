@@ -83,6 +83,8 @@ class Trials:
         """Why it is not sound, or does not run."""
         config = self.edited(settings)
         problems = self._configure(config, {}) + value_problems(config, ranks, self.components.provider)
+        if config.model.calculate_per_token_loss != self._is_per_token:
+            problems.append("CP would change how the loss is averaged. Set model.calculate_per_token_loss=true.")
         if not problems:
             self._choose_anew(config, problems)
         return problems
