@@ -191,6 +191,10 @@ class DatasetSource(Record):
     alternatives: Sequence[str] = ()
     """Fields that each name the training data. When the user sets one, the recipe's are cleared."""
 
+    extends: Sequence[str] = ()
+    """Sources whose rows it gives from other files. Setting one of its `alternatives` chooses it in their place, and
+    the recipe's other dataset fields stay. A pretraining recipe that names no source counts as "indexed"."""
+
     sample: Callable[[Config, str, int], None] | None = None
     """For `rehearse` when no data is named: `sample(config, folder, vocabulary_size)` points the config
     at generated data, which it may write into `folder`."""

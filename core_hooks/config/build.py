@@ -18,7 +18,7 @@ from core_hooks.config.recipe import run_recipe
 from core_hooks.contracts import classify
 from core_hooks.request import hub
 from core_hooks.request.request import Request, selectors
-from core_hooks.upstream.tree import read, refuse_strays, snapshot, stray_attributes
+from core_hooks.upstream.tree import declared, read, refuse_strays, snapshot, stray_attributes
 
 # When the user sets one of a pair, the other follows, unless the user sets that too.
 _FOLLOWERS = [
@@ -116,9 +116,21 @@ def _prefill(request: Request, config: Config, source: DatasetSource | None, wei
     if source is None:
         return
     if source.name != request.recipe.record.dataset:
-        config.dataset = source.config()
+        replaced, config.dataset = config.dataset, source.config()
+        if source.extends and request.recipe.record.dataset in (*source.extends, None):
+            _keep_fields(request, replaced, config.dataset, source)
     if hasattr(config.dataset, "seq_length"):
         config.dataset.seq_length = config.model.seq_length
+
+
+def _keep_fields(request: Request, replaced: Any, dataset: Any, source: DatasetSource) -> None:
+    """All that the recipe set on the dataset that `source` extends, but for its files."""
+    extended = [request.catalog.find(DatasetSource, name, "dataset").record for name in source.extends]
+    for name in (declared(replaced).keys() & declared(dataset)) - {
+        key for each in extended for key in each.alternatives
+    }:
+        if (value := getattr(replaced, name, None)) is not None:
+            setattr(dataset, name, value)
 
 
 def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -> None:

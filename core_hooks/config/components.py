@@ -82,7 +82,7 @@ def choose_components(request: Request, machine: Machine) -> Components:
     """All but the backends, whose choice depends on the config."""
     recipe = request.recipe.record
     objective = _choose_named(request, Objective, "objective", str(recipe.components.get("objective", "")) or None)
-    dataset = _choose_named(request, DatasetSource, "dataset", recipe.dataset)
+    dataset = _choose_extension(request) or _choose_named(request, DatasetSource, "dataset", recipe.dataset)
     if objective and (needed := objective.record.dataset) and not request.selected("dataset"):
         entry = request.catalog.find(DatasetSource, needed, "dataset")
         dataset = Choice(entry, f"named by the objective {objective.record.name}")
@@ -93,6 +93,17 @@ def choose_components(request: Request, machine: Machine) -> Components:
         objective or Choice(request.catalog.find(Objective, f"{BUILTIN}:{DEFAULT_OBJECTIVE}", "objective"), "default"),
         _choose_callbacks(request),
     )
+
+
+def _choose_extension(request: Request) -> Choice[DatasetSource] | None:
+    """The source that gives the recipe's rows from the kind of files that the user names."""
+    recipe, keys = request.recipe.record, {override.key for override in request.overrides}
+    extended = recipe.dataset or ("indexed" if recipe.task == "pretrain" else None)
+    for entry in () if request.selected("dataset") else request.catalog.entries(DatasetSource):
+        named = keys & {f"dataset.{name}" for name in entry.record.alternatives}
+        if named and extended in entry.record.extends:
+            return Choice(entry, f"for {min(named)}")
+    return None
 
 
 def _choose_callbacks(request: Request) -> dict[str, Choice[CallbackProvider]]:

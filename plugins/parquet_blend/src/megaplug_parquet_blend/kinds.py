@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from megaplug_parquet_blend.raw.reading import Reading
 
 CONVERSATIONS, TEXT = "conversations", "text"
-TRAIN_FIELDS = ("packed_train_data_blend", "packed_train_data_path", "raw_train_data_blend", "raw_train_data_path")
+RAW_FIELDS = ("raw_train_data_blend", "raw_train_data_path")
+TRAIN_FIELDS = ("packed_train_data_blend", "packed_train_data_path", *RAW_FIELDS)
 _ENTRY_POINTS = "megaplug.record_kinds"
 _IN_SOURCES: dict[str, "RecordKind"] = {}
 

@@ -30,6 +30,11 @@ def data_among(files: Sequence[Path]) -> list[Path]:
     return usual or tables or [file for file in files if data_suffix(file) == ".txt" and not _ABOUT.match(file.name)]
 
 
+def txt_mark(files: Sequence[Path]) -> list[str]:
+    """For a cache's key, since the same bytes may be read as prose under that name and as a table under another."""
+    return [".txt"] if any(data_suffix(file) == ".txt" for file in files) else []
+
+
 def has_splits(spec: str | Path) -> bool:
     return str(spec).startswith(HUB) or (Path(spec).expanduser() / "dataset_dict.json").exists()
 

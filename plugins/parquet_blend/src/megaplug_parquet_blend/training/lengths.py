@@ -10,10 +10,9 @@ from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.chat.tokenizer import load_tokenizer
 from megaplug_parquet_blend.packing.samplers import Samplers
 from megaplug_parquet_blend.raw.files import Reader
-from megaplug_parquet_blend.raw.inputs import raw_files
 from megaplug_parquet_blend.raw.record import Record, plain_name
 from megaplug_parquet_blend.store.source import is_packed, open_source
-from megaplug_parquet_blend.training.opener import Opener
+from megaplug_parquet_blend.training.opener import Opener, files_for_a_run
 from megaplug_parquet_blend.training.prepare import Run, template_of
 from megaplug_parquet_blend.training.splits import training_split
 
@@ -38,7 +37,7 @@ def sample_lengths(cfg: Config) -> dict[int, int]:
 
 
 def _estimated(spec: str, opener: Opener, chars: int) -> Counter[int]:
-    data, files = opener.data, raw_files(spec)
+    data, files = opener.data, files_for_a_run(spec)
     samplers = Samplers(
         tokenizer=opener.tokenizer_for(spec),
         seq_length=_ANY_ROW,

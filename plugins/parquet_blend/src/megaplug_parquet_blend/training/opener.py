@@ -11,7 +11,7 @@ from megaplug_parquet_blend.chat.tokenizer import Tokenizer
 from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT, RecordKind, name_of
 from megaplug_parquet_blend.packing.pack import pack
 from megaplug_parquet_blend.packing.report import PackReport
-from megaplug_parquet_blend.raw.inputs import raw_files, skipped_files
+from megaplug_parquet_blend.raw.inputs import raw_files, skipped_files, txt_mark
 from megaplug_parquet_blend.raw.look import first_record, kind_of
 from megaplug_parquet_blend.raw.record import plain_name
 from megaplug_parquet_blend.raw.tables import HUB
@@ -21,6 +21,12 @@ from megaplug_parquet_blend.training.settings import Named, Settings
 from megaplug_parquet_blend.training.spread import spread
 
 _CORRECTED = "this release corrects how raw files are read"
+
+
+def files_for_a_run(spec: str) -> list[Path]:
+    if spec.startswith(HUB):
+        raise MegaplugError(f"{spec} could change under a run. Pack it first with `megaplug data pack`.")
+    return raw_files(spec)
 
 
 @dataclass
@@ -61,9 +67,7 @@ class Opener:
 
     def _packed(self, spec: str) -> Path:
         data, tokenizer = self.data, self.tokenizer_for(spec)
-        if spec.startswith(HUB):
-            raise MegaplugError(f"{spec} could change under a run. Pack it first with `megaplug data pack`.")
-        files = raw_files(spec)
+        files = files_for_a_run(spec)
         options: dict[str, Any] = {
             "seq_length": data.seq_length,
             "pad_multiple": data.pad_multiple if data.row_format == "packed" else 1,
@@ -97,7 +101,7 @@ class Opener:
             return asdict(report)
 
         if self.began_with == PACKER_VERSION:
-            folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key], build)
+            folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key, *txt_mark(files)], build)
         elif earlier := self.cache.find("packs", [self.began_with, *key]):
             folder, facts = earlier
             self.notes.append(f"{spec}: the run keeps the rows that it began with, though {_CORRECTED}.")

@@ -1,4 +1,4 @@
-"""`cfg.dataset`. This is the only module that touches Bridge."""
+"""`cfg.dataset`. This is the only module of the blend that touches Bridge."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -10,13 +10,14 @@ from megaplug_parquet_blend.cache import Cache
 from megaplug_parquet_blend.kinds import CONVERSATIONS, TEXT, RecordKind, name_of
 from megaplug_parquet_blend.paths import listing
 from megaplug_parquet_blend.raw.conversation import to_conversation
-from megaplug_parquet_blend.raw.inputs import data_among, has_splits, raw_files
+from megaplug_parquet_blend.raw.inputs import data_among, has_splits
 from megaplug_parquet_blend.raw.look import claimant, first_record, kind_of
 from megaplug_parquet_blend.raw.record import BadRecord, plain_name
 from megaplug_parquet_blend.raw.tables import HUB
 from megaplug_parquet_blend.raw.usage import Usage
 from megaplug_parquet_blend.store.format import round_up
 from megaplug_parquet_blend.store.source import is_packed, open_source
+from megaplug_parquet_blend.training.opener import files_for_a_run
 
 _LOOKED_AT = 16
 """The files of a source that are opened, and the most that are each a source when one glob would name them all."""
@@ -67,10 +68,8 @@ def _gathered(specs: list[str]) -> list[str]:
 
 def _is_foreign(spec: str) -> bool:
     """Whether it names something, but nothing that could be read here."""
-    if spec.startswith(HUB):
-        raise MegaplugError(f"{spec} could change under a run. Pack it first with `megaplug data pack`.")
     path = Path(spec).expanduser()
-    if "://" in spec or path.suffix in (".bin", ".idx") or Path(f"{path}.idx").exists():
+    if ("://" in spec and not spec.startswith(HUB)) or path.suffix in (".bin", ".idx") or Path(f"{path}.idx").exists():
         return True
     files = [path] if path.is_file() else listing(spec)
     return bool(files) and not (data_among(files) or has_splits(spec) or (path.is_file() and not path.suffix))
@@ -79,7 +78,7 @@ def _is_foreign(spec: str) -> bool:
 def _raw_kinds(spec: str, settings: Mapping[str, Any]) -> dict[str, str]:
     """Each kind that some of the source's files start with, and one of those files."""
     columns, ignored = settings.get("columns") or {}, [plain_name(name) for name in settings.get("ignore_fields") or ()]
-    files, kinds = raw_files(spec), {}
+    files, kinds = files_for_a_run(spec), {}
     for file in files[:: -(-len(files) // _LOOKED_AT)]:
         if record := first_record([file], columns, settings.get("encoding")):
             kind = kind_of(record, columns, ignored)

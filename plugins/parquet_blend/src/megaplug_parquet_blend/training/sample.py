@@ -18,6 +18,7 @@ _ROOM = 16
 def use_sample(cfg: Config, folder: str, vocabulary: int) -> None:
     """Blend two files of short samples, of odd lengths too, whose first part is a prompt."""
     kind, width = cfg.dataset.grouping(), cfg.dataset.seq_length
+    vocabulary = min(vocabulary, cfg.model.vocab_size or vocabulary)
     files = [str(Path(folder, f"{kind.name if kind else 'sample'}{seed}.parquet")) for seed in (0, 1)]
     for seed, file in enumerate(files):
         if not Path(file).exists():

@@ -85,7 +85,7 @@ class Settings:
     def train_data(self) -> Named | None:
         values = {name: getattr(self, name) for name in TRAIN_FIELDS}
         values["offline_packing_specs.packed_train_data_path"] = self.spec("packed_train_data_path")
-        if not (found := _only_one(values, "training")):
+        if not (found := only_one(values, "training")):
             return None
         return as_named(*found)
 
@@ -95,7 +95,7 @@ class Settings:
             "packed_val_data_path": self.packed_val_data_path,
             "offline_packing_specs.packed_val_data_path": self.spec("packed_val_data_path"),
         }
-        return _only_one(values, "validation")
+        return only_one(values, "validation")
 
     def check(self) -> None:
         """Refuse what is wrong whatever the files hold."""
@@ -145,7 +145,7 @@ def as_named(name: str, value: Any) -> Named:
     return Named([str(spec) for spec in specs], list(weights) if weights else None, name.startswith("raw"))
 
 
-def _only_one(values: dict[str, Any], split: str) -> tuple[str, Any] | None:
+def only_one(values: dict[str, Any], split: str) -> tuple[str, Any] | None:
     given = [(name, value) for name, value in values.items() if value is not None]
     if len(given) > 1:
         names = " and ".join(f"dataset.{name}" for name, _ in given)

@@ -1,0 +1,1 @@
+"""Raw text for the recipes that train on Megatron's own rows."""

@@ -1,0 +1,48 @@
+"""`cfg.dataset` for `indexed_text`: Bridge's GPT dataset, whose .bin and .idx files are made from raw text."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from core_hooks import Seam, require_seams
+
+require_seams(
+    "megaplug-parquet-blend",
+    [Seam("megatron.bridge.training.config:GPTDatasetConfig.validate", "naming the files just before they are read")],
+)
+
+from megatron.bridge.training.config import GPTDatasetConfig  # noqa: E402
+
+
+@dataclass(init=False)
+class IndexedTextConfig(GPTDatasetConfig):
+    raw_train_data_path: str | None = None
+    raw_train_data_blend: list[list[Any] | None] | None = None
+    columns: dict[str, str] | None = None
+    ignore_fields: list[str] | None = None
+    sanitize_control_tokens: bool | None = None
+    encoding: str | None = None
+    cache_dir: str | None = None
+
+    prepared = None  # The blend and the split from `prepare`. Not fields, or a moved cache would be a changed setting.
+
+    def __init__(self, **values: Any) -> None:
+        for name in {field.name for field in fields(self)} - {field.name for field in fields(GPTDatasetConfig)}:
+            setattr(self, name, values.pop(name, None))
+        super().__init__(**values)
+
+    @property
+    def mock(self) -> bool:
+        return False
+
+    def validate(self) -> None:
+        """Core's builder calls this before it reads the blend."""
+        if self.prepared:
+            self.blend, self.split = self.prepared
+        super().validate()
+
+
+def default_config() -> IndexedTextConfig:
+    off = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask")
+    return IndexedTextConfig(
+        seq_length=4096, random_seed=1234, split="9999,8,2", dataloader_type="single", **dict.fromkeys(off, False)
+    )
