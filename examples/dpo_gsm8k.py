@@ -18,11 +18,6 @@ type Pair = dict[str, str]
 TARGET = 0.8
 
 
-def megaplug(*words: object) -> None:
-    if status := subprocess.run([sys.executable, "-m", "core_hooks", *map(str, words)], check=False).returncode:
-        sys.exit(status)
-
-
 def read_pairs(file: Path) -> list[Pair]:
     """The rejected solution differs only in the number after ####, by 1 to 9."""
     with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as lines:
@@ -65,7 +60,7 @@ def preferences(name: str, pairs: list[Pair]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("gsm8k", type=Path)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for `megaplug run`")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for `megaplug train`")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=8)
@@ -75,26 +70,18 @@ def main() -> None:
 
     pairs = read_pairs(given.gsm8k)
     held_out, training = pairs[: given.held_out], pairs[given.held_out :]
-    raw, run, exported = (given.out / name for name in ("pairs.jsonl", "run", "model"))
+    raw, run = given.out / "pairs.jsonl", given.out / "run"
     given.out.mkdir(parents=True, exist_ok=True)
     raw.write_text("".join(json.dumps(pair) + "\n" for pair in training))
     if given.pairs_only:
         return
-    settings = {
-        "objective": "dpo",
-        "hf_model": json.dumps(given.model),
-        "dataset.raw_train_data_path": json.dumps(str(raw)),
-        "model.seq_length": 1024,
-        "train.train_iters": given.steps,
-        "train.global_batch_size": 2,
-        "optimizer.lr": 2e-5,
-    }
-    words = [f"{key}={value}" for key, value in settings.items()]
-    megaplug("run", "hf_sft_config", *words, *given.overrides, "--out", run)
-    if not exported.exists():
-        megaplug("export", run, "--out", exported)
+    settings = [f"train.train_iters={given.steps}", "train.global_batch_size=2", "optimizer.lr=2e-5"]
+    settings += ["validation.eval_iters=0", *given.overrides]
+    words = ["train", given.model, raw, "--seq-length", "1024", *settings, "--out", run]
+    if status := subprocess.run([sys.executable, "-m", "core_hooks", *words], check=False).returncode:
+        sys.exit(status)
 
-    before, after = (preferences(name, held_out) for name in (given.model, str(exported)))
+    before, after = (preferences(name, held_out) for name in (given.model, str(run / "model")))
     right = sum(new > old for old, new in zip(before, after, strict=True))
     print(f"Reward accuracy on {len(held_out)} held-out pairs: {right / len(held_out):.3f} ({right} right)")
     sys.exit(0 if right / len(held_out) > TARGET else f"That is not above {TARGET}.")
