@@ -49,7 +49,7 @@ def test_one_command_validates_first_learns_and_exports_a_model_that_stops(megap
     validations = {line["step"]: line["validation"]["loss"] for line in lines(tuned.out) if "validation" in line}
     assert validations[max(validations)] < validations[0] / 10
     assert "conversations" in tuned.stderr and tuned.result["command"] in tuned.stderr
-    assert tuned.result["model"] == str(tuned.out / "model") and (tuned.out / "model/config.json").exists()
+    assert tuned.result["model"] == str(tuned.out / "model") and (tuned.out / "model/README.md").exists()
     for folder in (tuned.out, tuned.out / "model"):
         answers = megaplug("generate", folder, "--prompt", "What is 170?", "--json").json()
         assert [(each["answer"], each["stopped"]) for each in answers] == [("A number.", True)]

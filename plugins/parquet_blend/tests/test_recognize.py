@@ -11,7 +11,7 @@ from core_hooks import MegaplugError
 from megaplug_parquet_blend.plugin import megaplug_dataset_sources
 from megaplug_parquet_blend.training import lengths
 
-(SOURCE,) = megaplug_dataset_sources()
+SOURCE = next(megaplug_dataset_sources())
 QUESTIONS = [{"question": f"What is {n}?", "answer": "word " * (n % 23 + 1)} for n in range(40)]
 
 

@@ -199,7 +199,8 @@ def test_train_takes_pairs_for_dpo_also_where_they_could_serve_for_sft(packed, t
     pairs, samples = packed(both, kind="pairs")
     assert samples == [ONE]
     raw = str(tmp_path / "pairs.jsonl")
-    assert SOURCE.recognize([raw]).overrides == ["objective=dpo", f"dataset.raw_train_data_path='{raw}'"]
+    found = SOURCE.recognize([raw])
+    assert (found.overrides, found.rate_scale) == (["objective=dpo", f"dataset.raw_train_data_path={raw}"], 0.1)
     assert SOURCE.recognize([pairs.out]).overrides[-1] == "model.seq_length=128"
     assert [sft.recognize([raw]), sft.recognize([pairs.out]), SOURCE.recognize([chats.out])] == [None] * 3
     with pytest.raises(MegaplugError, match="several kinds"):

@@ -37,6 +37,9 @@ class RecordKind:
     overrides: tuple[str, ...] = ()
     """What else a recipe needs to train on them, as `key=value`."""
 
+    rate_scale: float = 1.0
+    """What `megaplug train` multiplies SFT's learning rate by."""
+
     def source(self, name: str, summary: str = "") -> DatasetSource:
         """A dataset source like `parquet_blend`, for records of this kind."""
         _IN_SOURCES[self.name] = self

@@ -1,6 +1,7 @@
 """For `megaplug train`: what some paths hold, from the first record of each file."""
 
 import glob
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from megaplug_parquet_blend.training.opener import files_for_a_run
 _LOOKED_AT = 16
 """The files of a source that are opened, and the most that are each a source when one glob would name them all."""
 _ALIGNED = 16
+_PLAIN = re.compile(r"(?=[A-Za-z/])[\w/.-]*[./][\w.-]+", re.ASCII)
+"""A path that no reader of overrides takes for a number or a keyword."""
 
 
 def recognize(
@@ -54,6 +57,7 @@ def recognize(
         task="pretrain" if kind == TEXT else "sft",
         overrides=overrides,
         holdout="dataset.validation_proportion",
+        rate_scale=own.rate_scale if own else 1.0,
     )
 
 
@@ -95,6 +99,8 @@ def _raw_kinds(spec: str, settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _quoted(text: str) -> str:
     """For Hydra's grammar, in which backslashes are special only before a quote."""
+    if _PLAIN.fullmatch(text):
+        return text
     *parts, last = text.split("'")
     doubled = [part + "\\" * (len(part) - len(part.rstrip("\\"))) for part in [*parts, last]]
     return "'" + "\\'".join(doubled) + "'"
