@@ -96,9 +96,9 @@ class Scoring:
         for done, (batch, keys) in enumerate(self._unscored(passes), 1):
             if done == 1:
                 self._say(f"Scoring the reference with the starting weights ({self._origin()}).")
-            self._reference.noted = noted = []
+            self._reference.noted = []
             passes.forward(self._step, batch)
-            self._reference.noted = None
+            noted, self._reference.noted = self._reference.noted, None
             for loaded, log_probs in noted if keys else ():
                 values = log_probs.cpu().numpy()
                 for key, sample in keyed_samples(loaded):

@@ -54,9 +54,8 @@ class StoredTensors:
             return {}
         reader = "megatron.core.dist_checkpointing.strategies.torch._get_filesystem_reader"
         with mock.patch(reader, lambda *arguments, **options: self._reader):
-            return dist_checkpointing.load({"model": wanted}, self._checkpoint, validate_access_integrity=False)[
-                "model"
-            ]
+            loaded: Any = dist_checkpointing.load({"model": wanted}, self._checkpoint, validate_access_integrity=False)
+        return loaded["model"]
 
 
 def keep_no_hf_tensors() -> None:

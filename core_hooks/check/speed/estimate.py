@@ -112,7 +112,7 @@ class _Step:
 def _recomputed_layers(model: ModelConfig, layers: int) -> int:
     if model.recompute_granularity != "full":
         return 0
-    return model.recompute_num_layers if model.recompute_method == "block" else layers
+    return (model.recompute_num_layers or 0) if model.recompute_method == "block" else layers
 
 
 def _exposed(config: Config) -> float:

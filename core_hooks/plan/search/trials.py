@@ -100,7 +100,7 @@ class Trials:
         if self._configure(config, backends):
             return None
         job = read_job(config, ranks, revising_memory(self.machine, config, backends), self.components.provider)
-        return job and Trial({**self.changes(settings), **selectors}, job, self.machine, backends)
+        return Trial({**self.changes(settings), **selectors}, job, self.machine, backends) if job else None
 
     def _configure(self, config: Config, backends: Backends) -> Problems:
         problems = Problems()

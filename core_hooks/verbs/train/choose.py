@@ -63,7 +63,7 @@ def _sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: int) -> 
         yield Choice([f"model.seq_length={row}"], _why_row(lengths, found, row, positions))
     if "train.global_batch_size" not in own:
         batch = sizes.batch_size(lengths, found.task, row, ranks * config.train.micro_batch_size)
-    steps = config.train.train_iters or config.train.num_epochs * lengths.tokens / (row * batch)
+    steps = config.train.train_iters or (config.train.num_epochs or 1) * lengths.tokens / (row * batch)
     yield Choice(
         [f"train.global_batch_size={batch}"],
         f"about {lengths.tokens:,} tokens, at {row * batch:,} a step",

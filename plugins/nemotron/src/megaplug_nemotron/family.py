@@ -16,7 +16,7 @@ def fusions(model: ModelConfig) -> None:
 
 def defaults(tokenizer: str | None, config: Config) -> None:
     model = config.model
-    config.tokenizer.tokenizer_model = tokenizer
+    config.tokenizer.tokenizer_model = tokenizer  # type: ignore[assignment]  # its default is None too
     fusions(model)
     model.init_method_std = 0.0173
     if model.mtp_num_layers == 1:  # the same layer, but Bridge builds a repeated one even if a recipe turns MTP off

@@ -29,7 +29,7 @@ def gdn_fusions(model: ModelConfig) -> None:
 def defaults(tokenizer: str | None, config: Config) -> None:
     """Those of the recipes for one H100."""
     model = config.model
-    config.tokenizer.tokenizer_model = tokenizer
+    config.tokenizer.tokenizer_model = tokenizer  # type: ignore[assignment]  # its default is None too
     routing(model)
     fusions(model)
     gdn_fusions(model)

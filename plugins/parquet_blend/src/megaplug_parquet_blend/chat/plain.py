@@ -11,10 +11,10 @@ from megaplug_parquet_blend.store.format import LEARNED
 
 
 class PlainEncoder:
-    def __init__(self, tokenizer: Tokenizer, sanitize: bool, *, opens_with_eos: bool = True) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_id: int, sanitize: bool, *, opens_with_eos: bool = True) -> None:
         """Only a token that follows another can be learned. So, where the tokenizer puts no BOS before a text,
         `opens_with_eos` puts an EOS there, as if another document had just ended."""
-        self._backend, self._eos = tokenizer.backend(adds_tokens=True), tokenizer.eos_id
+        self._backend, self._eos = tokenizer.backend(adds_tokens=True), eos_id
         added = self._backend.encode("a")
         self._opening = added.ids[: added.special_tokens_mask.index(0)] or ([self._eos] if opens_with_eos else [])
         self._backend.post_processor, self._backend.encode_special_tokens = None, sanitize

@@ -41,7 +41,7 @@ class Samplers:
             raise MegaplugError(f"The tokenizer {tokenizer.name} has no eos_token to pad with. Set one in its config.")
         facts = (tokenizer.name, tokenizer.digest, tokenizer.vocab_size, tokenizer.eos_id)
         header = Header(*facts, chat_template="", pack_size=self.seq_length, pad_multiple=self.pad_multiple)
-        plain = partial(PlainEncoder, tokenizer, self.sanitize)
+        plain = partial(PlainEncoder, tokenizer, tokenizer.eos_id, self.sanitize)
         if kind == TEXT:
             if self.template or self.variables or self.overlong != "drop":
                 notes.append("The chat template and the overlong policy have no effect on raw text.")
