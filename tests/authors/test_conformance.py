@@ -20,9 +20,10 @@ def test_our_plugins_import_lazily(plugin):
 
 def test_our_recipes_resolve_and_keep_their_contracts(kit):
     recipes = [row for row in list_entries("recipes") if row["plugin"] in OURS]
-    assert {row["plugin"] for row in recipes} == {"nemotron", "qwen35"}
+    assert {row["plugin"] for row in recipes} == {"nemotron", "parquet_blend", "qwen35"}
     for row in recipes:
-        shown = kit.check_recipe(row["aliases"][0] if row["aliases"] else row["name"])
+        model = ["model=qwen35_2b"] if row["name"].startswith("hf_") else []
+        shown = kit.check_recipe(row["aliases"][0] if row["aliases"] else row["name"], model)
         assert (shown["recipe"], shown["tier"]) == (row["name"], row["tier"])
 
 

@@ -13,7 +13,8 @@ from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.config import ConfigContainer, GPTDatasetConfig
 
 from core_hooks.upstream.tree import _HIDDEN
-from megaplug_parquet_blend.training.provider import ParquetBlendConfig
+from megaplug_parquet_blend.pretraining.config import IndexedTextConfig
+from megaplug_parquet_blend.training.provider import GroupedBlendConfig
 
 # Sections that take many classes, and the ones that megaplug classes.
 CHOSEN = {
@@ -26,7 +27,7 @@ CHOSEN = {
         BridgeGPTMLAModelConfig,
         BridgeHybridModelConfig,
     ],
-    "dataset": [GPTDatasetConfig, GPTSFTDatasetConfig, ParquetBlendConfig],
+    "dataset": [GPTDatasetConfig, GPTSFTDatasetConfig, GroupedBlendConfig, IndexedTextConfig],
     "peft": [LoRA],
 }
 

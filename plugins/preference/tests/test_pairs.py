@@ -192,7 +192,7 @@ def test_pairs_and_conversations_are_never_taken_for_each_other(packed, tmp_path
 
 
 def test_train_takes_pairs_for_dpo_also_where_they_could_serve_for_sft(packed, tmp_path):
-    (sft,) = entry_points(group="megaplug")["parquet_blend"].load().megaplug_dataset_sources()
+    sft, _ = entry_points(group="megaplug")["parquet_blend"].load().megaplug_dataset_sources()
     both = {"prompt": "Q", "chosen": chat("Q", "4"), "rejected": chat("Q", "5"), "messages": chat("Q", "4")}
     chats, _ = packed(both)
     assert (chats.kind, "--kind pairs" in chats.notes[-1]) == ("conversations", True)

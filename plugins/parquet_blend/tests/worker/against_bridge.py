@@ -25,7 +25,7 @@ from megaplug_parquet_blend import pack
 from megaplug_parquet_blend.blending.schedule import Schedule
 from megaplug_parquet_blend.plugin import megaplug_dataset_sources
 
-(SOURCE,) = megaplug_dataset_sources()
+SOURCE = next(megaplug_dataset_sources())
 SHAPE = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "architectures": ["LlamaForCausalLM"]}
 EOS = 1
 TOKENIZER_FOLDER = os.environ["TOKENIZER_FOLDER"]
