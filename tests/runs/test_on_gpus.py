@@ -14,7 +14,8 @@ from core_hooks.launch.ranks import free_port, on_cards
 
 pytestmark = pytest.mark.gpu
 SUPPORT = Path(__file__).parents[1] / "support"
-SHARING = ("--nproc", 2, "--share-gpus")
+ON_GPU = "attention.softmax=auto"
+SHARING = (ON_GPU, "--nproc", 2, "--share-gpus")
 
 
 def test_a_stopped_run_resumes_and_its_export_has_learned(tmp_path):
@@ -48,7 +49,7 @@ def test_a_stopped_run_resumes_and_its_export_has_learned(tmp_path):
 
 def test_tasks_that_each_see_one_gpu_start_with_the_recipes_allocator(small):
     """As under `srun --gpus-per-task=1`. They also follow an objective and a callback."""
-    words = [*small.words, "env_vars.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "train.train_iters=3"]
+    words = [*small.words, ON_GPU, "env_vars.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "train.train_iters=3"]
     words += ["--plugin", SUPPORT / "plugged.py", "objective=scaled", "objective.factor=2"]
     words += ["--plugin", SUPPORT / "gpu_memory_spy.py", "callbacks=[segments]", "--out", small.out]
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "0"}
