@@ -126,7 +126,9 @@ def pack(
 
 
 def _rows(items: Iterable[Any], header: Header, tally: Tally) -> Iterator[list[np.ndarray]]:
-    rows: Iterator[list[Any]] = fill_rows(as_sequences(items, header, tally) if header.kind == TEXT else items, header.pack_size)
+    rows: Iterator[list[Any]] = fill_rows(
+        as_sequences(items, header, tally) if header.kind == TEXT else items, header.pack_size
+    )
     return ([each for group in row for each in group.sequences] for row in rows) if header.members else rows
 
 
