@@ -4,6 +4,7 @@ It imports Bridge once, on the CPU platform or with WARM_ON_GPU for a GPU. An im
 """
 
 import contextlib
+import importlib
 import json
 import os
 import pkgutil
@@ -19,6 +20,16 @@ from core_hooks.launch.process import Forked, first_failure
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.testing import server
 from core_hooks.training.signals import exit_now
+
+IMPORTED_LATE = (
+    "core_hooks.cli",
+    "core_hooks.launch.worker",
+    "core_hooks.verbs",
+    "megaplug_parquet_blend.training.prepare",
+    "megatron.bridge.data.megatron_mimo",
+    "triton.experimental.gluon",
+)
+"""What most runs would import again, some in every rank."""
 
 
 def command(request):
@@ -94,6 +105,9 @@ def prepare():
     on_gpu = os.environ.get("WARM_ON_GPU")
     with runpy.run_path(str(before_cuda))["answering_for_the_card"]() if on_gpu else hiding_gpu_packages():
         server.import_training()
+        if not on_gpu:
+            for name in IMPORTED_LATE:
+                importlib.import_module(name)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Mends Triton 3.6's interpreter. This is also a plugin, so that `--plugin` brings it into a run's ranks.
 
 It makes loop bounds with int() of a one-element array, which NumPy now refuses, and it patches the language anew
-at every call of a helper function, which takes most of its time.
+at every call of a helper function, which takes most of its time. It also computes a test for overflow beside each
+integer operation, and never looks at the result.
 """
+
+from dataclasses import replace
 
 from triton.runtime import interpreter
 
 from core_hooks import hookimpl
+from megaplug_fast.kernels.triton import partials as kernels
+from megaplug_fast.kernels.triton.sizes import cdiv
 
 patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
 patched = set()
@@ -32,8 +37,16 @@ def call_patching_once(function, *arguments, **options):
 interpreter._patch_lang_tensor = patch_tensor_for_numpy
 interpreter.GridExecutor.__call__ = launch_afresh
 interpreter.InterpretedFunction.__call__ = call_patching_once
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+
+
+def add_up_in_wide_tiles(partials, total):
+    width = total.numel()
+    kernels._add[(cdiv(width, 256),)](partials, total, len(partials), width, 16, 256)
 
 
 @hookimpl
 def megaplug_speedups():
+    """In whole runs only: each program costs the interpreter a millisecond. test_kernels.py keeps the GPU's tiles."""
+    kernels.add_up = add_up_in_wide_tiles
     return ()
