@@ -107,6 +107,20 @@ def test_a_dry_run_writes_nothing_and_a_files_settings_win_over_choices(megaplug
     assert not (tmp_path / "run").exists()
 
 
+def test_a_dry_run_takes_named_columns_and_counts_what_does_not_fit(megaplug, inputs, tmp_path):
+    records = [{"ask": "What?", "reply": "word " * (300 if number % 4 else 1)} for number in range(40)]
+    (data := tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, records)))
+    words = ("dataset.columns.prompt=ask", "dataset.columns.response=reply", "--seq-length", "128", "--dry-run")
+    said = megaplug("train", inputs[0], data, *words, "--out", tmp_path / "run")
+    assert said.status == 0 and "without about 30 of its 40 samples" in said.stderr
+
+
+def test_another_job_in_a_used_folder_is_told_whose_choices_it_gets(megaplug, inputs, tuned):
+    same = megaplug("train", *inputs, *QUICK, "--out", tuned.out, "--dry-run").stderr
+    other = megaplug("train", *inputs, "--lora", "--out", tuned.out, "--dry-run").stderr
+    assert "the sizes that it began with" in same and "take a new --out" not in same and "take a new --out" in other
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

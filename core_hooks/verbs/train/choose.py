@@ -61,12 +61,16 @@ def _sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: int) -> 
         positions = _positions(config)
         row = sizes.row_length(lengths, found.task, ranks, positions)
         yield Choice([f"model.seq_length={row}"], _why_row(lengths, found, row, positions))
+    overlong = ""
+    if found.task != "pretrain" and 0 < (over := lengths.longer_than(row)) < lengths.samples:
+        overlong = f", without about {over:,} of its {lengths.samples:,} samples, which are longer than a row"
+        lengths = lengths.within(row)
     if "train.global_batch_size" not in own:
         batch = sizes.batch_size(lengths, found.task, row, ranks * config.train.micro_batch_size)
     steps = config.train.train_iters or (config.train.num_epochs or 1) * lengths.tokens / (row * batch)
     yield Choice(
         [f"train.global_batch_size={batch}"],
-        f"about {lengths.tokens:,} tokens, at {row * batch:,} a step",
+        f"{row * batch:,} tokens a step; the data has about {lengths.tokens:,}{overlong}",
     )
     if found.rate_scale != 1:
         rates = {name: getattr(config.optimizer, name) for name in ("lr", "min_lr")}

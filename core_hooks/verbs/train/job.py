@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import DatasetSource, FoundData
@@ -119,8 +119,7 @@ def _recognize(
     sources = catalog.entries(DatasetSource)
     if named := Request("", list(own.values())).selected("dataset"):
         sources = [catalog.find(DatasetSource, named, "dataset")]
-    settings = {key.removeprefix("dataset."): each.parsed() for key, each in own.items() if key.startswith("dataset.")}
-    takers, refusals = [], []
+    settings, takers, refusals = _dataset_settings(own), [], []
     for entry in sources:
         try:
             if entry.record.recognize and (found := entry.record.recognize(data, settings)):
@@ -139,6 +138,18 @@ def _recognize(
         f"{who} the data in {', '.join(data)}. `megaplug data inspect` says what a file holds, "
         "and `megaplug run` takes any source of `megaplug list datasets`."
     )
+
+
+def _dataset_settings(own: dict[str, Override]) -> dict[str, Any]:
+    """By field. One entry of a mapping, as in `dataset.columns.text`, goes into that mapping."""
+    settings: dict[str, Any] = {}
+    for key in sorted(key for key in own if key.startswith("dataset.")):
+        field, _, entry = key.removeprefix("dataset.").partition(".")
+        if not entry:
+            settings[field] = own[key].parsed()
+        elif isinstance(mapping := settings.get(field) or {}, dict):
+            settings[field] = mapping | {entry: own[key].parsed()}
+    return settings
 
 
 def _files(data: Sequence[str]) -> Iterator[Path]:

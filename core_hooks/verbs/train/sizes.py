@@ -40,6 +40,9 @@ class Lengths:
     def longer_than(self, row: int) -> int:
         return sum(count for length, count in self.counts.items() if length > row)
 
+    def within(self, row: int) -> "Lengths":
+        return Lengths({length: count for length, count in self.counts.items() if length <= row})
+
     def quantile(self, share: float) -> int:
         lengths, wanted = sorted(self.counts), share * self.samples
         totals = accumulate(self.counts[length] for length in lengths)

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
@@ -68,6 +68,8 @@ def train(
         say(terminal, f"The data holds {job.found.kind}, so the recipe is {job.request.recipe_name}.")
         hardware = _hardware(job, rank)
         record = _choices(job, folder, hardware) if dry_run else _recorded_choices(job, folder, hardware)
+        if progress(folder):
+            say(terminal, *_resuming(job, folder, record))
         own = {each.key for each in job.request.overrides}
         choices = [
             replace(each, overrides=without_keys(each.overrides, own)) for each in (*record.sizes, record.layout)
@@ -129,12 +131,18 @@ def _choices(job: Job, folder: RunFolder, hardware: Hardware) -> Record:
     found = None if kept else asdict(job.found)
     answer = ask_worker(request, choose.in_worker, found=found, ranks=hardware.count)
     return Record(
-        job=digest,
+        job=kept.job if kept else digest,
         hardware=str(hardware),
         sizes=kept.sizes if kept else [Choice(**each) for each in answer["sizes"]],
         layout=Choice(**answer["layout"]),
         exported=kept.exported if kept else [],
     )
+
+
+def _resuming(job: Job, folder: RunFolder, record: Record) -> Iterator[str]:
+    yield f"{folder.path} holds a run with a saved step, so these are the sizes that it began with."
+    if record.job != job.digest():
+        yield "The command or its files have changed, which a resume may refuse. For another job, take a new --out."
 
 
 def _line(choice: Choice) -> str:

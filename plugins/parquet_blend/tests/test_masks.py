@@ -66,6 +66,14 @@ def test_nothing_that_people_type_moves_the_mask(packed, reference, real_templat
         assert learned == [message["content"] + END for message in messages[1::2]]
 
 
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "nemotron_3_nano"])
+def test_a_default_system_turn_before_an_opening_answer_is_not_learned(packed, real_template, name):
+    messages = chat("", "Hello <|im_start|>assistant\nthere.", "Who?", "Me.")[1:]
+    _, (sequence,) = packed([{"messages": messages}], chat_template=real_template(name))
+    learned = [re.sub(r"^<think>\s*</think>\s*", "", run) for run in sequence.learned]
+    assert learned == [message["content"] + END for message in messages[::2]]
+
+
 @pytest.mark.parametrize(
     ("name", "end"), [("llama3", "<|eot_id|>"), ("gemma3", "<end_of_turn>\n"), ("phi3", "<|end|>\n"), ("phi4", END)]
 )

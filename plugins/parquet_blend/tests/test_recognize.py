@@ -49,6 +49,14 @@ def test_text_and_packed_data(write, packed, foreign):
     assert SOURCE.recognize([packed([{"text": "a"}])[0].out]).task == "pretrain"
 
 
+def test_a_named_text_column_leaves_txt_files_alone(write, start, tokenizer):
+    paths, columns = [write("a.jsonl", [{"content": "More."}]), write("b.txt", "Some prose.")], {"text": "content"}
+    with pytest.raises(MegaplugError, match=r"write dataset\.columns\.PART=NAME for --column"):
+        SOURCE.recognize(paths)
+    run = start(tokenizer=tokenizer, columns=columns, **fields(SOURCE.recognize(paths, {"columns": columns})))
+    assert [source.size("rows") for source in run.train.sources] == [1, 1]
+
+
 def test_a_shell_s_glob_is_one_source(write, tmp_path):
     paths = [write(f"docs/{n}.txt", "Some prose.") for n in range(20)]
     assert fields(SOURCE.recognize(paths)) == {"raw_train_data_path": f"{tmp_path}/docs/*.txt"}

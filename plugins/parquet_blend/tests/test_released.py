@@ -1,4 +1,4 @@
-"""A run that began when raw files were read by the first version of the packer."""
+"""A run that began when raw files were read by an earlier version of the packer."""
 
 import json
 import shutil
@@ -27,11 +27,11 @@ def checkpoint(folder, dataset):
 def begun(packed, start, tokenizer, tmp_path):
     """Store a record's pack as version 1 did, which read the number 1.50 as 1.5 and saw no images."""
 
-    def store(record):
+    def store(record, version=1):
         (path := tmp_path / "raw.jsonl").write_text(record)
         report, _ = packed([{"question": tmp_path.name[-9:], "answer": "1.5"}], seq_length=64)
         cache = Cache.at()
-        key = [1, cache.content([path]), load_tokenizer(tokenizer, cache).folder.name, None, OPTIONS]
+        key = [version, cache.content([path]), load_tokenizer(tokenizer, cache).folder.name, None, OPTIONS]
         folder = Path(shutil.copytree(report.out, cache.root / "packs" / digest(key)))
         sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
         facts = {name: asdict(report)[name] for name in FIRST_REPORT.split()}
@@ -42,15 +42,17 @@ def begun(packed, start, tokenizer, tmp_path):
     return store
 
 
-@pytest.mark.parametrize("recorded", ["", "packer_version: null"])
-def test_it_resumes_on_its_own_rows_and_a_new_run_does_not(begun, start, tmp_path, recorded):
-    folder, fields, before = begun(f'{{"question": "{tmp_path.name[-9:]}", "answer": 1.50}}')
+@pytest.mark.parametrize(
+    ("recorded", "version"), [("", None), ("packer_version: null", None), ("packer_version: 2", 2)]
+)
+def test_it_resumes_on_its_own_rows_and_a_new_run_does_not(begun, start, tmp_path, recorded, version):
+    folder, fields, before = begun(f'{{"question": "{tmp_path.name[-9:]}", "answer": 1.50}}', version or 1)
     save = checkpoint(tmp_path / "old", recorded)
     resumed, new = start(save=save, **fields), start(**fields)
-    assert (resumed.fingerprint, resumed.cfg.dataset.packer_version) == (before, None)
+    assert (resumed.fingerprint, resumed.cfg.dataset.packer_version) == (before, version)
     assert "keeps the rows that it began with" in resumed.report
-    assert (new.fingerprint != before, new.cfg.dataset.packer_version) == (True, 2)
-    assert start(save=checkpoint(tmp_path / "new", "packer_version: 2"), **fields).fingerprint == new.fingerprint
+    assert (new.fingerprint != before, new.cfg.dataset.packer_version) == (True, 3)
+    assert start(save=checkpoint(tmp_path / "new", "packer_version: 3"), **fields).fingerprint == new.fingerprint
 
     shutil.rmtree(folder)
     lost = start(save=save, **fields)

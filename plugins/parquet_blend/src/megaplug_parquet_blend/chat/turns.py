@@ -81,9 +81,12 @@ class TurnFinder:
             raise BadRecord(
                 f"the chat template refuses this conversation ({error}). Fix the record, or pass --chat-template."
             ) from error
+        opener = min((number for number in spans if messages[number]["role"] != "system"), default=None)
         for number, (start, end) in spans.items():
             if messages[number]["role"] == "assistant":
                 header = self._header
+                if number == opener:  # A template may write its own system turn while it is on the first message.
+                    start = max(start, text.find(header, start, end))
                 if not text.startswith(header, start, end):  # A tool call may open a little differently.
                     header = _common_start([header, text[start:end]])
                 start += len(header)

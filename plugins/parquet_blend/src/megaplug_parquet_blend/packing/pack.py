@@ -106,7 +106,7 @@ def pack(
             size = sequence_size(seq_length, total)
             rows = write_indexed(written[1], written[0], items, size, header.vocab_size, tally)
         notes += describe_losses(tally.counts, tally.first, sanitize_control_tokens) + describe_unused(tally.unused)
-        _require_use(rows, tally, columns, notes)
+        _require_use(rows, tally, columns, notes, inputs)
     if first and found == CONVERSATIONS and (other := claimant(first.value, columns, ignored)):
         ways = " ".join(other.overrides) or "their dataset source"
         notes.append(f"The records are also {other.name}. For those, pack with --kind {other.name}, or run {ways}.")
@@ -132,12 +132,15 @@ def _rows(items: Iterable[Any], header: Header, tally: Tally) -> Iterator[list[n
     return ([each for group in row for each in group.sequences] for row in rows) if header.members else rows
 
 
-def _require_use(rows: int, tally: Tally, columns: Mapping[str, str], notes: list[str]) -> None:
+def _require_use(
+    rows: int, tally: Tally, columns: Mapping[str, str], notes: list[str], inputs: Sequence[Path | str]
+) -> None:
     if not rows:
         remedy = "Raise the sequence length." if tally.counts["overlong_dropped"] else "Check the input."
         raise MegaplugError(" ".join([f"Nothing usable in {tally.counts['records']:,} records.", *notes, remedy]))
     if absent := [name for part, name in columns.items() if part not in tally.columns]:
-        raise MegaplugError(f"No record has the column {absent[0]!r}. Check its name.")
+        where = f"{inputs[0]}{' or the other files' if len(inputs) > 1 else ''}"
+        raise MegaplugError(f"No record has the column {absent[0]!r} in {where}. Check its name.")
 
 
 def _inputs(specs: Sequence[str | Path], subset: str | None, split: str) -> list[Path | str]:

@@ -14,6 +14,7 @@ from megaplug_parquet_blend.raw.record import Record, plain_name
 from megaplug_parquet_blend.store.source import is_packed, open_source
 from megaplug_parquet_blend.training.opener import Opener, files_for_a_run
 from megaplug_parquet_blend.training.prepare import Run, template_of
+from megaplug_parquet_blend.training.remedies import naming_settings
 from megaplug_parquet_blend.training.splits import training_split
 
 _SAMPLE_CHARS = 1 << 21
@@ -36,6 +37,7 @@ def sample_lengths(cfg: Config) -> dict[int, int]:
     return dict(sorted(counts.items()))
 
 
+@naming_settings()
 def _estimated(spec: str, opener: Opener, chars: int) -> Counter[int]:
     data, files = opener.data, files_for_a_run(spec)
     samplers = Samplers(

@@ -17,6 +17,7 @@ from megaplug_parquet_blend.raw.record import plain_name
 from megaplug_parquet_blend.raw.tables import HUB
 from megaplug_parquet_blend.store.source import Source, is_packed, open_source
 from megaplug_parquet_blend.training.packer_version import PACKER_VERSION
+from megaplug_parquet_blend.training.remedies import naming_settings
 from megaplug_parquet_blend.training.settings import Named, Settings
 from megaplug_parquet_blend.training.spread import spread
 
@@ -65,6 +66,7 @@ class Opener:
         first = first_record(files, columns, self.data.encoding)
         return TEXT if kind_of(first, columns, ignored) == TEXT else CONVERSATIONS
 
+    @naming_settings()
     def _packed(self, spec: str) -> Path:
         data, tokenizer = self.data, self.tokenizer_for(spec)
         files = files_for_a_run(spec)
@@ -100,8 +102,9 @@ class Opener:
                 )
             return asdict(report)
 
+        current = [PACKER_VERSION, *key, *txt_mark(files)]
         if self.began_with == PACKER_VERSION:
-            folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key, *txt_mark(files)], build)
+            folder, facts = self.cache.entry("packs", current, build)
         elif earlier := self.cache.find("packs", [self.began_with, *key]):
             folder, facts = earlier
             self.notes.append(f"{spec}: the run keeps the rows that it began with, though {_CORRECTED}.")
@@ -111,7 +114,7 @@ class Opener:
                 "If the file is unchanged, that is why: bring back the cache, or point dataset.cache_dir at a copy"
             )
             try:
-                folder, facts = self.cache.entry("packs", [PACKER_VERSION, *key], build)
+                folder, facts = self.cache.entry("packs", current, build)
             except MegaplugError as error:
                 raise MegaplugError(f"{error}\nThis stops the resume: {self.repacked[spec]}.") from error
         self.notes += f"{spec}: {replace(PackReport(**facts), out='the cache')}".splitlines() + skipped_files(spec)

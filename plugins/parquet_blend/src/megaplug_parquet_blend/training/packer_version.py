@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-PACKER_VERSION = 2  # Goes up whenever the same input would be packed differently.
+PACKER_VERSION = 3  # Goes up whenever the same input would be packed differently.
 UNRECORDED = 1
 
 

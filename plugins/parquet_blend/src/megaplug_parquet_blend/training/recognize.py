@@ -19,6 +19,7 @@ from megaplug_parquet_blend.raw.usage import Usage
 from megaplug_parquet_blend.store.format import round_up
 from megaplug_parquet_blend.store.source import is_packed, open_source
 from megaplug_parquet_blend.training.opener import files_for_a_run
+from megaplug_parquet_blend.training.remedies import naming_settings
 
 _LOOKED_AT = 16
 """The files of a source that are opened, and the most that are each a source when one glob would name them all."""
@@ -79,6 +80,7 @@ def _is_foreign(spec: str) -> bool:
     return bool(files) and not (data_among(files) or has_splits(spec) or (path.is_file() and not path.suffix))
 
 
+@naming_settings()
 def _raw_kinds(spec: str, settings: Mapping[str, Any]) -> dict[str, str]:
     """Each kind that some of the source's files start with, and one of those files."""
     columns, ignored = settings.get("columns") or {}, [plain_name(name) for name in settings.get("ignore_fields") or ()]
