@@ -10,8 +10,6 @@ from dataclasses import replace
 from triton.runtime import interpreter
 
 from core_hooks import hookimpl
-from megaplug_fast.kernels.triton import partials as kernels
-from megaplug_fast.kernels.triton.sizes import cdiv
 
 patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
 patched = set()
@@ -40,13 +38,6 @@ interpreter.InterpretedFunction.__call__ = call_patching_once
 interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
-def add_up_in_wide_tiles(partials, total):
-    width = total.numel()
-    kernels._add[(cdiv(width, 256),)](partials, total, len(partials), width, 16, 256)
-
-
 @hookimpl
 def megaplug_speedups():
-    """In whole runs only: each program costs the interpreter a millisecond. test_kernels.py keeps the GPU's tiles."""
-    kernels.add_up = add_up_in_wide_tiles
     return ()

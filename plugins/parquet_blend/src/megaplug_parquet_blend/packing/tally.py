@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from core_hooks import MegaplugError
-from megaplug_parquet_blend.raw.record import BadRecord, Excerpt, Record
+from megaplug_parquet_blend.raw.record import BadRecord, Record
 from megaplug_parquet_blend.raw.shapes import columns_in
 from megaplug_parquet_blend.raw.usage import Usage
 from megaplug_parquet_blend.store.format import LEARNED
@@ -33,9 +33,7 @@ class Tally:
         usage = Usage(ignored)
         try:
             yield usage
-            if isinstance(record.value, Excerpt):  # A .txt file is its own text, whatever other files call theirs.
-                self.columns |= columns.keys() & {"text"}
-            elif len(self.columns) < len(columns):
+            if len(self.columns) < len(columns):
                 self.columns |= columns_in(record.value, columns)
         except (BadRecord, MegaplugError) as error:
             raise MegaplugError(f"{record.where}: {error}") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from core_hooks import MegaplugError, suggest
 from megaplug_parquet_blend.kinds import added_kinds
-from megaplug_parquet_blend.raw.record import BadRecord, nested, plain_keys, plain_name
+from megaplug_parquet_blend.raw.record import BadRecord, Excerpt, nested, plain_keys, plain_name
 
 PARTS = ("text", "messages", "prompt", "input", "response", "reasoning", "system", "tools", "history")
 NAME_THE_COLUMNS = (
@@ -67,6 +67,8 @@ def has_conversation(fields: dict[str, Any]) -> bool:
 
 def columns_in(record: Any, columns: Mapping[str, str]) -> set[str]:
     """The parts whose named column the record has."""
+    if isinstance(record, Excerpt):  # A .txt file is its own text, whatever other files call theirs.
+        return columns.keys() & {"text"}
     fields = plain_keys(record) if isinstance(record, dict) else {}
     return {part for part, name in columns.items() if lookup(fields, plain_name(name)) is not MISSING}
 
