@@ -19,6 +19,7 @@ from megaplug_parquet_blend.packing.report import PackReport
 from megaplug_parquet_blend.raw.inputs import skipped_files, txt_mark
 from megaplug_parquet_blend.training.opener import files_for_a_run
 from megaplug_parquet_blend.training.prepare import Run
+from megaplug_parquet_blend.training.remedies import naming_settings
 from megaplug_parquet_blend.training.settings import Named, as_named, only_one
 
 _VERSION = 1  # Goes up whenever the same text would give other files.
@@ -63,6 +64,7 @@ def prepare(cfg: Config) -> PreparedData:
     return PreparedData(fingerprint, lines, dict(zip(keys, named.specs, strict=True)), shares)
 
 
+@naming_settings()
 def _indexed(spec: str, data: Any, tokenizer: Tokenizer, cache: Cache) -> tuple[Path, dict[str, Any]]:
     files = files_for_a_run(spec)
     options = {name: getattr(data, name) for name in ("seq_length", "columns", "encoding")}
