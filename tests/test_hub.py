@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import enable_progress_bars
 
 from core_hooks import MegaplugError
 from core_hooks.plan.weights import find_weights
@@ -51,6 +52,12 @@ def begin(out, snapshot, *words, **options):
 def test_a_download_brings_the_licences_and_the_code_of_an_auto_map(server, config, code):
     server.commit(MODEL | BESIDE | {"config.json": config})
     assert names(find()) == {*MODEL, "LICENSE", "licence.md", "README.md", *code}
+
+
+def test_a_download_writes_no_carriage_returns_into_a_log(server, capsys):
+    enable_progress_bars()
+    server.commit(MODEL)
+    assert names(find()) >= set(MODEL) and "\r" not in capsys.readouterr().err
 
 
 def test_a_cache_without_the_licence_still_serves_offline(server, monkeypatch, capsys):

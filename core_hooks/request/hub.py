@@ -116,7 +116,10 @@ def _with_config(name: str, folder: str) -> str:
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> str:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
     except Exception as error:  # the hub's client raises its HTTP library's errors too

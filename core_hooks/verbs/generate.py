@@ -78,7 +78,10 @@ def _weights(name: str, run: RunFolder | None, disable: Sequence[str], plugins: 
 def _load(weights: str, name: str) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     if not hub.has_tokenizer(weights):
         raise MegaplugError(f"{name} has no tokenizer. Copy the tokenizer's files into an exported folder.")
     on_gpu = torch.cuda.is_available()

@@ -55,6 +55,7 @@ def test_one_command_validates_first_learns_and_exports_a_model_that_stops(megap
         assert [(each["answer"], each["stopped"]) for each in answers] == [("A number.", True)]
     before = megaplug("generate", inputs[0], "--prompt", "What is 170?", "--max-tokens", "4")
     assert before.status == 0 and "had not ended after --max-tokens 4" in before.stderr
+    assert "Loading weights" not in before.stderr
 
 
 def test_the_printed_command_trains_the_same_and_its_folder_generates(megaplug, inputs, tuned, tmp_path):
