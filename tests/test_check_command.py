@@ -96,6 +96,17 @@ def test_lora_on_tensor_parallel_experts_is_refused_on_gpus(megaplug, words, ref
     assert_one_each(problems, ["Set model.expert_tensor_parallel_size=1"] * refused)
 
 
+def test_lora_with_tp_never_overlaps_the_shared_expert(megaplug):
+    def overlaps(*words):
+        return megaplug.show(*words)["config"]["model"]["moe_shared_expert_overlap"]
+
+    job = ["nemotron_3_nano_tiny_sft_config", "model.expert_tensor_parallel_size=1"]
+    tp, asked = ["-tp", "2", "model.sequence_parallel=true"], "model.moe_shared_expert_overlap=true"
+    assert [overlaps(*job, *each) for each in (tp, ["peft=lora"], [*tp, "peft=lora"])] == [True, True, False]
+    assert "overlap=false" in megaplug("show", *job, *tp, "peft=lora", asked).error()
+    assert overlaps(*job, *tp, "peft=lora", asked, "peft.target_modules=[linear_fc1]")
+
+
 def test_a_layout_that_would_train_and_then_fail_to_save(megaplug):
     assert_one_each(check(megaplug, TINY, "-pp", "2", "model.mtp_num_layers=1")["problems"], ["Core cannot save"])
 

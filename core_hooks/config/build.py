@@ -150,7 +150,15 @@ def _override(request: Request, config: Config, source: DatasetSource | None) ->
             setattr(getattr(config, section), name, read(config, leader))
     _replace_warmup(config.scheduler, assigned)
     _evaluate_what_is_held_out(config, assigned, keys)
+    _end_overlap_under_adapters(config, assigned)
     return assigned
+
+
+def _end_overlap_under_adapters(config: Config, assigned: Assigned) -> None:
+    """Core sums an overlapped shared expert over TP, and with it an adapter's output, which is whole on each rank."""
+    key = "model.moe_shared_expert_overlap"
+    if config.peft and read(config, key) and config.model.tensor_model_parallel_size != 1 and key not in assigned:
+        config.model.moe_shared_expert_overlap = False
 
 
 def _evaluate_what_is_held_out(config: Config, assigned: Assigned, keys: set[str]) -> None:

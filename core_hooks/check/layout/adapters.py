@@ -36,21 +36,29 @@ def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
 
 
 def expert_problems(peft: Any, model: ModelConfig, parallel: Parallel) -> Iterator[str]:
-    """Bridge's adapters leave out the sum over expert-TP ranks between their two matrices, and its gradient."""
-    if parallel.etp > 1 and model.num_moe_experts and hasattr(peft, "match") and _adapts_experts(peft, model):
+    """Where the layer around a linear one does its tensor-parallel sums, Bridge's adapters get them wrong."""
+    if not (model.num_moe_experts and hasattr(peft, "match")):
+        return
+    experts = "experts" if model.moe_grouped_gemm else "experts.local_experts.0"
+    if parallel.etp > 1 and _adapts(peft, model, experts, "linear_fc1", "linear_fc2"):
         yield (
             f"Bridge's adapters on experts compute wrong values at ETP {parallel.etp}: they omit the sum over those "
             "ranks. Set model.expert_tensor_parallel_size=1, or leave the experts out of peft.target_modules."
         )
+    overlaps = model.moe_shared_expert_overlap and model.moe_shared_expert_intermediate_size
+    if parallel.tp > 1 and overlaps and _adapts(peft, model, "shared_experts", "linear_fc2"):
+        yield (
+            f"Bridge counts the adapter on the shared expert's linear_fc2 {parallel.tp} times at TP {parallel.tp} "
+            "while that expert is overlapped. Set model.moe_shared_expert_overlap=false."
+        )
 
 
-def _adapts_experts(peft: Any, model: ModelConfig) -> bool:
+def _adapts(peft: Any, model: ModelConfig, experts: str, *names: str) -> bool:
     matcher = copy.deepcopy(peft)  # matching is recorded
     if not matcher.target_modules:  # every linear layer but those excluded
         return True
-    experts = "experts" if model.moe_grouped_gemm else "experts.local_experts.0"
     return any(
         matcher.match(None, name, f"decoder.layers.{layer}.mlp.{experts}")
         for layer in range(model.num_layers or len(model.hybrid_layer_pattern))
-        for name in ("linear_fc1", "linear_fc2")
+        for name in names
     )

@@ -85,6 +85,8 @@ def _with_sizes(trials: Trials, **sizes: int) -> Settings:
     follows_tp = sizes["tp"] > 1 and sizes["ep"] == 1
     if model.num_moe_experts and (follows_tp or model.expert_tensor_parallel_size):
         settings[_ETP] = 1  # EP splits the experts for less
+    if sizes["tp"] > 1 and trials.config.peft:
+        settings["model.moe_shared_expert_overlap"] = False  # Bridge's adapter on that expert needs it
     if sizes["pp"] != model.pipeline_model_parallel_size or model.pipeline_model_parallel_layout:
         settings |= _EVEN_STAGES | {"model.pipeline_model_parallel_layout": None}
     return settings

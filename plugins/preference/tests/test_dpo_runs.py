@@ -8,7 +8,7 @@ import pytest
 QWEN, NANO = "qwen35_tiny_sft_thd_config model=qwen35_tiny_moe", "nemotron_3_nano_tiny_sft_config"
 ALONE = ["-tp 2 model.sequence_parallel=true", "-pp 2", "-cp 2", "-ep 2", ""]
 LORA = "peft=lora model.expert_tensor_parallel_size=1"  # Adapters on experts are refused at ETP 2.
-LAYOUTS = [f"{NANO} {LORA} -cp 2"]
+LAYOUTS = [f"{NANO} {LORA} {each}" for each in (ALONE[0], "-cp 2")]
 if os.environ.get("MEGAPLUG_ALL_LAYOUTS"):
     LAYOUTS = [f"{model} {peft} {each}" for model in (QWEN, NANO) for peft in (LORA, "") for each in ALONE]
     LAYOUTS.append("qwen35_tiny_sft_thd_config -pp 2 -vp 2")
