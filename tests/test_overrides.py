@@ -86,6 +86,7 @@ def test_every_mistyped_override_is_reported_at_once(megaplug, tmp_path):
     cases = {
         "train.train_iter=3": "Did you mean train.train_iters?",
         "model.hiden_size=3": "Did you mean model.hidden_size?",
+        "learning_rate=3": "learning_rate is not a field. Did you mean optimizer.lr?",
         "train.lr=3": "Did you mean optimizer.lr?",
         "optimiser.min_lr=3": "Did you mean optimizer.min_lr?",
         "dispacher=alltoall": "Did you mean dispatcher?",

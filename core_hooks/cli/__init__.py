@@ -10,7 +10,8 @@ from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.records import Command
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.cli.commands import COMMANDS
-from core_hooks.cli.train import SBATCH_TRAIN, with_lora_rank
+from core_hooks.cli.options import with_bare_lora
+from core_hooks.cli.train import SBATCH_TRAIN
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.version import __version__
@@ -66,9 +67,7 @@ def _dispatch(words: list[str]) -> int:
     command.configure(parser)
     # Overrides may stand on both sides of a flag, which argparse allows only without subcommands.
     parse = parser.parse_known_intermixed_args if verb in own else parser.parse_known_args
-    arguments, unknown = parse(
-        with_lora_rank(words[1:]) if verb in ("train", SBATCH_TRAIN.name) else words[1:], options
-    )
+    arguments, unknown = parse(with_bare_lora(words[1:]) if verb in own else words[1:], options)
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(hide_secrets(unknown))}")
     return command.run(arguments) or 0

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from core_hooks.api.records import Command
 from core_hooks.cli import runs, text, train
 from core_hooks.cli.options import (
+    add_lora_flag,
     configure_options,
     configure_recipe,
     json_flag,
@@ -73,7 +74,7 @@ def _configure_plan(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="what is set is not searched")
     parser.add_argument("--on", metavar="GPU:COUNT", help="such as h100:8 (default: this machine)")
     parser.add_argument("--seq-length", type=int, metavar="N", help="the tokens of a row (default: the recipe's)")
-    parser.add_argument("--lora", action="store_true", help="train adapters instead of every weight")
+    add_lora_flag(parser)
     json_flag(parser)
 
 

@@ -2,11 +2,27 @@
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from core_hooks.cli import bridge_flags
+
+_BARE_LORA = "--lora-of-default-rank"
+
+
+def add_lora_flag(parser: ArgumentParser) -> None:
+    """Its words must pass `with_bare_lora` first."""
+    parser.add_argument("--lora", nargs="?", type=int, default=False, metavar="RANK", help="train LoRA adapters")
+    parser.add_argument(_BARE_LORA, dest="lora", action="store_true", help=SUPPRESS)
+
+
+def with_bare_lora(words: Sequence[str]) -> list[str]:
+    """Only a number after --lora is its rank. argparse would take a file's name too."""
+    return [
+        _BARE_LORA if word == "--lora" and not after.isdecimal() else word for word, after in pairwise([*words, ""])
+    ]
 
 
 def json_flag(parser: ArgumentParser) -> None:

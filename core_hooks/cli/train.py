@@ -3,25 +3,13 @@
 import json
 import shlex
 import sys
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from core_hooks.api.records import Command
 from core_hooks.cli import runs, text
-from core_hooks.cli.options import configure_options, json_flag, options, print_result
-
-
-def with_lora_rank(words: Sequence[str]) -> list[str]:
-    """Only a number after --lora is its rank. argparse would take a file's name too."""
-    joined: list[str] = []
-    for word in words:
-        if joined[-1:] == ["--lora"] and word.isdecimal():
-            joined[-1] = f"--lora-rank={word}"
-        else:
-            joined.append(word.replace("--lora=", "--lora-rank=") if word.startswith("--lora=") else word)
-    return joined
+from core_hooks.cli.options import add_lora_flag, configure_options, json_flag, options, print_result
 
 
 def _configure_job(parser: ArgumentParser) -> None:
@@ -29,8 +17,7 @@ def _configure_job(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="one or more files or folders: conversations, pairs or raw text")
     configure_options(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the run folder; the result goes to DIR/model")
-    parser.add_argument("--lora", action="store_true", help="train LoRA adapters; `--lora 16` also sets their rank")
-    parser.add_argument("--lora-rank", type=int, help=SUPPRESS)
+    add_lora_flag(parser)
     parser.add_argument("--epochs", type=float, metavar="N", help="default: 1")
     parser.add_argument("--seq-length", "--seq_length", type=int, metavar="N", help="default: fitted to the data")
     runs.add_run_flags(parser)
@@ -49,9 +36,8 @@ def _job(arguments: Namespace) -> dict[str, Any]:
     for word in [arguments.data, *arguments.overrides]:
         key, equals, _ = word.partition("=")
         (overrides if equals and "/" not in key and not Path(word).exists() else data).append(word)
-    given = {name: getattr(arguments, name) for name in ("model", "epochs", "seq_length")}
-    lora = arguments.lora if arguments.lora_rank is None else arguments.lora_rank
-    return {**given, "data": data, "overrides": overrides, "lora": lora}
+    given = {name: getattr(arguments, name) for name in ("model", "lora", "epochs", "seq_length")}
+    return {**given, "data": data, "overrides": overrides}
 
 
 def _flags(arguments: Namespace) -> dict[str, Any]:

@@ -6,6 +6,15 @@ from core_hooks.registry.catalog import Catalog
 from core_hooks.request import hub
 
 
+def rank_overrides(lora: bool | int) -> list[str]:
+    """What `--lora RANK` adds to `--lora`."""
+    if isinstance(lora, bool):
+        return []
+    if lora < 1:
+        raise MegaplugError(f"--lora must be above 0, not {lora}.")
+    return [f"peft.dim={lora}", f"peft.alpha={lora}"]
+
+
 def recipe_for(catalog: Catalog, model: str, *, lora: bool = False, task: str = "sft") -> tuple[str, list[str]]:
     """`model` is a recipe, a model's name, a folder or a hub name, tried in that order. A recipe keeps its own task."""
     name = model.rpartition(":")[2]

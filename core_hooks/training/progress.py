@@ -58,7 +58,9 @@ class Progress(Callback):
     def on_validation(self, run: Run) -> None:
         if run.step != self._validated:  # Bridge validates once more after the last step
             self._validated, results = run.step, dict(run.metrics["validation"])
-            results = {"validation loss": results.pop("loss"), **results.pop("sources", {}), **results}
+            sources = results.pop("sources", {})
+            parts = {f"loss on {name}": loss for name, loss in sources.items() if len(sources) > 1}
+            results = {"validation loss": results.pop("loss"), **parts, **results}
             text = ", ".join(f"{name} {value:.4f}" for name, value in results.items() if value is not None)
             tqdm.write(f"step {run.step}: {text}", file=self._terminal)
 

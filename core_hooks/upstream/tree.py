@@ -11,6 +11,28 @@ from core_hooks.api.errors import MegaplugError, suggest
 # Functions and run-time handles: neither settings nor JSON.
 _HIDDEN = {"pre_wrap_hooks", "post_wrap_hooks", "transformer"}
 
+# What axolotl, ms-swift, LLaMA-Factory and transformers call a setting.
+_OTHER_TRAINERS = {
+    name: key
+    for key, names in {
+        "optimizer.lr": ["learning_rate"],
+        "train.train_iters": ["max_steps"],
+        "train.num_epochs": ["num_train_epochs", "epochs"],
+        "train.global_batch_size": ["batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"],
+        "model.seq_length": ["sequence_len", "max_length", "max_seq_length", "cutoff_len"],
+        "scheduler.lr_warmup_fraction": ["warmup_ratio"],
+        "scheduler.lr_warmup_iters": ["warmup_steps"],
+        "scheduler.lr_decay_style": ["lr_scheduler", "lr_scheduler_type"],
+        "optimizer.clip_grad": ["max_grad_norm"],
+        "checkpoint.save_interval": ["save_steps"],
+        "validation.eval_interval": ["eval_steps"],
+        "peft.dim": ["lora_r", "lora_rank"],
+        "peft.alpha": ["lora_alpha"],
+        "peft.dropout": ["lora_dropout"],
+    }.items()
+    for name in names
+}
+
 
 def is_section(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
@@ -78,7 +100,9 @@ def no_such_field(config: Any, key: str, extra: tuple[str, ...] = ()) -> str:
     section, _, name = key.rpartition(".")
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
-    if elsewhere:
+    if key in _OTHER_TRAINERS:
+        hint = f" Did you mean {_OTHER_TRAINERS[key]}?"
+    elif elsewhere:
         hint = f" Did you mean {' or '.join(dict.fromkeys(elsewhere[:3]))}?"
     elif (hint := suggest(name, siblings)) and section:
         hint = hint.replace("mean ", f"mean {section}.").replace(" or ", f" or {section}.")

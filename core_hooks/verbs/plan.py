@@ -16,7 +16,7 @@ from core_hooks.launch.worker import Worker
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.estimates import ranks_of_a_node
 from core_hooks.plan.findings import Findings
-from core_hooks.plan.models import recipe_for
+from core_hooks.plan.models import rank_overrides, recipe_for
 from core_hooks.plan.search import Layout, find_layouts
 from core_hooks.plan.search.find import with_overrides
 from core_hooks.plan.weights import check_weights
@@ -32,13 +32,13 @@ def plan(
     *,
     on: str | None = None,
     seq_length: int | None = None,
-    lora: bool = False,
+    lora: bool | int = False,
     disable: Sequence[str] = (),
     plugins: Sequence[str | Path] = (),
 ) -> dict[str, Any]:
     """The best layouts for a model or a recipe, here or `on` hardware such as "h100:8". Raises if none fits.
 
-    The result has `plans`, fastest first, with the `hardware` and `notices`.
+    `lora` may be the rank. The result has `plans`, fastest first, with the `hardware` and `notices`.
     """
     catalog = Catalog(discover(disable, [str(file) for file in plugins]))
     hardware = this_machine().hardware if on is None else catalog.hardware(on)
@@ -46,8 +46,8 @@ def plan(
         raise MegaplugError("There is no GPU to plan for. Name some, as in --on h100:8.")
     if seq_length is not None and seq_length < 1:
         raise MegaplugError(f"--seq-length must be at least 1, not {seq_length}.")
-    recipe, words = recipe_for(catalog, model, lora=lora)
-    words += [*([f"model.seq_length={seq_length}"] if seq_length else []), *overrides]
+    recipe, words = recipe_for(catalog, model, lora=bool(lora))
+    words += [*rank_overrides(lora), *([f"model.seq_length={seq_length}"] if seq_length else []), *overrides]
     request = Request.create(recipe, words, disable=disable, plugins=plugins)
     return ask_worker(request, _in_worker, on=on, words=words)
 

@@ -41,8 +41,9 @@ def test_each_command_can_be_pasted_and_passes_check(megaplug, tmp_path):
 
 def test_json_is_a_list_of_plans_and_several_nodes_take_sbatch(megaplug):
     plans = megaplug(
-        "plan", "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "--lora", "--on", "h100:16", "--json"
+        "plan", "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "--lora", "8", "--on", "h100:16", "--json"
     ).json()
+    assert {"peft.dim=8", "peft.alpha=8"} <= set(plans[0]["overrides"])
     speeds = [plan["tokens_per_second"] for plan in plans]
     assert len(plans) == 3 and speeds == sorted(speeds, reverse=True)
     report = megaplug("check", plans[0]["recipe"], *plans[0]["overrides"], "--on", "h100:16", "--json").json()

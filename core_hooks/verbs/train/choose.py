@@ -16,6 +16,7 @@ from core_hooks.plan.build import build_plan
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.search import find_layouts
 from core_hooks.plan.search.find import with_overrides
+from core_hooks.plan.weights import lacks_base
 from core_hooks.request import hub
 from core_hooks.request.request import Request
 from core_hooks.stack.probe import this_machine
@@ -39,6 +40,8 @@ def choose(request: Request, found: FoundData | None, machine: Machine) -> tuple
     ranks, own, chosen = machine.hardware.count, {each.key for each in request.overrides}, []
     if found:
         plan = build_plan(request, machine, "size", ranks=ranks)
+        if lacks_base(plan.config):
+            raise MegaplugError("LoRA needs weights to adapt, and this model has none. Give a hub name or a folder.")
         every = _sizes(plan, found, _lengths(plan), ranks)
         chosen = [replace(each, overrides=words) for each in every if (words := without_keys(each.overrides, own))]
     sized = with_overrides(request, [word for each in chosen for word in each.overrides])
@@ -57,24 +60,27 @@ def _lengths(plan: Plan) -> sizes.Lengths:
 def _sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: int) -> Iterator[Choice]:
     config, own = plan.config, {each.key for each in plan.request.overrides}
     row, batch = config.model.seq_length, config.train.global_batch_size
-    if not own & {"model.seq_length", "dataset.seq_length"}:
+    if not (is_row_given := own & {"model.seq_length", "dataset.seq_length"}):
         positions = _positions(config)
         row = sizes.row_length(lengths, found.task, ranks, positions)
         yield Choice([f"model.seq_length={row}"], _why_row(lengths, found, row, positions))
     overlong = ""
     if found.task != "pretrain" and 0 < (over := lengths.longer_than(row)) < lengths.samples:
-        overlong = f", without about {over:,} of its {lengths.samples:,} samples, which are longer than a row"
+        told = "" if is_row_given else ", without the longer ones"
+        overlong = told or f", without about {over:,} of its {lengths.samples:,} samples, which are longer than a row"
         lengths = lengths.within(row)
     if "train.global_batch_size" not in own:
         batch = sizes.batch_size(lengths, found.task, row, ranks * config.train.micro_batch_size)
     steps = config.train.train_iters or (config.train.num_epochs or 1) * lengths.tokens / (row * batch)
+    rate = config.optimizer.lr * (1 if "optimizer.lr" in own else found.rate_scale)
     yield Choice(
         [f"train.global_batch_size={batch}"],
-        f"{row * batch:,} tokens a step; the data has about {lengths.tokens:,}{overlong}",
+        f"{row * batch:,} tokens a step, so about {math.ceil(steps):,} steps at a rate of up to {rate:g}; "
+        f"the data has about {lengths.tokens:,} tokens{overlong}",
     )
     if found.rate_scale != 1:
         rates = {name: getattr(config.optimizer, name) for name in ("lr", "min_lr")}
-        words = [f"optimizer.{name}={rate * found.rate_scale:.3g}" for name, rate in rates.items() if rate]
+        words = [f"optimizer.{name}={each * found.rate_scale:.3g}" for name, each in rates.items() if each]
         yield Choice(words if "optimizer.lr" not in own else [], f"{found.kind} take a lower rate than the recipe's")
     has_own = bool(own & _OWN_VALIDATION) or any(VALIDATION_DATA.fullmatch(key) for key in own)
     is_off = "validation.eval_iters" in own and not config.validation.eval_iters and not has_own

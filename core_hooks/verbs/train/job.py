@@ -13,7 +13,7 @@ from typing import Any, Self, Unpack
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import DatasetSource, FoundData
 from core_hooks.api.secrets import hide_secrets
-from core_hooks.plan.models import recipe_for
+from core_hooks.plan.models import rank_overrides, recipe_for
 from core_hooks.registry.catalog import Catalog, Entry
 from core_hooks.registry.discovery import discover
 from core_hooks.request.overrides import Override, read_overrides
@@ -72,7 +72,7 @@ class Job:
         if not _RUN_LENGTHS & own.keys():
             derived.append(f"train.num_epochs={epochs or 1:g}")
         flagged = [f"model.seq_length={seq_length}"] if seq_length else []
-        flagged += [f"peft.dim={rank}", *without_keys([f"peft.alpha={rank}"], own)] if rank else []
+        flagged += without_keys(rank_overrides(lora), own.keys() & {"peft.alpha"})
         words = [*without_keys(derived, {*own, *map(key_of, flagged)}), *flagged, *overrides]
         request = Request.create(recipe, words, out=out, ignore_memory=ignore_memory, **options)
         flags = [*(["--lora"] if lora is True else []), *(f"{flag}={each}" for flag, each in numbers.items() if each)]

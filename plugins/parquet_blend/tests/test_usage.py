@@ -157,6 +157,14 @@ def test_what_cannot_be_honoured_is_refused(packed, record, message):
         packed([record], chat_template=TOOLS, kind="conversations")
 
 
+def test_ms_swifts_raw_text_is_pointed_out_and_its_remedy_reads_it(packed):
+    records = [{"messages": [ANSWER]}, {"messages": [ANSWER]}]
+    report, _ = packed([*records, {"messages": [USER, ANSWER]}])
+    assert report.without_question == 2 and "--column text=messages.0.content" in str(report)
+    report, _ = packed(records, columns={"text": "messages.0.content"})
+    assert (report.kind, report.conversations, report.without_question) == ("text", 2, 0)
+
+
 def test_text_that_resembles_messages_stays_text(packed):
     turns = json.dumps([ANSWER])
     report, (sequence,) = packed([{"prompt": '[{"name": "Bo", "role": "user"}]', "completion": turns}])

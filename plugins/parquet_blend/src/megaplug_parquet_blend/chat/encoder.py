@@ -58,6 +58,7 @@ class Encoder:
             raise BadRecord("the text holds half of a \\uD800-\\uDFFF surrogate pair. Remove it.") from error
         tokens = self._control.ids(encoding.ids)
         usage.counts["tools_dropped"] += bool(conversation.tools) and not finder.writes_tools
+        usage.counts["without_question"] += all(each["role"] == "assistant" for each in conversation.messages)
         omissions, role = Omissions(text, finder.keys, usage), None
         for number, message in enumerate(conversation.messages):
             start, end = turns.get(number, (0, 0))

@@ -21,6 +21,8 @@ _LOSSES = {
     "tools_dropped": "Conversations whose list of tools the chat template leaves out",
     "null_arguments": "Tool calls with a null argument, which is kept as typed",
     "adjacent_turns": "Assistant turns right after another, each with its own end token",
+    "without_question": "Conversations of only the assistant, which is how ms-swift writes raw text "
+    "(--column text=messages.0.content reads them as that)",
     "messages_as_text": "Prompts and answers that resemble a list of messages, and were taken as text",
 }
 _CONTROL = {
@@ -75,6 +77,7 @@ class PackReport:
     tools_dropped: int = 0
     null_arguments: int = 0
     adjacent_turns: int = 0
+    without_question: int = 0
     messages_as_text: int = 0
     typed_control_tokens: int = 0
     empty_dropped: int = 0
