@@ -41,6 +41,7 @@ from core_hooks.training.watchdog import Watchdog
 from core_hooks.upstream.tree import plain
 
 _NOT_FINITE = re.compile(r"found (?:NaN|Inf) in local (forward loss|grad)")
+_OTHER_MODEL = re.compile(r"([\w.]+) from model not in state dict|Global shape mismatch .* for key ([\w.]+)")
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _NO_GPU_MEMORY = re.compile(
     r"Failed to CUDA calloc|CUDA (error: )?out of memory|Cuda failure.*out of memory|_ALLOC_FAILED"
@@ -88,6 +89,8 @@ def train(
         stack.enter_context(upstream.hiding_secrets())
         stack.callback(progress.close)
         stack.callback(watchdog.close)
+        if plan.config.peft:
+            stack.enter_context(upstream.resuming_adapters_at_any_tp())
         stack.enter_context(scoring)
         stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages))
         try:
@@ -143,6 +146,12 @@ def _explain(error: BaseException, plan: Plan, saver: Saver, watchdog: Watchdog)
         return MegaplugError(  # Bridge's own remedy is already the default
             f"The checkpoint's optimizer state loads only at its own tensor and pipeline sizes, {found[1]}. Resume "
             "with those, and checkpoint.dist_ckpt_optim_fully_reshardable=true makes later checkpoints load at any."
+        )
+    if found := _OTHER_MODEL.search(str(error)):
+        cause = f"has no {found[1]}" if found[1] else f"has {found[2]} in another shape"
+        return MegaplugError(
+            f"The checkpoint {cause}, so it is of another model. Use the recipe and the model settings that saved it, "
+            "or name another in checkpoint.pretrained_checkpoint or checkpoint.load."
         )
     if "Unknown checkpoint format" in str(error) and (missing := missing_base(plan.config)):
         return missing

@@ -1,5 +1,6 @@
 """Everything in the host that reaches into Bridge's, Core's or Transformer Engine's internals."""
 
+from core_hooks.upstream.adapter_rows import resuming_adapters_at_any_tp, saved_tp_of
 from core_hooks.upstream.config import (
     apply_precision,
     as_on,
@@ -65,6 +66,8 @@ __all__ = [
     "named_precision",
     "replace_dispatchers",
     "resolve",
+    "resuming_adapters_at_any_tp",
+    "saved_tp_of",
     "saving",
     "set_allocator",
     "skip_compiling_helpers",

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 from core_hooks.api.types import Chunk, Config
+from core_hooks.upstream.adapter_rows import adapters_saved_at
 
 
 def before_wrapping(config: Config, function: Callable[[list[Any]], None]) -> None:
@@ -82,7 +83,7 @@ def vocabulary_of(size: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
-    """Start PEFT from the adapters of that checkpoint, since each layout would draw others.
+    """Start PEFT from the adapters in that checkpoint of one process, since each layout would draw others.
 
     Core's gradient norm counts an adapter that experts share once on every expert-parallel rank. Count it once.
     """
@@ -92,7 +93,8 @@ def adapters_from(checkpoint: str) -> contextlib.AbstractContextManager[Any]:
     def adapt_and_load(peft: Any, base: list[Any]) -> list[Any]:
         chunks = adapt(peft, base)
         groups = chunks[0].pg_collection
-        utils.load_peft_adapter_checkpoint(chunks, checkpoint, peft, pg_collection=groups)
+        with adapters_saved_at(1):
+            utils.load_peft_adapter_checkpoint(chunks, checkpoint, peft, pg_collection=groups)
         for weight in utils._expert_parallel_replicated_params(chunks):
             weight.shared = groups.ep.rank() > 0
         return chunks

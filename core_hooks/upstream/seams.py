@@ -18,6 +18,8 @@ SEAMS = (
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
     Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
     Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.bridge.training.checkpointing:_get_run_config_tp_pp", "loading adapters at another TP"),
+    Seam("megatron.core.ssm.gated_delta_net.common:_GDNBase", "loading adapters at another TP"),
     Seam("megatron.core.dist_checkpointing.strategies.torch:_get_filesystem_reader", "exporting a layer at a time"),
     Seam(f"{_CONVERTER}._with_progress_tracking", "exporting a layer at a time"),
     Seam("megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"),

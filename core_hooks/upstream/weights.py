@@ -9,6 +9,7 @@ from unittest import mock
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.types import Chunk
+from core_hooks.upstream.adapter_rows import adapters_saved_at
 
 type Task = Any
 """Bridge's `WeightConversionTask`: one of the model's tensors, and its mapping to Hugging Face's."""
@@ -37,11 +38,12 @@ class StoredTensors:
         return cls(checkpoint, layout)
 
     @classmethod
-    def of_adapters(cls, checkpoint: str, chunk: Chunk, peft: Any) -> "StoredTensors":
+    def of_adapters(cls, checkpoint: str, chunk: Chunk, peft: Any, saved_tp: int) -> "StoredTensors":
         """With them, the routers' expert biases."""
         from megatron.bridge.training.checkpointing import apply_peft_adapter_filter_to_state_dict
 
-        kept = apply_peft_adapter_filter_to_state_dict({"model": chunk.sharded_state_dict()}, peft)
+        with adapters_saved_at(saved_tp):
+            kept = apply_peft_adapter_filter_to_state_dict({"model": chunk.sharded_state_dict()}, peft)
         return cls(checkpoint, kept["model"])
 
     def read(self, names: Iterable[str]) -> dict[str, Any]:

@@ -177,3 +177,11 @@ def test_a_run_without_its_manifest_or_its_checkpoints_is_refused(finished, tmp_
     assert "are gone from" in refusal(finished)
     finished.as_first_released()
     assert "are gone from" in refusal(finished)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [("model.num_layers=3", "in another shape"), ("model.qk_layernorm=true", "has no decoder")]
+)
+def test_weights_of_another_model_are_called_that(small, unbroken, words, cause):
+    error = small(words, f"checkpoint.pretrained_checkpoint={unbroken.checkpoints}").error()
+    assert cause in error and "of another model" in error

@@ -187,7 +187,8 @@ def test_a_released_qwen_keeps_its_layout_and_every_tensor(flow, tmp_path):
 
 @pytest.mark.parametrize("size", ["qwen35_tiny", "qwen35_tiny_moe"])
 def test_lora_merged_and_as_an_adapter(megaplug, flow, tmp_path, size):
-    flow.train("qwen35_text_4b_peft_thd_1gpu_h100_bf16_config", flow.release(size), *LORA)
+    layout = ["-tp", "2"] if size == "qwen35_tiny" else []  # which changes the order of an adapter's stored rows
+    flow.train("qwen35_text_4b_peft_thd_1gpu_h100_bf16_config", flow.release(size), *LORA, *layout)
     assert set(flow.export("merged")["kept"]) == {"model.visual", "mtp"}
     found = flow.compare("merged")
     assert found["lost"] == found["added"] == []

@@ -45,7 +45,7 @@ def convert(job: ExportJob, catalog: Catalog, folder: Path) -> dict[str, Any]:
     if edits and job.adapter:
         raise MegaplugError(f"The run changed the model's {', '.join(edits)}, which no adapter holds. Drop --adapter.")
     chunk = skeleton.build(bridge, manifest["config"]["model"], job.dtype, catalog, provider)
-    trained = Trained(bridge, chunk, job, saved.get("peft"))
+    trained = Trained(bridge, chunk, job, saved)
 
     kept: list[str] = []
     notes = list(job.notes)

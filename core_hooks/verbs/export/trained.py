@@ -22,8 +22,9 @@ _LAYER = re.compile(r".*?layers\.\d+\.|.*?(?=\.to_wrap\.|\.adapter\.|$)")
 
 
 class Trained:
-    def __init__(self, bridge: Any, chunk: Chunk, job: ExportJob, peft: dict[str, Any] | None) -> None:
-        """`chunk` is a skeleton, and `peft` that section of the checkpoint's config."""
+    def __init__(self, bridge: Any, chunk: Chunk, job: ExportJob, saved: dict[str, Any]) -> None:
+        """`chunk` is a skeleton, and `saved` the checkpoint's config."""
+        peft = saved.get("peft")
         self._bridge, self.chunks, self.peft = bridge, [chunk], instantiate(peft) if peft else None
         base = job.frozen if peft else job.checkpoint
         self._base = StoredTensors.of_model(base, chunk) if base else None  # else the Hugging Face folder has it
@@ -31,7 +32,9 @@ class Trained:
         if self.peft:
             with WithoutMatrices():
                 self.chunks = self.peft(self.chunks, training=False)
-            self._adapters = StoredTensors.of_adapters(job.checkpoint, self.chunks[0], self.peft)
+            self._adapters = StoredTensors.of_adapters(
+                job.checkpoint, self.chunks[0], self.peft, upstream.saved_tp_of(saved)
+            )
         make_loadable(self.chunks[0])
         self._tensors = dict(chain(self.chunks[0].named_parameters(), self.chunks[0].named_buffers()))
 
