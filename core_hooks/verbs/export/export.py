@@ -1,5 +1,6 @@
 """The launcher's side of an export: the folder appears whole, or not at all."""
 
+import ctypes
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,6 +17,8 @@ from core_hooks.runs.folder import locked
 from core_hooks.runs.lost_plugins import naming_lost_plugins
 from core_hooks.stack.probe import this_machine
 from core_hooks.verbs.export.job import ExportJob
+
+_M_MMAP_THRESHOLD = -3
 
 
 def export(
@@ -64,6 +67,8 @@ def _in_worker(worker: Worker, job: dict[str, Any], folder: str) -> dict[str, An
         platform = device_platform(catalog, "cuda")
     if reason := platform.unavailable(this_machine()):
         raise MegaplugError(f"Export needs a plugin with a CPU platform, or a GPU, and {reason}.")
+    # glibc otherwise comes to put tensors on its heap, which fragments and grows with every layer.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
     platform.activate()
     upstream.check()
     from core_hooks.verbs.export.convert import convert
