@@ -24,6 +24,7 @@ from core_hooks.api.records import (
     PreparedData,
     Recipe,
     Speedup,
+    WeightFormat,
 )
 from core_hooks.api.seams import Seam, require_seams
 from core_hooks.api.types import Chunk, Config, ModelConfig
@@ -59,6 +60,7 @@ __all__ = [
     "Run",
     "Seam",
     "Speedup",
+    "WeightFormat",
     "Work",
     "__version__",
     "file_lock",

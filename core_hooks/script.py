@@ -18,6 +18,7 @@ from core_hooks.api.types import Chunk, Config, ForwardStep
 from core_hooks.config.components import Backends
 from core_hooks.config.recipe import expand_names
 from core_hooks.config.speedups import choose_speedups
+from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.machines import without_gpus
 from core_hooks.request.overrides import Override
@@ -40,6 +41,8 @@ def load_recipe(
         raise MegaplugError("Callbacks need `megaplug run`. Add callbacks=none, and give Bridge's own to `finetune`.")
     if (objective := resolved.components.objective.record).reference or objective.per != "token":
         raise MegaplugError(f"objective={objective.name} reads the data ahead of Bridge, so it needs `megaplug run`.")
+    if held := weight_format(resolved.components.backends):
+        raise MegaplugError(f"base_weights={held.name} builds and loads the model itself, so it needs `megaplug run`.")
     resolved.checked()
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step

@@ -96,6 +96,12 @@ def test_lora_on_tensor_parallel_experts_is_refused_on_gpus(megaplug, words, ref
     assert_one_each(problems, ["Set model.expert_tensor_parallel_size=1"] * refused)
 
 
+def test_lora_on_the_router_is_refused_with_tp(megaplug):
+    job = ("nemotron_3_nano_tiny_sft_config", "peft=lora", "peft.target_modules=[router]")
+    assert megaplug("show", *job).status == 0
+    assert "Leave the router out" in megaplug("show", *job, "-tp", "2", "model.sequence_parallel=true").error()
+
+
 def test_lora_with_tp_never_overlaps_the_shared_expert(megaplug):
     def overlaps(*words):
         return megaplug.show(*words)["config"]["model"]["moe_shared_expert_overlap"]

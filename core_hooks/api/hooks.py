@@ -16,6 +16,7 @@ from core_hooks.api.records import (
     Platform,
     Recipe,
     Speedup,
+    WeightFormat,
 )
 
 PROJECT = "megaplug"
@@ -45,6 +46,12 @@ def megaplug_dispatchers() -> Iterable[Dispatcher]:
 @hookspec
 def megaplug_speedups() -> Iterable[Speedup]:
     """Faster ways to compute the same step."""
+    return ()
+
+
+@hookspec
+def megaplug_weight_formats() -> Iterable[WeightFormat]:
+    """Smaller forms for frozen weights."""
     return ()
 
 

@@ -19,6 +19,8 @@ from core_hooks.api.work import Work
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
+    from torch import Tensor
+
 
 def _nothing(*arguments: Any) -> None:
     return None
@@ -32,7 +34,7 @@ class Record:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(Record):
-    """What attention backends, dispatchers and speedups share."""
+    """What attention backends, dispatchers, speedups and weight formats share."""
 
     unavailable: Callable[[Machine, Config], str | None] = _nothing
     """Why it cannot run this config on this machine, as "cause; remedy". None if it can."""
@@ -93,6 +95,20 @@ class Speedup(Backend):
 
     needs: Sequence[str] = ()
     """Speedups that it builds on. It does not run without them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat(Backend):
+    """A smaller form for the frozen matrices of the layers, chosen with `base_weights=NAME`. Installed last."""
+
+    store: Callable[["Tensor"], Sequence["Tensor"]]
+    """Keep this parameter's values in the format, and return the tensors that hold them. The host then frees the
+    parameter, so `install` or a speedup must compute from those. Called once it is built, and again once loaded."""
+
+    bytes_per_weight: float
+
+    needs: Callable[[Config], Iterable[str]] = lambda config: ()
+    """The speedups that compute with it. It does not run without them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,7 +250,7 @@ class Recipe(Record):
 
     components: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     """By slot ("attention.gdn", "dispatcher", "platform"): one name, or candidates for `auto`.
-    Under "speedups": "auto", or the names of all that must run. Under "objective": a name.
+    Under "speedups": "auto", or the names of all that must run. Under "objective" and "base_weights": a name.
     Under "callbacks": names."""
 
     notice: str = ""

@@ -16,6 +16,7 @@ from core_hooks.api.records import (
     ModelProvider,
     Platform,
     Recipe,
+    WeightFormat,
 )
 from core_hooks.contracts.classes import listed
 from core_hooks.registry.catalog import Catalog
@@ -28,6 +29,7 @@ _RECORDS: dict[str, Any] = {
     "dispatcher": Dispatcher,
     "platform": Platform,
     "objective": Objective,
+    "base_weights": WeightFormat,
     "callbacks": CallbackProvider,
     "attention": AttentionBackend,
 }

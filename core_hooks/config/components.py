@@ -50,7 +50,7 @@ class Choice[R: Record]:
 
 
 type Backends = Mapping[str, Choice[Backend]]
-"""By slot: attention, the dispatcher and the speedups."""
+"""By slot: attention, the dispatcher, the speedups and the format of the base weights."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def choose_backends(
     wishes = _provider_wishes(config, provider) if provider else _config_wishes(config)
     slots = {*filter(is_attention, selectors(request.catalog)), "dispatcher", *wishes}
     for slot in recipe.components:
-        if slot not in (*slots, "platform", "speedups", "objective", "callbacks"):
+        if slot not in (*slots, "platform", "speedups", "base_weights", "objective", "callbacks"):
             raise MegaplugError(
                 f"Recipe {recipe.name} names a component {slot}, which is no slot.{suggest(slot, slots)}"
             )

@@ -14,7 +14,7 @@ from core_hooks.runs.checksums import require_intact
 from core_hooks.runs.resume import GO_BACK
 from core_hooks.stack.probe import this_machine
 
-_CONVERGENCE = ("model", "dataset", "hf_model", "objective")
+_CONVERGENCE = ("model", "dataset", "hf_model", "base_weights", "objective")
 
 
 def preflight(request: Request, terminal: TextIO | None, ranks: int | None) -> Plan:

@@ -20,6 +20,7 @@ from core_hooks.config.family import with_family
 from core_hooks.config.resolve import resolve
 from core_hooks.config.settings import build_settings
 from core_hooks.config.speedups import choose_speedups
+from core_hooks.plan.base_weights import choose_base_weights
 from core_hooks.plan.epochs import count_steps, forget_steps
 from core_hooks.plan.findings import Findings
 from core_hooks.plan.fit import Fit, check_memory, has_trained
@@ -134,6 +135,9 @@ def _add_backends(
         found.problems.extend(filter(None, [platform.too_large(config, parameters)]))
     backends = choose_backends(request, config, machine, provider, platform, found.problems, strict=strict)
     speedups, notices = choose_speedups(request, config, machine, provider, backends, found.problems, strict=strict)
+    if strict:  # a toy's weights come from a checkpoint, and stay as they are
+        with found.problems.collect():
+            speedups |= choose_base_weights(request, config, machine, speedups)
     components = replace(components, backends=backends | speedups)
     return components, notices, configure(built, components, found.problems)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 
 from core_hooks.api.footprint import Footprint, checked
 from core_hooks.api.machine import Machine
@@ -9,15 +10,19 @@ from core_hooks.api.types import Config
 from core_hooks.api.work import Work, checked_work
 from core_hooks.check.memory.activations import Revise
 from core_hooks.check.memory.estimate import GIB
-from core_hooks.check.memory.job import Job
+from core_hooks.check.memory.job import MATRICES, Job
 from core_hooks.check.memory.state import state_bytes
 from core_hooks.check.speed.cards import card_of
 from core_hooks.check.speed.estimate import Assumptions, tokens_per_second
 from core_hooks.config.components import Backends
+from core_hooks.plan.base_weights import weight_format
 
 
 def revising_memory(machine: Machine, config: Config, backends: Backends) -> Revise:
     def revise(footprint: Footprint) -> Footprint:
+        if footprint.part == MATRICES:
+            held = weight_format(backends)
+            return replace(footprint, kept={"weight": held.bytes_per_weight}) if held else footprint
         for choice in backends.values():
             if choice.record.memory and (revised := choice.record.memory(machine, config, footprint)) is not footprint:
                 footprint = checked(revised, choice.record.name)

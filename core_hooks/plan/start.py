@@ -10,6 +10,7 @@ from core_hooks.builtin.plugin import DEFAULT_OBJECTIVE
 from core_hooks.config.components import Components
 from core_hooks.config.settings import Settings
 from core_hooks.contracts import split_differences
+from core_hooks.plan.base_weights import SLOT
 from core_hooks.request.request import Request
 from core_hooks.runs import resume
 from core_hooks.runs.folder import RunFolder, names_by_slot
@@ -41,6 +42,8 @@ def find_start(
         resume.require_same_data(earlier["data"]["fingerprint"], plain(data.fingerprint), folder, data.labels or {})
         changes = resume.resume_changes(earlier, plain(config))
         changes |= _objective_changes(earlier, components.objective.record.name, settings)
+        formats = [names_by_slot(each).get(SLOT, "none") for each in (earlier["components"], components.describe())]
+        changes |= {SLOT: formats} if formats[0] != formats[1] else {}
     step = resume.starting_step(checkpoint)
     is_complete = not config.validation.skip_train and 0 < (config.train.train_iters or 0) <= step
     if not request.allow_changes:

@@ -30,6 +30,7 @@ HOOKS: dict[str, type[Record]] = {
     "megaplug_attention_backends": records.AttentionBackend,
     "megaplug_dispatchers": records.Dispatcher,
     "megaplug_speedups": records.Speedup,
+    "megaplug_weight_formats": records.WeightFormat,
     "megaplug_dataset_sources": records.DatasetSource,
     "megaplug_recipes": records.Recipe,
     "megaplug_platforms": records.Platform,

@@ -16,6 +16,7 @@ CATEGORIES: dict[str, type[records.Record]] = {
     "attention": records.AttentionBackend,
     "dispatchers": records.Dispatcher,
     "speedups": records.Speedup,
+    "weight-formats": records.WeightFormat,
     "datasets": records.DatasetSource,
     "platforms": records.Platform,
     "objectives": objective.Objective,

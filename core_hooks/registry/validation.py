@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import name_and_count
-from core_hooks.api.records import AttentionBackend, Gpu, Recipe, Record
+from core_hooks.api.records import AttentionBackend, Gpu, Recipe, Record, WeightFormat
 
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -25,6 +25,8 @@ def validate(record: Record) -> None:
         raise MegaplugError(f"{what}: kind must be one word, such as 'softmax', not {record.kind!r}.")
     if isinstance(record, Gpu) and not _is_gpu(record):
         raise MegaplugError(f"{what}: give a name in lower case, a capability such as (8, 9), and memory_gib above 0.")
+    if isinstance(record, WeightFormat) and not _is_positive(record.bytes_per_weight):
+        raise MegaplugError(f"{what}: bytes_per_weight must be a number above 0, not {record.bytes_per_weight!r}.")
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "auto":
             raise MegaplugError(f"{what}: a name has letters, digits, _, . and - only, and is not 'auto'.")
@@ -39,7 +41,11 @@ def validate(record: Record) -> None:
 
 def _is_gpu(gpu: Gpu) -> bool:
     is_pair = isinstance(gpu.capability, tuple | list) and list(map(type, gpu.capability)) == [int, int]
-    return is_pair and isinstance(gpu.memory_gib, int | float) and gpu.memory_gib > 0 and gpu.name == gpu.name.lower()
+    return is_pair and _is_positive(gpu.memory_gib) and gpu.name == gpu.name.lower()
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, int | float) and number > 0
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ SELECTORS = (
     "hf_model",
     "hf_revision",
     "speedups",
+    "base_weights",
     "objective",
     "callbacks",
 )
@@ -153,6 +154,14 @@ class Request:
     def selected(self, selector: str) -> str | None:
         """The name that the user gave for a selector."""
         return next((_name(override) for override in self.overrides if override.key == selector), None)
+
+    def with_overrides(self, words: Sequence[str]) -> Self:
+        """For sizing a job, so too little memory is no problem. The plugins are not loaded again."""
+        added = {each.key: each for each in read_overrides(words)[0]}
+        kept = [each for each in self.overrides if each.key not in added]
+        other = replace(self, overrides=[*kept, *added.values()], ignore_memory=True)
+        vars(other)["catalog"] = self.catalog
+        return other
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

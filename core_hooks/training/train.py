@@ -16,6 +16,7 @@ from core_hooks import upstream
 from core_hooks.api.callback import Run
 from core_hooks.api.errors import MegaplugError
 from core_hooks.check.memory.estimate import ways_to_save_memory
+from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
@@ -91,6 +92,8 @@ def train(
         stack.callback(watchdog.close)
         if plan.config.peft:
             stack.enter_context(upstream.resuming_adapters_at_any_tp())
+        if held := weight_format(plan.components.backends):
+            stack.enter_context(upstream.storing_base_weights(held.store))
         stack.enter_context(scoring)
         stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages))
         try:

@@ -35,6 +35,7 @@ from core_hooks.upstream.model import (
 from core_hooks.upstream.passes import GlobalBatch, Passes
 from core_hooks.upstream.seams import check
 from core_hooks.upstream.start import after_setup, before_resuming
+from core_hooks.upstream.stored_weights import storing_base_weights
 from core_hooks.upstream.weights import conversion_tasks, convert_to_hf, keep_no_hf_tensors, load_from_hf
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "saving",
     "set_allocator",
     "skip_compiling_helpers",
+    "storing_base_weights",
     "supply_missing_apex",
     "train",
     "vocabulary_of",

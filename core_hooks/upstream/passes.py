@@ -10,6 +10,7 @@ from unittest import mock
 import xxhash
 
 from core_hooks.api.types import ForwardStep
+from core_hooks.upstream.stored_weights import STORED
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,13 @@ class Passes:
         """Of this rank's part of the model, with buffers such as the routers' biases."""
         import torch
 
-        checksum = xxhash.xxh3_128()
+        checksum, stored = xxhash.xxh3_128(), {weight.data_ptr(): tensors for weight, tensors in STORED.items()}
         for chunk in self.model:
             for name, value in chunk.state_dict().items():
                 if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
                     values = value if type(value) is torch.Tensor else value.dequantize()
-                    checksum.update(values.flatten().view(torch.uint8).cpu().numpy().data)
+                    for each in stored.get(values.data_ptr(), [values]):
+                        checksum.update(each.flatten().view(torch.uint8).cpu().numpy().data)
         return checksum.hexdigest()
 
     @contextlib.contextmanager

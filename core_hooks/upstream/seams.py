@@ -18,6 +18,7 @@ SEAMS = (
     Seam("megatron.bridge.training.train:checkpoint_and_decide_exit", "saving on a signal, and the best step"),
     Seam("megatron.bridge.training.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step"),
     Seam("megatron.bridge.training.checkpointing:_load_model_weights_from_checkpoint", "exporting"),
+    Seam("megatron.bridge.training.checkpointing:_load_hf_pretrained_checkpoint", "storing weights as they load"),
     Seam("megatron.bridge.training.checkpointing:_get_run_config_tp_pp", "loading adapters at another TP"),
     Seam("megatron.core.ssm.gated_delta_net.common:_GDNBase", "loading adapters at another TP"),
     Seam("megatron.core.dist_checkpointing.strategies.torch:_get_filesystem_reader", "exporting a layer at a time"),

@@ -22,7 +22,7 @@ def diff(a: str, b: str, overrides: Sequence[str] = (), **options: Unpack[Option
     names = [{slot: choice["name"] for slot, choice in each["components"].items()} for each in shown]
     for slot in names[0] | names[1]:
         if (pair := [each.get(slot) for each in names])[0] != pair[1]:
-            kind = "convergence" if slot in ("model", "dataset", "objective") else "execution"
+            kind = "convergence" if slot in ("model", "dataset", "base_weights", "objective") else "execution"
             differences[kind].append({"field": slot, "a": pair[0], "b": pair[1]})
     callbacks = (flatten(each["settings"]["callbacks"], "callbacks.") for each in shown)
     differences["execution"] += split_differences(*callbacks)["convergence"]

@@ -18,7 +18,6 @@ from core_hooks.plan.estimates import ranks_of_a_node
 from core_hooks.plan.findings import Findings
 from core_hooks.plan.models import rank_overrides, recipe_for
 from core_hooks.plan.search import Layout, find_layouts
-from core_hooks.plan.search.find import with_overrides
 from core_hooks.plan.weights import check_weights
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
@@ -88,7 +87,7 @@ def _describe(request: Request, machine: Machine, words: Sequence[str], layout: 
 def _notices(request: Request, machine: Machine, best: Layout) -> Iterator[str]:
     """What a run of the best layout would still lack, and what limits its figures."""
     hardware = machine.hardware
-    sized = build_plan(with_overrides(request, best.overrides), machine, "size", ranks=hardware.count)
+    sized = build_plan(request.with_overrides(best.overrides), machine, "size", ranks=hardware.count)
     config, source, found = sized.config, sized.components.source, Findings()
     check_weights(request, config, found, described=True, fetched=False)
     yield from (*sized.warnings, *found.problems, *found.warnings)

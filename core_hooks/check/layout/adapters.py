@@ -36,29 +36,34 @@ def target_problems(peft: Any, shape: Shape) -> Iterator[str]:
 
 
 def expert_problems(peft: Any, model: ModelConfig, parallel: Parallel) -> Iterator[str]:
-    """Where the layer around a linear one does its tensor-parallel sums, Bridge's adapters get them wrong."""
+    """Bridge's adapters are right only where the ranks hold the same tokens, and the linear layer sums for itself."""
     if not (model.num_moe_experts and hasattr(peft, "match")):
         return
-    experts = "experts" if model.moe_grouped_gemm else "experts.local_experts.0"
+    experts = "mlp.experts" if model.moe_grouped_gemm else "mlp.experts.local_experts.0"
     if parallel.etp > 1 and _adapts(peft, model, experts, "linear_fc1", "linear_fc2"):
         yield (
             f"Bridge's adapters on experts compute wrong values at ETP {parallel.etp}: they omit the sum over those "
             "ranks. Set model.expert_tensor_parallel_size=1, or leave the experts out of peft.target_modules."
         )
+    if parallel.tp > 1 and peft.target_modules and _adapts(peft, model, "mlp", "router"):
+        yield (
+            f"Bridge's adapter on the router computes wrong values at TP {parallel.tp}: it mixes the ranks' tokens. "
+            "Leave the router out of peft.target_modules, or set model.tensor_model_parallel_size=1."
+        )
     overlaps = model.moe_shared_expert_overlap and model.moe_shared_expert_intermediate_size
-    if parallel.tp > 1 and overlaps and _adapts(peft, model, "shared_experts", "linear_fc2"):
+    if parallel.tp > 1 and overlaps and _adapts(peft, model, "mlp.shared_experts", "linear_fc2"):
         yield (
             f"Bridge counts the adapter on the shared expert's linear_fc2 {parallel.tp} times at TP {parallel.tp} "
             "while that expert is overlapped. Set model.moe_shared_expert_overlap=false."
         )
 
 
-def _adapts(peft: Any, model: ModelConfig, experts: str, *names: str) -> bool:
+def _adapts(peft: Any, model: ModelConfig, parent: str, *names: str) -> bool:
     matcher = copy.deepcopy(peft)  # matching is recorded
     if not matcher.target_modules:  # every linear layer but those excluded
         return True
     return any(
-        matcher.match(None, name, f"decoder.layers.{layer}.mlp.{experts}")
+        matcher.match(None, name, f"decoder.layers.{layer}.{parent}")
         for layer in range(model.num_layers or len(model.hybrid_layer_pattern))
         for name in names
     )

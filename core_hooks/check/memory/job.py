@@ -24,6 +24,9 @@ _UNCOUNTED = """
     ddp.use_megatron_fsdp dist.use_torch_fsdp2 validation.skip_train
 """
 
+MATRICES = "matrices"
+"""A part that only the weight format is asked about. Its one term is the bytes of a `weight`."""
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -59,7 +62,8 @@ def read_job(config: Config, world_size: int, revise: Revise, provider: ModelPro
     if sizes is None or not (parallel.dp and parallel.expert_dp):
         return None
     chunks = [shape.layers[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-    parameters = Parameters(shape, config.peft, parallel, vocabulary or 0)
+    element = revise(Footprint(MATRICES, 1)).kept.get("weight")
+    parameters = Parameters(shape, config.peft, parallel, vocabulary or 0, element)
     stages: dict[object, Stage] = {}
     for rank in range(parallel.pp):
         first, last, own = rank == 0, rank == parallel.pp - 1, tuple(chunks[rank :: parallel.pp])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from core_hooks.api.layout import Parallel
@@ -20,6 +20,8 @@ class Group:
     trainable: bool
     expert: bool = False
     """Whether the experts' data-parallel group reduces its gradients."""
+    element: float | None = None
+    """The bytes of each, where they are held in another format than the model's."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ class Parameters:
     peft: Any
     parallel: Parallel
     vocabulary: int
+    matrix_element: float | None = None
+    """The bytes of a weight in the blocks' linear layers, where those are held in another format."""
 
     def of_stage(self, blocks: Iterable[Block], *, first: bool, last: bool) -> list[Group]:
         """What one rank of a pipeline stage with these decoder blocks holds."""
         shape, model = self.shape, self.shape.model
         groups = [
-            Group(group.count * copies, group.trainable, group.expert)
+            replace(group, count=group.count * copies)
             for block, copies in Counter(blocks).items()
             for group in self._block(block)
         ]
@@ -71,14 +75,16 @@ class Parameters:
             whole += model.hidden_size if shape.shared_width and model.moe_shared_expert_gate else 0
         yield self._base(whole + split // self.parallel.tp)
         for linear in linears(shape, block):
-            yield from self._linear(linear)
+            yield from self._linear(linear, self.matrix_element)
 
-    def _linear(self, linear: Linear) -> Iterator[Group]:
+    def _linear(self, linear: Linear, element: float | None = None) -> Iterator[Group]:
         expert = bool(linear.experts)
         ranks = self.parallel.etp if expert else self.parallel.tp
         copies = linear.experts // self.parallel.ep or 1
         bias = linear.outputs // (ranks if linear.column else 1) if linear.bias else 0
-        yield Group(copies * (linear.inputs * linear.outputs // ranks + bias), self.peft is None, expert)
+        yield Group(copies * (linear.inputs * linear.outputs // ranks), self.peft is None, expert, element)
+        if bias:
+            yield Group(copies * bias, self.peft is None, expert)
         if is_adapted(self.peft, linear):
             yield Group(self._adapter(linear, copies) // ranks, True, expert)
 

@@ -29,7 +29,7 @@ def state_bytes(config: Config, parallel: Parallel, groups: Sequence[Group]) -> 
     on_gpu = owned * (1 - offloaded)
     widened = gradient < FP32 and not _has_own_types(optimizer)
     return State(
-        weights=element * sum(group.count for group in groups),
+        weights=sum(group.count * (group.element or element) for group in groups),
         gradients=gradient * sum(group.count for group in groups if group.trainable),
         optimizer=on_gpu * _per_parameter(optimizer, element),
         during_step=on_gpu * FP32 if widened else 0,

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 from core_hooks.api.machine import Machine
@@ -21,7 +21,6 @@ from core_hooks.plan.machines import import_bridge, seen_as
 from core_hooks.plan.search.ranking import rankings
 from core_hooks.plan.search.refusal import refusal
 from core_hooks.plan.search.trials import Trial, Trials
-from core_hooks.request.overrides import read_overrides
 from core_hooks.request.request import Request
 
 _OWN_STAGES = "model.pipeline_model_parallel_layout"
@@ -96,7 +95,7 @@ def confirmed(trials: Trials, candidates: Iterable[Trial], count: int, problems:
             f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in trial.settings.items()
         ]
         ranks = trial.job.parallel.world
-        plan = build_plan(with_overrides(trials.request, words), machine, "size", ranks=ranks)
+        plan = build_plan(trials.request.with_overrides(words), machine, "size", ranks=ranks)
         if plan.problems or not plan.memory:
             problems += [] if problems else plan.problems
         elif plan.memory["total"] <= (machine.hardware.memory_gib or 0) * TIGHT_FIT:
@@ -110,12 +109,3 @@ def confirmed(trials: Trials, candidates: Iterable[Trial], count: int, problems:
         if len(layouts) == count:
             break
     return layouts
-
-
-def with_overrides(request: Request, words: Sequence[str]) -> Request:
-    """The same plugins, which are not loaded again."""
-    added = {each.key: each for each in read_overrides(words)[0]}
-    kept = [each for each in request.overrides if each.key not in added]
-    other = replace(request, overrides=[*kept, *added.values()], ignore_memory=True)
-    vars(other)["catalog"] = request.catalog
-    return other

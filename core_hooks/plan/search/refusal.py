@@ -1,13 +1,15 @@
 """What to say when no layout fits: the fewest GPUs that would do, and whether LoRA would."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from core_hooks.api.records import WeightFormat
 from core_hooks.check.memory.estimate import GIB
 from core_hooks.check.memory.parameters import count_parameters
 from core_hooks.check.shape import Shape
 from core_hooks.check.speed.cards import card_of
 from core_hooks.config.adapter import named_adapter
+from core_hooks.plan.base_weights import SLOT, named_format
 from core_hooks.plan.search import choices
 from core_hooks.plan.search.ranking import Ranking
 from core_hooks.plan.search.trials import Trials
@@ -35,6 +37,8 @@ def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -
         lines.append(_with_lora(trials, shape, ranks, lora, is_hopeless=not fewest))
     elif fewest and trials.config.peft is None:
         lines.append("LoRA would not change that.")
+    if sizes and not trials.request.selected(SLOT):
+        lines += _with_smaller_weights(trials, shape, ranks, lora)
     return " ".join(lines)
 
 
@@ -50,7 +54,8 @@ def _fewest(trials: Trials, shape: Shape) -> tuple[int | None, int | None]:
 def _counts(trials: Trials) -> list[int]:
     """Any number of GPUs within a node and whole nodes beyond, if they can hold the weights and their gradients."""
     hardware, config = trials.machine.hardware, trials.config
-    node, element = card_of(hardware).node, config.model.params_dtype.itemsize
+    node, held = card_of(hardware).node, named_format(trials.request)
+    element = held.record.bytes_per_weight if held else config.model.params_dtype.itemsize
     weights = (count_parameters(config, trials.components.provider) or 0) * element / GIB
     least = math.ceil(weights * (2 if config.peft is None else 1) / (hardware.memory_gib or 1))
     return [count for count in (*range(1, node), *range(node, MOST_GPUS + 1, node)) if count >= least]
@@ -78,10 +83,25 @@ def _broken_rules(trials: Trials, shape: Shape, ranks: int) -> list[str]:
     return (layout and trials.problems(layout, ranks)) or [general, *trials.problems({}, ranks)]
 
 
-def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str, *, is_hopeless: bool) -> str:
+def _as_lora(trials: Trials, *words: str) -> Trials:
     config = trials.edited({})
-    config.peft = named_adapter("lora", config.model)
-    lora = Trials(trials.request, trials.machine, trials.components, config, trials.fixed)
+    config.peft = config.peft or named_adapter("lora", config.model)
+    return Trials(trials.request.with_overrides(words), trials.machine, trials.components, config, trials.fixed)
+
+
+def _with_smaller_weights(trials: Trials, shape: Shape, ranks: int, lora: str) -> Iterator[str]:
+    """Only where LoRA alone is too large, since a format changes what is learned."""
+    if trials.config.peft is None and _first_that_fits(_as_lora(trials), shape, [ranks]):
+        return
+    for entry in trials.request.catalog.entries(WeightFormat):
+        word = f"{SLOT}={entry.record.name}"
+        if _first_that_fits(_as_lora(trials, word), shape, [ranks]):
+            words = word if trials.config.peft else f"{lora} {word}"
+            yield f"LoRA on rounded weights would fit on {ranks}: add {words}."
+
+
+def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str, *, is_hopeless: bool) -> str:
+    lora = _as_lora(trials)
     if _first_that_fits(lora, shape, [ranks]):
         return f"LoRA would fit on {ranks}: add {word}."
     fewest = not is_hopeless and _fewest(lora, shape)[0]

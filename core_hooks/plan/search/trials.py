@@ -17,6 +17,7 @@ from core_hooks.check.speed.estimate import Assumptions
 from core_hooks.check.values import value_problems
 from core_hooks.config.components import Backends, Components, choose_backends
 from core_hooks.config.speedups import choose_speedups
+from core_hooks.plan.base_weights import choose_base_weights
 from core_hooks.plan.estimates import revising_memory, speed_of
 from core_hooks.request.request import Request
 from core_hooks.upstream.tree import is_section, read
@@ -129,6 +130,8 @@ class Trials:
         backends = choose_backends(*arguments, found, strict=False) if refused else named
         replaced = [slot for slot in backends if slot not in named]
         speedups, _ = choose_speedups(request, config, machine, provider, backends, found, strict=True)
+        with found.collect():
+            speedups |= choose_base_weights(request, config, machine, speedups)
         if found or any(map(request.selected, replaced)):
             problems += found or refused
             return None

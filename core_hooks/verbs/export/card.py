@@ -85,6 +85,8 @@ def _settings(manifest: dict[str, Any], objective: str, job: ExportJob) -> Itera
         targets = ", ".join(map(_code, peft.get("target_modules") or ())) or "every linear layer"
         yield f"LoRA: rank {peft['dim']} and alpha {peft.get('alpha')}, on {targets}"
     yield f"Precision: trained in {config['model']['params_dtype']}, and saved in {job.dtype}"
+    if held := manifest["components"].get("base_weights"):
+        yield f"Frozen weights: {_code(held['name'])} during training; the export belongs to the original ones"
     yield f"Hardware: {_code(manifest['hardware'])}"
     yield f"Seed: {config['rng']['seed']}"
 

@@ -15,7 +15,6 @@ from core_hooks.launch.worker import Worker
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.search import find_layouts
-from core_hooks.plan.search.find import with_overrides
 from core_hooks.plan.weights import lacks_base
 from core_hooks.request import hub
 from core_hooks.request.request import Request
@@ -44,7 +43,7 @@ def choose(request: Request, found: FoundData | None, machine: Machine) -> tuple
             raise MegaplugError("LoRA needs weights to adapt, and this model has none. Give a hub name or a folder.")
         every = _sizes(plan, found, _lengths(plan), ranks)
         chosen = [replace(each, overrides=words) for each in every if (words := without_keys(each.overrides, own))]
-    sized = with_overrides(request, [word for each in chosen for word in each.overrides])
+    sized = request.with_overrides([word for each in chosen for word in each.overrides])
     return chosen, _layout(sized, machine, anyway=request.ignore_memory)
 
 

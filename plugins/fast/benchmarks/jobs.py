@@ -6,6 +6,8 @@ FULL_RECOMPUTE = "model.recompute_granularity=full model.recompute_method=unifor
 ALL_TO_ALL = "dispatcher=auto model.moe_flex_dispatcher_num_sms=null"  # DeepEP and HybridEP need real peers
 QWEN_2B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
 QWEN_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=2"
+NANO = "nemotron_3_nano_peft_1gpu_h100_bf16_config train.global_batch_size=2 model.seq_length=8192"
+FP8_WEIGHTS = "base_weights=fp8"
 
 
 class Job(NamedTuple):
@@ -35,11 +37,7 @@ JOBS = {
     "9b": Job("Qwen3.5-9B LoRA", "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=8"),
     "35b": Job("35B-A3B LoRA", f"{QWEN_35B} model.seq_length=8192", for_stock=None),
     "35b-4096": Job("The same in rows of 4,096", QWEN_35B),
-    "nano": Job(
-        "Nano LoRA",
-        "nemotron_3_nano_peft_1gpu_h100_bf16_config train.global_batch_size=2 model.seq_length=8192",
-        for_stock=FULL_RECOMPUTE,
-    ),
+    "nano": Job("Nano LoRA", NANO, for_stock=FULL_RECOMPUTE),
     "35b-ep8": Job(
         "35B-A3B LoRA, EP8", "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config train.global_batch_size=32", 8
     ),
@@ -61,4 +59,6 @@ JOBS = {
         8,
         8,
     ),
+    "35b-fp8": Job("35B-A3B LoRA on FP8 weights", f"{QWEN_35B} model.seq_length=8192 {FP8_WEIGHTS}", for_stock=None),
+    "nano-fp8": Job("Nano LoRA on FP8 weights", f"{NANO} {FP8_WEIGHTS}", for_stock=None),
 }

@@ -12,6 +12,7 @@ from megaplug_fast.context import Layout, MicroBatch
 from megaplug_fast.kernels.triton import adam, exponential_sums, softmax
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
+from megaplug_fast.ops import fp8
 from megaplug_fast.ops.attention_inputs import Groups, attention_inputs
 from megaplug_fast.ops.cross_entropy import Head, supervised_losses
 from megaplug_fast.ops.delta_inputs import Heads, delta_inputs
@@ -24,7 +25,7 @@ from megaplug_fast.ops.output_gate import gate_heads
 from megaplug_fast.ops.permutation import Copies, collect, spread
 from megaplug_fast.ops.projection import Adapter, Output, Projection
 from megaplug_fast.ops.routing import route
-from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts
+from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts, dense
 from megaplug_nemotron.mamba.reference import convolve, scan
 
 ALONE = SimpleNamespace(size=lambda: 1)
@@ -243,6 +244,27 @@ def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
     return compare(fast, plain, [bench.tokens(hidden), probabilities], weights + bench.adapters(rank, *shapes))
 
 
+def on_fp8_weights(bench, hidden, inner, count, rank):
+    """An adapted projection, and adapted experts of very different sizes. The weights have zero rows and outliers."""
+    weights = [bench.weight(inner, hidden, std=hidden**-0.5) * 8.0 ** (expert % 3 - 1) for expert in range(count)]
+    for weight in weights:
+        weight[1], weight[2, 3] = 0, 1000 * weight.abs().median()
+    weights[-1].zero_()
+    wide = [(held.values.float() * held.scale) for held in map(fp8.store, weights)]
+    chosen = torch.arange(sum(bench.lengths), device=bench.device) % count
+    schedule = Schedule.of(chosen.bincount()[None], len(chosen), chosen.sort(stable=True).indices)
+
+    def fast(x, *factors):
+        layers = dense(weights[0]), Experts(ExpertMatrices(weights), schedule, (1, 1))
+        return [linear(x, adapted(layers[0], factors[:2])), linear(x, adapted(layers[1], factors[2:]))]
+
+    def plain(x, *factors):
+        routed = sum((chosen == index)[:, None] * (x @ merged(each, factors[2:]).T) for index, each in enumerate(wide))
+        return [x @ merged(wide[0], factors[:2]).T, routed]
+
+    return compare(fast, plain, [bench.tokens(hidden)], bench.adapters(rank, *[(inner, hidden)] * 2))
+
+
 def router(bench, hidden, count, top_k, sigmoid, normalized=True):
     """With three sequences, padding, and for the sigmoid a bias. Equal logits in BF16 would make the choice arbitrary,
     so the inputs are in steps that FP32 sums hold exactly, and the last feature breaks ties."""
@@ -372,6 +394,8 @@ if __name__ == "__main__":
         "adapted experts": experts(Bench([150]), 80, 24, True, 4, 2, rank=4),
         "experts, sorted": experts(ragged, 64, 64, False, 4, 2, senders=1),
         "adapted experts, from three ranks": experts(Bench([150]), 64, 64, False, 4, 2, rank=4, senders=3),
+        "FP8 weights": on_fp8_weights(Bench([150]), 80, 24, 4, 4),
+        "FP8 weights, in whole tiles": on_fp8_weights(ragged, 64, 64, 3, 4),
         "softmax router": router(ragged, 32, 12, 3, False),
         "softmax router, not normalized": router(full, 32, 8, 2, False, normalized=False),
         "sigmoid router": router(ragged, 32, 12, 3, True),

@@ -31,6 +31,12 @@ def test_the_benchmarks_jobs(megaplug, name):
     assert estimate(megaplug, words, f"h100:{JOBS[name].ranks}")["total"] == pytest.approx(OF_JOBS[name], rel=0.01)
 
 
+@pytest.mark.parametrize(("name", "billions"), [("35b", 33.62), ("nano", 30.87)])
+def test_fp8_weights_save_a_byte_for_each_weight_outside_the_embeddings(megaplug, name, billions):
+    plain, held = (estimate(megaplug, JOBS[each].words, "h100:1") for each in (name, f"{name}-fp8"))
+    assert (plain["total"] - held["total"]) * 2**30 / 1e9 == pytest.approx(billions, rel=0.001) and held["total"] < 44
+
+
 def test_the_delta_rules_states_are_kept_only_on_hopper(megaplug):
     hopper, blackwell = (
         estimate(megaplug, f"{TWO_B} speedups=fused_gdn attention.gdn=flash_qla", card)["activations"]

@@ -33,6 +33,8 @@ REAL_SIZES = {
     "35B adapted experts": ("experts", 2048, 512, True, 32, 8, 32),
     "35B adapted experts, from eight ranks": ("experts", 2048, 512, True, 32, 8, 32, 8),
     "nano adapted experts, from eight ranks": ("experts", 2688, 1856, False, 16, 6, 32, 8),
+    "35B FP8 weights": ("on_fp8_weights", 2048, 1024, 32, 32),
+    "nano FP8 weights": ("on_fp8_weights", 1856, 2688, 16, 32),
     "35B router": ("router", 2048, 256, 8, False),
     "nano router": ("router", 2688, 128, 6, True),
     "adam": ("adam_steps", 12288 * 2048),

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from core_hooks import Speedup, hookimpl
+from core_hooks import Speedup, WeightFormat, hookimpl
+from megaplug_fast.base_weights import FP8
 
 _NAMES = """
     fused_loss host_batch merged_rows short_attention fused_adam
@@ -15,3 +16,8 @@ _NAMES = """
 def megaplug_speedups() -> Iterator[Speedup]:
     for name in _NAMES.split():
         yield import_module(f"megaplug_fast.speedups.{name}").SPEEDUP
+
+
+@hookimpl
+def megaplug_weight_formats() -> Iterator[WeightFormat]:
+    yield FP8

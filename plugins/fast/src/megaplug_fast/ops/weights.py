@@ -11,6 +11,8 @@ from megaplug_fast.kernels.triton import grouped
 from megaplug_fast.kernels.triton.low_rank import add_term
 from megaplug_fast.kernels.triton.row_sums import sum_rows
 from megaplug_fast.kernels.triton.schedule import Schedule
+from megaplug_fast.kernels.triton.widen import widen
+from megaplug_fast.ops.fp8 import Fp8, stored
 from megaplug_fast.ops.gradients import add_product
 
 
@@ -42,7 +44,11 @@ class Dense:
     fans = (1, 1)
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.trained = weight, [weight] if weight.requires_grad else []
+        self._weight, self.trained = weight, [weight] if weight.requires_grad else []
+
+    @property
+    def weight(self) -> Tensor:
+        return self._weight
 
     def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
         if term and residual is not None:  # added by itself, most of the term would be rounded away
@@ -57,7 +63,23 @@ class Dense:
         return torch.mm(*term).addmm_(grad, self.weight) if term else torch.mm(grad, self.weight)
 
     def add_gradient(self, grad: Tensor, x: Tensor) -> None:
-        add_product(self.weight, grad, x)
+        add_product(self._weight, grad, x)
+
+
+class Fp8Dense(Dense):
+    """A frozen matrix, which is widened for each product and let go after it."""
+
+    def __init__(self, weight: Tensor, held: Fp8) -> None:
+        super().__init__(weight)
+        self._held = held
+
+    @property
+    def weight(self) -> Tensor:
+        return widen(*self._held, self._weight.dtype)
+
+
+def dense(weight: Tensor) -> Dense:
+    return Fp8Dense(weight, held) if (held := stored(weight)) else Dense(weight)
 
 
 class ExpertMatrices:
@@ -66,8 +88,10 @@ class ExpertMatrices:
     def __init__(self, parameters: Sequence[Tensor], watched: bool = True) -> None:
         """Each parameter that autograd is shown costs the host a hook. Unless Core has them `watched`, to start
         reducing a gradient as soon as it is complete, one stands for all."""
-        self._parameters, self._table = parameters, grouped.Table.of(parameters)
-        self.trained = [each for each in parameters if each.requires_grad][: None if watched else 1]
+        self.trained, scales = [each for each in parameters if each.requires_grad][: None if watched else 1], None
+        if held := list(filter(None, map(stored, parameters))):
+            parameters, scales = [each.values for each in held], torch.stack([each.scale for each in held])
+        self._parameters, self._table = parameters, grouped.Table.of(parameters, scales)
 
     @property
     def table(self) -> grouped.Table:

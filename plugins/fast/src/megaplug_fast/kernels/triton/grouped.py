@@ -25,13 +25,16 @@ class Table(NamedTuple):
     first: Tensor
     offsets: Tensor
     unit: int
+    scales: Tensor | None
+    """What each is multiplied by, where they are in FP8."""
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> Self:
+    def of(cls, tensors: Sequence[Tensor], scales: Tensor | None = None) -> Self:
         first = tensors[0]
         offsets = [(tensor.data_ptr() - first.data_ptr()) // first.element_size() for tensor in tensors]
         unit = 1 if any(offset % 16 for offset in offsets) else 16  # which tells the compiler that wide loads are safe
-        return cls(first.detach(), torch.tensor([offset // unit for offset in offsets], device=first.device), unit)
+        units = torch.tensor([offset // unit for offset in offsets], device=first.device)
+        return cls(first.detach(), units, unit, scales)
 
 
 def multiply(
@@ -50,7 +53,7 @@ def add_gradients(totals: Table, grad: Tensor, x: Tensor, fans: tuple[int, int],
     """Add `grad.T @ x` over each expert's rows to its matrix. `fans` are those of `grad` and `x`."""
     (outputs, inputs), tiles = totals.first.shape, GRADIENT | (_IN_FP32 if x.dtype == torch.float32 else {})
     grid = (cdiv(inputs, tiles["BLOCK_K"]), cdiv(outputs, tiles["BLOCK_N"]), len(totals.offsets))
-    _add_gradients[grid](grad, x, schedule.order, schedule.bounds, *totals, *fans, outputs, inputs, **tiles)
+    _add_gradients[grid](grad, x, schedule.order, schedule.bounds, *totals[:3], *fans, outputs, inputs, **tiles)
 
 
 @triton.jit
@@ -65,9 +68,9 @@ def _rows(order: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexp
 @triton.jit
 def _product(
     inputs: tl.tensor, lows: tl.tensor, wide: tl.tensor, outputs: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, FAN: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    TRANSPOSED: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, scales: tl.tensor, FAN: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(N, BLOCK_N)
     tile = tiles + tl.program_id(0) // across * 4
@@ -80,12 +83,14 @@ def _product(
         total, rows = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), rows.to(tl.int64)[:, None]
         for done in range(0, K, BLOCK_K):
             if K % BLOCK_K == 0:
-                a, b = tl.load(left), tl.load(right, n < N, other=0)
+                a, b = tl.load(left), tl.load(right, n < N, other=0.0)
             else:
                 a = tl.load(left, k[None, :] < K - done, other=0)
-                b = tl.load(right, (k[:, None] < K - done) & (n < N), other=0)
-            total = tl.dot(a, b, total, input_precision="ieee")
+                b = tl.load(right, (k[:, None] < K - done) & (n < N), other=0.0)
+            total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
             left, right = left + BLOCK_K, right + (BLOCK_K if TRANSPOSED else BLOCK_K * N)
+        if scales is not None:
+            total *= tl.load(scales + expert)
         if lows is not None:
             r = tl.arange(0, RANKS)
             low = tl.load(lows + rows * RANK + r[None, :], r[None, :] < RANK, other=0)

@@ -1,0 +1,61 @@
+"""Hugging Face toys for the tests of `base_weights=fp8`, and FP8 rounding done by looking at every number of E4M3."""
+
+import re
+import shutil
+
+import torch
+import transformers
+
+from megaplug_fast.ops.fp8 import Fp8
+from megaplug_nemotron.model import hf_config
+from megaplug_qwen35.model import text_config
+from megaplug_qwen35.sizes import SAMPLE
+
+POSITIVE = [m / 8 * 2.0**-6 for m in range(8)] + [(1 + m / 8) * 2.0**e for e in range(-6, 9) for m in range(8)][:-1]
+IN_A_LAYER = re.compile(r"layers.*_proj")
+
+
+def nearest(weight):
+    """With the least power of two that brings the largest weight below 448. A tie goes to the even number."""
+    scale = next(2.0**e for e in range(-120, 120) if weight.abs().max() / 2.0**e < 448)
+    numbers = torch.tensor(POSITIVE) * scale
+    distances = (weight.double().abs()[..., None] - numbers).abs()
+    distances[..., 1::2] *= 1 + 1e-12
+    return numbers[distances.argmin(-1)] * weight.sign()
+
+
+def save(size, folder, rounded, change=0):
+    """No weight of a layer is tiny, so that each rounds alike under the scale of any matrix that it is joined into."""
+    torch.manual_seed(0)
+    if "qwen" in size:
+        config = text_config(size, num_hidden_layers=2, full_attention_interval=2, mtp_num_hidden_layers=0)
+    else:
+        config = hf_config(size, hybrid_override_pattern="ME*E")
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, weight in model.state_dict().items():
+        if IN_A_LAYER.search(name):
+            values = torch.randn_like(weight) * 0.1
+            values += values.sign() * (0.001 + change)
+            weight.copy_(nearest(values) if rounded else values)
+    shutil.copytree(SAMPLE / "tokenizer", folder)
+    model.save_pretrained(folder)
+
+
+def rounding_errors():
+    """For matrices that are plain, tiny, huge, empty, and with zero rows and outliers: how far from the nearest."""
+    torch.manual_seed(0)
+    plain = torch.randn(64, 48)
+    spiked = plain.clone()
+    spiked[1], spiked[2, 3] = 0, 1000 * plain.abs().median()
+    errors = []
+    for weight in (plain, plain * 1e-20, plain * 1e20, plain * 0, spiked):
+        values, scale = Fp8.of(weight)
+        wide = values.float() * scale
+        assert torch.equal(wide.bfloat16().float(), wide)
+        errors.append(float((wide - nearest(weight)).abs().max()))
+    return errors
+
+
+def largest_changes(before, after):
+    first, second = (transformers.AutoModelForCausalLM.from_pretrained(each).state_dict() for each in (before, after))
+    return {name: float((first[name] - second[name]).abs().max()) for name in first if IN_A_LAYER.search(name)}

@@ -1,0 +1,24 @@
+"""A plugin that fails a run in which more than one frozen matrix is whole at a time."""
+
+from core_hooks import Speedup, hookimpl
+
+
+def watch(chunk):
+    from megaplug_fast.ops import fp8
+
+    matrices, of = [weight for weight in chunk.parameters() if fp8.stored(weight)], fp8.Fp8.of
+
+    def whole():
+        return sum(weight.untyped_storage().nbytes() > weight.element_size() for weight in matrices)
+
+    def alone(weight):
+        assert whole() == 1
+        return of(weight)
+
+    assert matrices and not whole()
+    fp8.Fp8.of = alone
+
+
+@hookimpl
+def megaplug_speedups():
+    yield Speedup(name="watch", install=watch)
