@@ -49,7 +49,7 @@ def tutorial(megaplug, new_environment):
         program, *words = shlex.split(line)
         if program == "cd":
             directory /= words[0]
-        elif line.startswith("megaplug run"):  # each would import Bridge anew
+        elif line.startswith(("megaplug run", "megaplug export")):  # each would import Bridge anew
             arguments = {"words": words, "directory": directory, "packages": packages}
             megaplug.call(Path(__file__).with_name("in_server.py"), "command", **arguments)
         else:
@@ -91,8 +91,14 @@ def test_its_objective_callback_and_gpu_do_what_the_page_says(tutorial):
     assert "acme_card" in tutorial.printed["megaplug list hardware"]
 
 
+def test_its_weight_format_keeps_what_the_model_learned(tutorial):
+    manifest, losses = read(tutorial.root / "acme/runs/int8")
+    assert manifest["components"]["base_weights"]["plugin"] == "acme"
+    assert losses[0] == pytest.approx(read(tutorial.root / "acme/runs/first")[1][-1], abs=0.05)
+
+
 def test_its_own_tests_pass(tutorial):
-    assert re.search(r"= 13 passed in ", tutorial.printed["pytest"])
+    assert re.search(r"= 14 passed in ", tutorial.printed["pytest"])
 
 
 def test_once_uninstalled_it_is_gone_and_its_run_names_it(tutorial, megaplug):
