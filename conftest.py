@@ -114,7 +114,7 @@ def megaplug(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def interpreting_megaplug(tmp_path_factory):
     """Triton's kernels run on the CPU in this one, which must be settled before Triton is imported."""
     with warm(tmp_path_factory.mktemp("interpreting"), TRITON_INTERPRET="1") as server:

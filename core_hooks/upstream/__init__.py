@@ -33,7 +33,7 @@ from core_hooks.upstream.model import (
     vocabulary_of,
 )
 from core_hooks.upstream.passes import GlobalBatch, Passes
-from core_hooks.upstream.seams import check
+from core_hooks.upstream.seams import check, importing
 from core_hooks.upstream.start import after_setup, before_resuming
 from core_hooks.upstream.stored_weights import storing_base_weights
 from core_hooks.upstream.weights import conversion_tasks, convert_to_hf, keep_no_hf_tensors, load_from_hf
@@ -59,6 +59,7 @@ __all__ = [
     "groups_of_a_step",
     "hf_names",
     "hiding_secrets",
+    "importing",
     "is_config",
     "keep_no_hf_tensors",
     "load_from_hf",

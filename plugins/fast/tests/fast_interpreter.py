@@ -2,17 +2,21 @@
 
 It makes loop bounds with int() of a one-element array, which NumPy now refuses, and it patches the language anew
 at every call of a helper function, which takes most of its time. It also computes a test for overflow beside each
-integer operation, and never looks at the result.
+integer operation, and never looks at the result. And it works out every value's shape and NumPy type afresh.
 """
 
 from dataclasses import replace
+from functools import cache
+from operator import index
 
+from triton.language import core
 from triton.runtime import interpreter
 
 from core_hooks import hookimpl
 
 patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
-patched = set()
+new_block, new_tensor, numpy_type = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
+patched, numpy_types = set(), {}
 
 
 def patch_tensor_for_numpy(tensor, scope):
@@ -32,6 +36,34 @@ def call_patching_once(function, *arguments, **options):
     return function.rewrite()(*arguments, **options)
 
 
+@cache
+def example(sizes):
+    """A value of that shape, as Triton itself makes it."""
+    kind, value = object.__new__(core.block_type), object.__new__(core.tensor)
+    if sizes:
+        new_block(kind, core.int32, list(sizes))
+    new_tensor(value, None, kind if sizes else core.int32)
+    return value
+
+
+def block_like_the_example(kind, element_ty, shape):
+    sizes = tuple(map(index, shape))
+    vars(kind).update(vars(example(sizes).type), element_ty=element_ty, name=f"<{sizes}, {element_ty}>")
+
+
+def tensor_like_the_example(value, handle, type):
+    sizes = tuple(type.shape.values) if type.is_block() else ()
+    vars(value).update(vars(example(sizes)), handle=handle, type=type, dtype=type.scalar)
+
+
+def remembered_numpy_type(kind):
+    if (name := kind.scalar.name) not in numpy_types:
+        numpy_types[name] = numpy_type(kind)
+    return numpy_types[name]
+
+
+core.block_type.__init__, core.tensor.__init__ = block_like_the_example, tensor_like_the_example
+interpreter._get_np_dtype = remembered_numpy_type
 interpreter._patch_lang_tensor = patch_tensor_for_numpy
 interpreter.GridExecutor.__call__ = launch_afresh
 interpreter.InterpretedFunction.__call__ = call_patching_once
