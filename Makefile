@@ -1,5 +1,7 @@
 # Needs only some python3 with venv. uv, kept in .tools, finds or fetches Python 3.12 for .venv.
 PYTHON ?= python3
+# pyenv's versions are not on PATH unless they are selected.
+VENV_PYTHON ?= $(shell ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)
 UV := .tools/bin/uv
 BIN := .venv/bin
 PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
@@ -20,7 +22,7 @@ lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy core_hooks plugins/*/src
+	$(BIN)/mypy -n 2 core_hooks plugins/*/src
 
 pins: $(UV)
 	cd core_hooks/stack && compile="$(abspath $(UV)) pip compile -q --python-version 3.12 --no-annotate --no-header" && \
@@ -31,9 +33,8 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install -q "uv>=0.13,<0.14"
 
-# pyenv's versions are not on PATH unless they are selected.
 $(BIN)/python: | $(UV)
-	$(UV) venv -q --seed --python "$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -1 | grep . || echo 3.12)" .venv
+	$(UV) venv -q --seed --python "$(VENV_PYTHON)" .venv
 
 .venv/.installed: $(PROJECTS:=/pyproject.toml) $(wildcard core_hooks/stack/*.txt) | $(BIN)/python $(UV)
 	$(UV) pip install -q --python .venv --compile-bytecode -c core_hooks/stack/training.txt -e ".[setup,report,completion]" $(addprefix -e ,$(filter-out .,$(PROJECTS)))
