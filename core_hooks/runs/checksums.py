@@ -7,6 +7,7 @@ and the config, and refuses a checkpoint that was saved without it.
 import hashlib
 import json
 import mmap
+import os
 import pickle
 import re
 import zipfile
@@ -116,21 +117,34 @@ def _is_cut_off(config: Mapping[str, object]) -> bool:
 
 
 class _Window(mmap.mmap):
-    """A stretch of a file, as a file for zipfile."""
+    """A stretch of a file, as a file for zipfile.
+
+    A map starts on a page, `early` bytes before the stretch. They stay hidden, since zipfile would take the end of
+    the archive in them for this one's.
+    """
+
+    early = 0
 
     def seekable(self) -> Literal[True]:
         return True
 
+    def seek(self, position: int, whence: int = os.SEEK_SET, /) -> None:
+        super().seek(position + (self.early if whence == os.SEEK_SET else 0), whence)  # type: ignore[arg-type]
+
+    def tell(self) -> int:
+        return super().tell() - self.early
+
 
 def _test_archive(path: Path, offset: int = 0, length: int = 0) -> None:
-    """By default the whole file. zipfile looks for an archive from its end, so the window may start early."""
+    """By default the whole file."""
     early = offset % mmap.ALLOCATIONGRANULARITY
     with (
         path.open("rb") as file,
         _Window(file.fileno(), early + length, offset=offset - early, access=mmap.ACCESS_READ) as window,
-        zipfile.ZipFile(window) as archive,  # type: ignore[call-overload]
     ):
-        if min(member.header_offset for member in archive.infolist()) != early:
+        window.early = early
+        archive = zipfile.ZipFile(window)  # type: ignore[call-overload]
+        if min(member.header_offset for member in archive.infolist()):
             raise zipfile.BadZipFile(f"no archive starts at byte {offset}")
         for member in archive.infolist():
             if member.CRC:  # torch can be told to leave them out
