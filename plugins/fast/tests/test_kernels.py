@@ -1,6 +1,5 @@
 """The Triton kernels against plain FP32: in Triton's interpreter at toy sizes, and on a GPU at real ones."""
 
-import importlib
 import json
 import os
 import subprocess
@@ -9,6 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from fast_bench import Bench, compare, error
+from fast_expert_kernels import experts, on_fp8_weights, router
+from fast_layer_kernels import attention, gdn, mamba, mlp, projection
+from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes
+
+from megaplug_fast.ops.delta_inputs import Heads, delta_inputs
+from megaplug_fast.ops.gradients import SharedGradient
 
 HERE = Path(__file__).parent
 PACKS = {
@@ -17,29 +24,29 @@ PACKS = {
     "tiny samples": [1, 2, 3, 2] * 64 + [7680],
 }
 REAL_SIZES = {
-    "2B mlp": ("mlp", 2048, 6144, True),
-    "2B mlp in products": ("mlp", 2048, 6144, True, 0, True),
-    "0.8B mlp in products": ("mlp", 1024, 3584, True, 0, True),
-    "nano shared expert": ("mlp", 2688, 3712, False),
-    "2B gdn": ("gdn", 16, 16, 128),
-    "35B gdn": ("gdn", 16, 32, 128),
-    "nano mamba": ("mamba", 64, 64, 8, 128, 8),
-    "2B attention": ("attention", 2, 4, 256),
-    "35B attention": ("attention", 2, 8, 256),
-    "35B experts": ("experts", 2048, 512, True, 32, 8),
-    "nano experts": ("experts", 2688, 1856, False, 16, 6),
-    "9B adapted projection": ("projection", 4096, 12352, 32),
-    "9B adapted mlp": ("mlp", 4096, 12288, True, 32),
-    "35B adapted experts": ("experts", 2048, 512, True, 32, 8, 32),
-    "35B adapted experts, from eight ranks": ("experts", 2048, 512, True, 32, 8, 32, 8),
-    "nano adapted experts, from eight ranks": ("experts", 2688, 1856, False, 16, 6, 32, 8),
-    "35B FP8 weights": ("on_fp8_weights", 2048, 1024, 32, 32),
-    "nano FP8 weights": ("on_fp8_weights", 1856, 2688, 16, 32),
-    "35B router": ("router", 2048, 256, 8, False),
-    "nano router": ("router", 2688, 128, 6, True),
-    "adam": ("adam_steps", 12288 * 2048),
-    "qwen softmax": ("softmax_passes", 248320),
-    "qwen exponentials": ("exponentials_against_the_target", 248320, 2048, 208),
+    "2B mlp": (mlp, 2048, 6144, True),
+    "2B mlp in products": (mlp, 2048, 6144, True, 0, True),
+    "0.8B mlp in products": (mlp, 1024, 3584, True, 0, True),
+    "nano shared expert": (mlp, 2688, 3712, False),
+    "2B gdn": (gdn, 16, 16, 128),
+    "35B gdn": (gdn, 16, 32, 128),
+    "nano mamba": (mamba, 64, 64, 8, 128, 8),
+    "2B attention": (attention, 2, 4, 256),
+    "35B attention": (attention, 2, 8, 256),
+    "35B experts": (experts, 2048, 512, True, 32, 8),
+    "nano experts": (experts, 2688, 1856, False, 16, 6),
+    "9B adapted projection": (projection, 4096, 12352, 32),
+    "9B adapted mlp": (mlp, 4096, 12288, True, 32),
+    "35B adapted experts": (experts, 2048, 512, True, 32, 8, 32),
+    "35B adapted experts, from eight ranks": (experts, 2048, 512, True, 32, 8, 32, 8),
+    "nano adapted experts, from eight ranks": (experts, 2688, 1856, False, 16, 6, 32, 8),
+    "35B FP8 weights": (on_fp8_weights, 2048, 1024, 32, 32),
+    "nano FP8 weights": (on_fp8_weights, 1856, 2688, 16, 32),
+    "35B router": (router, 2048, 256, 8, False),
+    "nano router": (router, 2688, 128, 6, True),
+    "adam": (adam_steps, 12288 * 2048),
+    "qwen softmax": (softmax_passes, 248320),
+    "qwen exponentials": (exponentials_against_the_target, 248320, 2048, 208),
 }
 BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five
 
@@ -51,50 +58,47 @@ def test_in_the_interpreter():
         assert errors and all(error < 2e-5 for error in errors), (name, errors)
 
 
-@pytest.fixture
-def kernels():
-    module = importlib.import_module("fast_kernels")
-    module.torch.manual_seed(0)
-    return module
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pack", PACKS)
 @pytest.mark.parametrize("case", REAL_SIZES)
-def test_at_real_sizes(kernels, case, pack):
+def test_at_real_sizes(case, pack):
     function, *sizes = REAL_SIZES[case]
-    errors = getattr(kernels, function)(kernels.Bench(PACKS[pack], "cuda", kernels.torch.bfloat16), *sizes)
+    errors = function(Bench(PACKS[pack], "cuda", torch.bfloat16), *sizes)
     print(case, pack, "worst", max(errors))
     assert all(error < BF16 for error in errors), errors
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "size"), [(8, 256), (32, 128)])
-def test_short_attention(kernels, heads, size):
+def test_short_attention(heads, size):
     from megaplug_fast.layers.short_attention import attend
 
-    bench = kernels.Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", kernels.torch.bfloat16)
+    bench = Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", torch.bfloat16)
 
     def one(q, k, v):
         k, v = (x.repeat_interleave(heads // 2, 1).transpose(0, 1) for x in (k, v))
         scores = q.transpose(0, 1) @ k.mT / size**0.5
-        future = kernels.torch.ones_like(scores, dtype=bool).triu(1)
+        future = torch.ones_like(scores, dtype=bool).triu(1)
         return (scores.masked_fill(future, -1e30).softmax(-1) @ v).transpose(0, 1)
 
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
     row = bench.row
-    errors = kernels.compare(lambda *x: [attend(*x, row, None)], lambda *x: [bench.each_sample(one, *x)], inputs)
+    errors = compare(lambda *x: [attend(*x, row, None)], lambda *x: [bench.each_sample(one, *x)], inputs)
     assert all(error < BF16 for error in errors), errors
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.6, 1])
-def test_the_loss_at_the_full_vocabulary(kernels, share):
+def test_the_loss_at_the_full_vocabulary(share):
     from megaplug_fast.kernels.quack.exponentials import fill_exponentials
     from megaplug_fast.ops.cross_entropy import Head, all_losses, supervised_losses
 
-    torch = kernels.torch
-    bench = kernels.Bench([4096], "cuda", torch.bfloat16)
+    bench = Bench([4096], "cuda", torch.bfloat16)
     hidden, weight = bench.tokens(2048), bench.weight(248320, 2048)
     labels, scales = torch.randint(248320, (4096,), device="cuda"), torch.rand(4096, device="cuda")
     scales *= torch.rand_like(scales) < share
@@ -114,18 +118,17 @@ def test_the_loss_at_the_full_vocabulary(kernels, share):
         mine, head = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
         head.main_grad = torch.zeros_like(w)
         (found := losses(mine, head)).backward(scales)
-        assert kernels.error(found.detach()[rows], wanted.detach()[rows]) < 1e-3
-        assert kernels.error(mine.grad, x.grad) < BF16 and kernels.error(head.main_grad, w.grad) < BF16
+        assert error(found.detach()[rows], wanted.detach()[rows]) < 1e-3
+        assert error(mine.grad, x.grad) < BF16 and error(head.main_grad, w.grad) < BF16
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("loss", [1e-3, 1, 30, 70, 300])
-def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
+def test_the_exponentials_for_tokens_from_certain_to_absurd(loss):
     """Each token is sure of one word. Only at the smallest loss is that its target."""
     from megaplug_fast.kernels.quack.exponentials import fill_exponentials
 
-    torch = kernels.torch
-    weight = kernels.Bench([], "cuda", torch.bfloat16).weight(248320, 2048, std=2048**-0.5)
+    weight = Bench([], "cuda", torch.bfloat16).weight(248320, 2048, std=2048**-0.5)
     targets = torch.tensor([0, 207, 208, 248319, 131072], device="cuda")
     hidden = weight[targets] * 19.3 if loss < 1 else weight[targets - 300] * loss
     logits, space = hidden.float() @ weight.float().T, hidden.new_empty(5, 248320)
@@ -133,35 +136,32 @@ def test_the_exponentials_for_tokens_from_certain_to_absurd(kernels, loss):
     wanted = torch.nn.functional.cross_entropy(logits.double(), targets, reduction="none")
     assert losses.tolist() == pytest.approx(wanted.tolist(), rel=2e-3) and float(wanted.mean()) > loss / 2
     others = logits.double().softmax(1).scatter(1, targets[:, None], 0)
-    assert kernels.error(space / totals[:, None], others) < BF16
+    assert error(space / totals[:, None], others) < BF16
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 77])
-def test_swiglu_in_products_on_a_few_supervised_tokens(kernels, tokens):
-    errors = kernels.mlp(kernels.Bench([tokens], "cuda", kernels.torch.bfloat16), 2048, 6144, True, 0, True)
+def test_swiglu_in_products_on_a_few_supervised_tokens(tokens):
+    errors = mlp(Bench([tokens], "cuda", torch.bfloat16), 2048, 6144, True, 0, True)
     assert all(error < BF16 for error in errors), errors
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keep_states", [False, True])
 @pytest.mark.parametrize("values", [16, 32])
-def test_flash_qla_keeps_joined_samples_apart(kernels, values, keep_states):
+def test_flash_qla_keeps_joined_samples_apart(values, keep_states):
     from flash_qla import chunk_gated_delta_rule
 
     from megaplug_qwen35.gdn import kept_states
     from megaplug_qwen35.gdn.reference import gated_delta_rule
 
-    torch = kernels.torch
-    bench = kernels.Bench([1, 3, 63, 0, 64, 65, 1, 1, *[211] * 37, 187], "cuda", torch.bfloat16)
-    heads, row, runs = kernels.Heads(16, values, 128), bench.row, bench.row.joined(132 // values)
+    bench = Bench([1, 3, 63, 0, 64, 65, 1, 1, *[211] * 37, 187], "cuda", torch.bfloat16)
+    heads, row, runs = Heads(16, values, 128), bench.row, bench.row.joined(132 // values)
     weights = [bench.weight(128 * (32 + values), 1, 4, std=0.5), bench.weight(values) - 4, bench.weight(values)]
     projected = bench.tokens(128 * (32 + 2 * values) + 2 * values)  # the state decays slowly, and so would leak far
 
     def inputs(x):
-        return [
-            part[None] for part in kernels.delta_inputs(x, kernels.SharedGradient(x), weights, row.positions, heads)
-        ]
+        return [part[None] for part in delta_inputs(x, SharedGradient(x), weights, row.positions, heads)]
 
     def fast(q, k, v, g, beta):
         g = torch.where(row.positions[:, None] > 0, g, g.detach())
@@ -169,7 +169,7 @@ def test_flash_qla_keeps_joined_samples_apart(kernels, values, keep_states):
             return [kept_states.gated_delta_rule(q, k, v, g, beta, runs.offsets)]
         return chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=runs.offsets, auto_cp=False)[:1]
 
-    errors = kernels.compare(fast, lambda *x: gated_delta_rule(*x, cu_seqlens=row.offsets)[:1], inputs(projected))
+    errors = compare(fast, lambda *x: gated_delta_rule(*x, cu_seqlens=row.offsets)[:1], inputs(projected))
     print(values, len(runs.offsets) - 1, "runs", errors)
     assert len(runs.offsets) - 1 <= 132 // values and all(error < 2 * BF16 for error in errors), errors
     # The decays stay: they are summed along a chunk, and other sums would round otherwise.

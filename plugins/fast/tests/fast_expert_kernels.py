@@ -1,0 +1,109 @@
+"""The router and the grouped products, each beside plain FP32 torch."""
+
+import torch
+from fast_bench import act, adapted, compare, error, merged
+from torch.nn import functional
+
+from megaplug_fast.kernels.triton.schedule import Schedule
+from megaplug_fast.kernels.triton.top_k import Scoring, Tallies
+from megaplug_fast.ops import fp8
+from megaplug_fast.ops.feed_forward import FeedForward
+from megaplug_fast.ops.linear import linear
+from megaplug_fast.ops.permutation import Copies, collect, spread
+from megaplug_fast.ops.routing import route
+from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts, dense
+
+
+def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
+    """The first expert gets every token, and the second none. With `senders`, rows lie as all-to-all leaves them."""
+    scores = torch.rand(sum(bench.lengths), count, device=bench.device)
+    scores[:, 0], scores[:, 1] = 2, -1
+    chosen = scores.topk(top_k).indices
+    sender = torch.arange(len(scores), device=bench.device)[:, None] * senders // len(scores)
+    keys = (sender * count + chosen).flatten()
+    order, counts = keys.sort(stable=True).indices, keys.bincount(minlength=count * max(senders, 1)).view(-1, count)
+
+    def fast(x, probabilities, *weights):
+        first, second = ExpertMatrices(weights[:count]), ExpertMatrices(weights[count : 2 * count])
+        schedule, fan = Schedule.of(counts, len(keys), None if senders else order), 1 if senders else top_k
+        layers = Experts(first, schedule, (fan, 1)), Experts(second, schedule, (1, fan))
+        block = FeedForward(*map(adapted, layers, (weights[2 * count :][:2], weights[2 * count :][2:])), gated)
+        if not senders:
+            return [block(x, probabilities.flatten(), x)]
+        copies = Copies.of(order, top_k)
+        return [collect(block(spread(x, copies), probabilities.flatten()[order]), copies, x)]
+
+    def plain(x, probabilities, *weights):
+        total, factors = x, weights[2 * count :]
+        for expert in range(count):
+            first, second = merged(weights[expert], factors[:2]), merged(weights[count + expert], factors[2:])
+            mine, slots = (chosen == expert).nonzero().unbind(1)
+            total = total.index_add(
+                0, mine, act(x[mine] @ first.T, gated) @ second.T * probabilities[mine, slots, None]
+            )
+        return [total]
+
+    shapes = [(inner * (1 + gated), hidden), (hidden, inner)]
+    weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes for _ in range(count)]
+    probabilities = torch.rand(chosen.shape, device=bench.device)
+    return compare(fast, plain, [bench.tokens(hidden), probabilities], weights + bench.adapters(rank, *shapes))
+
+
+def on_fp8_weights(bench, hidden, inner, count, rank):
+    """An adapted projection, and adapted experts of very different sizes. The weights have zero rows and outliers."""
+    weights = [bench.weight(inner, hidden, std=hidden**-0.5) * 8.0 ** (expert % 3 - 1) for expert in range(count)]
+    for weight in weights:
+        weight[1], weight[2, 3] = 0, 1000 * weight.abs().median()
+    weights[-1].zero_()
+    wide = [(held.values.float() * held.scale) for held in map(fp8.store, weights)]
+    chosen = torch.arange(sum(bench.lengths), device=bench.device) % count
+    schedule = Schedule.of(chosen.bincount()[None], len(chosen), chosen.sort(stable=True).indices)
+
+    def fast(x, *factors):
+        layers = dense(weights[0]), Experts(ExpertMatrices(weights), schedule, (1, 1))
+        return [linear(x, adapted(layers[0], factors[:2])), linear(x, adapted(layers[1], factors[2:]))]
+
+    def plain(x, *factors):
+        routed = sum((chosen == index)[:, None] * (x @ merged(each, factors[2:]).T) for index, each in enumerate(wide))
+        return [x @ merged(wide[0], factors[:2]).T, routed]
+
+    return compare(fast, plain, [bench.tokens(hidden)], bench.adapters(rank, *[(inner, hidden)] * 2))
+
+
+def router(bench, hidden, count, top_k, sigmoid, normalized=True):
+    """With three sequences, padding, and for the sigmoid a bias. Equal logits in BF16 would make the choice arbitrary,
+    so the inputs are in steps that FP32 sums hold exactly, and the last feature breaks ties."""
+    x, weight = (
+        (bench.tokens(hidden) * 2).round() / 2,
+        (bench.weight(count, hidden, std=hidden**-0.5) * 128).round() / 128,
+    )
+    x[:, -1], weight[:, -1] = 2**-8, torch.arange(count, device=bench.device) / 256
+    bias = bench.weight(count, std=0.1).float() if sigmoid else None
+    sequences = torch.arange(len(x), device=bench.device) * 3 // len(x)
+    padding, pull = torch.rand(len(x), device=bench.device) < 0.2, bench.weight(3, count, std=1).float()
+    counted = functional.one_hot(sequences, 3).T.float() * ~padding
+    loads, seen = torch.zeros(count, dtype=torch.long, device=bench.device), []
+
+    def fast(x, weight):
+        def balance(*tallies):
+            seen.extend(tallies)
+            return lambda: pull
+
+        tallies = Tallies(padding, loads, sequences.int(), 3)
+        choice = route(x, Dense(weight), bias, Scoring(top_k, sigmoid, normalized, 2.5), tallies, balance)
+        seen.extend([choice.counts, loads, choice.experts])
+        return [choice.weights]
+
+    def plain(x, weight):
+        logits = x @ weight.T
+        scores = logits.sigmoid() if sigmoid else logits.softmax(1)
+        chosen = (scores + bias if sigmoid else logits).topk(top_k).indices
+        weights, sums = scores.gather(1, chosen), counted @ (scores / scores.sum(1, keepdim=True))
+        hits, unbiased = (
+            functional.one_hot(each, count).sum(1).float() for each in (chosen, logits.topk(top_k).indices)
+        )
+        seen.extend([counted @ unbiased, sums.detach(), hits.sum(0), counted.sum(0) @ hits, chosen.float()])
+        (sums * pull).sum().backward(retain_graph=True)
+        return [2.5 * (weights / weights.sum(1, keepdim=True) if normalized else weights)]
+
+    return compare(fast, plain, [x], [weight]) + list(map(error, seen[:5], seen[5:]))
