@@ -8,6 +8,9 @@ from typing import Literal
 
 type FieldClass = Literal["convergence", "execution", "bookkeeping"]
 
+CONVERGENCE_SELECTORS = ("model", "dataset", "hf_model", "base_weights", "objective")
+"""The choices by name that change what is learned."""
+
 
 @cache
 def listed() -> Mapping[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import TextIO
 
 from core_hooks.api.secrets import hide_secrets, without_secrets
+from core_hooks.contracts import CONVERGENCE_SELECTORS
 from core_hooks.plan.build import build_plan
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.search import with_nearest_layout
@@ -13,8 +14,6 @@ from core_hooks.runs.checkpoints import checkpoint_in
 from core_hooks.runs.checksums import require_intact
 from core_hooks.runs.resume import GO_BACK
 from core_hooks.stack.probe import this_machine
-
-_CONVERGENCE = ("model", "dataset", "hf_model", "base_weights", "objective")
 
 
 def preflight(request: Request, terminal: TextIO | None, ranks: int | None) -> Plan:
@@ -39,7 +38,9 @@ def _summary(plan: Plan) -> list[str]:
     lines += [*map(_wrapped, plan.notices), *platform_lines(plan), *(f"  {line}" for line in plan.data.report)]
     changes = [f"{key} {old} -> {new}" for key, (old, new) in without_secrets(plan.convergence_changes).items()]
     named = [
-        str(each) for each in plan.request.overrides if each.key in _CONVERGENCE or each.key.startswith("objective.")
+        str(each)
+        for each in plan.request.overrides
+        if each.key in CONVERGENCE_SELECTORS or each.key.startswith("objective.")
     ]
     if changes or named:
         lines.append(_wrapped(f"overrides that change convergence: {'; '.join([*named, *changes])}"))

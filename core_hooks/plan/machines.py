@@ -36,9 +36,7 @@ def import_bridge(request: Request, machine: Machine, platform: Platform) -> lis
     """Return what is wrong with the versions of the stack."""
     versions = [] if machine.is_described else list(stack_problems(machine))
     try:
-        with upstream.importing():
-            (_importer(request, platform) if machine.is_described else platform).activate()
-            upstream.check()
+        upstream.import_after((_importer(request, platform) if machine.is_described else platform).activate)
     except MegaplugError as error:
         raise MegaplugError("\n".join([*versions, str(error)])) from None
     return versions

@@ -79,9 +79,8 @@ def serve(prepare: Callable[[], None], handle: Callable[[Any], Any]) -> None:
     """Call `prepare` once, and then answer each line of JSON on standard input with a line on standard output."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with upstream.importing():
-        prepare()
-        gc.freeze()  # or each copy's collector writes to every shared page
+    upstream.import_after(prepare)
+    gc.freeze()  # or each copy's collector writes to every shared page
     for line in sys.stdin:
         print(json.dumps(handle(json.loads(line))), file=replies, flush=True)
 

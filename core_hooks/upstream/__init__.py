@@ -13,6 +13,7 @@ from core_hooks.upstream.config import (
     named_precision,
     resolve,
 )
+from core_hooks.upstream.importing import import_after
 from core_hooks.upstream.loop import (
     before_training,
     collectives_entered,
@@ -33,7 +34,7 @@ from core_hooks.upstream.model import (
     vocabulary_of,
 )
 from core_hooks.upstream.passes import GlobalBatch, Passes
-from core_hooks.upstream.seams import check, importing
+from core_hooks.upstream.seams import check
 from core_hooks.upstream.start import after_setup, before_resuming
 from core_hooks.upstream.stored_weights import storing_base_weights
 from core_hooks.upstream.weights import conversion_tasks, convert_to_hf, keep_no_hf_tensors, load_from_hf
@@ -59,7 +60,7 @@ __all__ = [
     "groups_of_a_step",
     "hf_names",
     "hiding_secrets",
-    "importing",
+    "import_after",
     "is_config",
     "keep_no_hf_tensors",
     "load_from_hf",

@@ -1,9 +1,5 @@
 """The private names that this package touches, each with its reason."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
-
 from core_hooks.api.seams import Seam, require_seams
 
 PACKING_RULES = "_validate_thd_per_token_loss_mode"
@@ -47,15 +43,3 @@ SEAMS = (
 
 def check() -> None:
     require_seams("megaplug", SEAMS)
-
-
-@contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Pause the garbage collector, which takes a fifth of Bridge's import and finds little."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from core_hooks.contracts import split_differences
+from core_hooks.contracts import CONVERGENCE_SELECTORS, split_differences
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.launch.worker import Worker
 from core_hooks.request.request import Request
@@ -22,7 +22,7 @@ def diff(a: str, b: str, overrides: Sequence[str] = (), **options: Unpack[Option
     names = [{slot: choice["name"] for slot, choice in each["components"].items()} for each in shown]
     for slot in names[0] | names[1]:
         if (pair := [each.get(slot) for each in names])[0] != pair[1]:
-            kind = "convergence" if slot in ("model", "dataset", "base_weights", "objective") else "execution"
+            kind = "convergence" if slot in CONVERGENCE_SELECTORS else "execution"
             differences[kind].append({"field": slot, "a": pair[0], "b": pair[1]})
     callbacks = (flatten(each["settings"]["callbacks"], "callbacks.") for each in shown)
     differences["execution"] += split_differences(*callbacks)["convergence"]

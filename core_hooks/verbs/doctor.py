@@ -25,8 +25,7 @@ from core_hooks import Platform, upstream
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 name, disable, files = json.loads(sys.argv[1])
-Catalog(discover(disable, files)).find(Platform, name, "platform").record.activate()
-upstream.check()
+upstream.import_after(Catalog(discover(disable, files)).find(Platform, name, "platform").record.activate)
 """
 
 

@@ -1,6 +1,5 @@
 """An adapter on a gated delta net loads at another TP than the one that saved it."""
 
-import json
 from itertools import chain, product
 from pathlib import Path
 
@@ -29,12 +28,11 @@ def test_each_rank_finds_its_rows_in_any_checkpoint():
 def test_a_resume_at_another_tp_keeps_the_adapters_and_their_moments(megaplug, tmp_path):
     megaplug.call(MODELS, "save_released", size="qwen35_tiny", folder=tmp_path / "base")
 
-    def losses(name, *words):
+    def losses(*words):
         base = f"hf_model={tmp_path / 'base'}"
         portable = ("checkpoint.dist_ckpt_optim_fully_reshardable=true", "checkpoint.save_interval=2")
-        done = megaplug("run", *LORA, *SHORT, base, *portable, "optimizer.lr=0.05", *words, "--out", tmp_path / name)
-        assert done.status == 0, done.stderr
-        return [json.loads(line)["loss"] for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
+        run = megaplug.train(*LORA, *SHORT, base, *portable, "optimizer.lr=0.05", *words, out=tmp_path / "run")
+        return run.column("loss")
 
-    whole = losses("run", "-tp", "2")
-    assert losses("run", "checkpoint.ckpt_step=2", "--nproc", "1") == pytest.approx(whole, rel=1e-5)
+    whole = losses("-tp", "2")
+    assert losses("checkpoint.ckpt_step=2", "--nproc", "1") == pytest.approx(whole, rel=1e-5)

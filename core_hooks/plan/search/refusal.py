@@ -34,7 +34,11 @@ def refusal(trials: Trials, shape: Shape, ranks: int, *, lora: str = "--lora") -
     if sizes and not fewest:
         lines.append(f"No number of these GPUs up to {MOST_GPUS:,} would do. Shorten the rows, or take larger GPUs.")
     if sizes and trials.config.peft is None:
-        lines.append(_with_lora(trials, shape, ranks, lora, is_hopeless=not fewest))
+        adapted = _as_lora(trials)
+        if _first_that_fits(adapted, shape, [ranks]):  # so no weight format is offered, which changes what is learned
+            return " ".join([*lines, f"LoRA would fit on {ranks}: add {lora}."])
+        for_lora = fewest and _fewest(adapted, shape)[0]
+        lines.append(f"LoRA would not fit on {ranks} either" + (f", but would on {for_lora}." if for_lora else "."))
     elif fewest and trials.config.peft is None:
         lines.append("LoRA would not change that.")
     if sizes and not trials.request.selected(SLOT):
@@ -90,19 +94,8 @@ def _as_lora(trials: Trials, *words: str) -> Trials:
 
 
 def _with_smaller_weights(trials: Trials, shape: Shape, ranks: int, lora: str) -> Iterator[str]:
-    """Only where LoRA alone is too large, since a format changes what is learned."""
-    if trials.config.peft is None and _first_that_fits(_as_lora(trials), shape, [ranks]):
-        return
     for entry in trials.request.catalog.entries(WeightFormat):
         word = f"{SLOT}={entry.record.name}"
         if _first_that_fits(_as_lora(trials, word), shape, [ranks]):
             words = word if trials.config.peft else f"{lora} {word}"
             yield f"LoRA on rounded weights would fit on {ranks}: add {words}."
-
-
-def _with_lora(trials: Trials, shape: Shape, ranks: int, word: str, *, is_hopeless: bool) -> str:
-    lora = _as_lora(trials)
-    if _first_that_fits(lora, shape, [ranks]):
-        return f"LoRA would fit on {ranks}: add {word}."
-    fewest = not is_hopeless and _fewest(lora, shape)[0]
-    return f"LoRA would not fit on {ranks} either" + (f", but would on {fewest}." if fewest else ".")

@@ -69,9 +69,7 @@ def _in_worker(worker: Worker, job: dict[str, Any], folder: str) -> dict[str, An
         raise MegaplugError(f"Export needs a plugin with a CPU platform, or a GPU, and {reason}.")
     # glibc otherwise comes to put tensors on its heap, which fragments and grows with every layer.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
-    with upstream.importing():
-        platform.activate()
-        upstream.check()
+    upstream.import_after(platform.activate)
     from core_hooks.verbs.export.convert import convert
 
     return convert(ExportJob(**job), catalog, Path(folder))

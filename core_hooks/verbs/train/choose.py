@@ -65,8 +65,8 @@ def _sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: int) -> 
         yield Choice([f"model.seq_length={row}"], _why_row(lengths, found, row, positions))
     overlong = ""
     if found.task != "pretrain" and 0 < (over := lengths.longer_than(row)) < lengths.samples:
-        told = "" if is_row_given else ", without the longer ones"
-        overlong = told or f", without about {over:,} of its {lengths.samples:,} samples, which are longer than a row"
+        counted = f"about {over:,} of its {lengths.samples:,} samples, which are longer than a row"
+        overlong = f", without {counted if is_row_given else 'the longer ones'}"  # which the row's reason has counted
         lengths = lengths.within(row)
     if "train.global_batch_size" not in own:
         batch = sizes.batch_size(lengths, found.task, row, ranks * config.train.micro_batch_size)

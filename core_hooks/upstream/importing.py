@@ -1,0 +1,18 @@
+"""Import Bridge through a platform."""
+
+import gc
+from collections.abc import Callable
+
+from core_hooks.upstream.seams import check
+
+
+def import_after(activate: Callable[[], None]) -> None:
+    """Without the garbage collector, which would walk the growing heap again and again, and find little."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        activate()
+        check()
+    finally:
+        if collecting:
+            gc.enable()
