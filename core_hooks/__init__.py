@@ -1,6 +1,7 @@
 """megaplug's host. The names in `__all__` are the public API; everything else may change."""
 
 from core_hooks.api.callback import Callback, Run
+from core_hooks.api.compile_job import CompileJob
 from core_hooks.api.config import is_packed
 from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.footprint import Footprint
@@ -39,6 +40,7 @@ __all__ = [
     "CallbackProvider",
     "Chunk",
     "Command",
+    "CompileJob",
     "Config",
     "DatasetSource",
     "Dispatcher",

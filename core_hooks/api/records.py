@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from core_hooks.api.callback import Callback
+from core_hooks.api.compile_job import CompileJob
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel, Rule
 from core_hooks.api.machine import Machine
@@ -53,6 +54,9 @@ class Backend(Record):
 
     work: Callable[[Machine, Config, Work], Work] | None = None
     """The same for a part of the speed estimate, by which `plan` ranks layouts."""
+
+    compile_jobs: Callable[[Machine, Config, Mapping[str, str]], Iterable[CompileJob]] | None = None
+    """The calls that compile every kernel that it can need. It also gets the run's components, as names by slot."""
 
 
 @dataclass(frozen=True, kw_only=True)

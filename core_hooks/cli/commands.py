@@ -94,6 +94,14 @@ def _rehearse(arguments: Namespace) -> int:
     return report_result(arguments, rehearse(*recipe_and_overrides(arguments), **options(arguments)), text.rehearsal)
 
 
+def _compile(arguments: Namespace) -> int:
+    from core_hooks import verbs
+
+    return report_result(
+        arguments, verbs.compile(*recipe_and_overrides(arguments), **options(arguments)), text.compiled
+    )
+
+
 def _configure_doctor(parser: ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="do not try importing Bridge")
     json_flag(parser)
@@ -156,6 +164,7 @@ COMMANDS = {
         ("plan", "Find the fastest layouts in which a model fits your GPUs", _configure_plan, _plan),
         ("check", "Say whether a recipe will run here, or on other hardware", _configure_check, _check),
         ("rehearse", "Train a toy on CPU ranks in the recipe's real layout", configure_recipe, _rehearse),
+        ("compile", "Fill this machine's caches with a recipe's kernels", configure_recipe, _compile),
         ("run", "Train a recipe; the same command again resumes", runs.configure_run, runs.run),
         ("sbatch", "Print a Slurm script for a run on several nodes", runs.configure_sbatch, runs.sbatch),
         ("report", "Plot loss, throughput and the blend, as HTML or PNG", runs.configure_report, runs.report),

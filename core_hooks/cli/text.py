@@ -101,6 +101,17 @@ def verdict(report: Row) -> str:
     return "\n".join([*lines, _problems(report, passed if count else "No problems found.")])
 
 
+def compiled(report: Row) -> str:
+    if not report["jobs"]:
+        return f"No component of {report['recipe']} has kernels to compile ahead on {report['hardware']}."
+    rows = [
+        (job["name"], "failed" if job["error"] else "cached" if job["cached"] else f"{job['seconds']:.0f} s")
+        for job in report["jobs"]
+    ]
+    caches = [f"{variable}={folder}" for variable, folder in report["caches"].items()]
+    return "\n".join([table(rows, "  "), *caches, _problems(report, "The caches are filled.")])
+
+
 def plans(result: Row) -> str:
     """All but the commands are comments, so that any part can be pasted."""
     sections = [f"# Plans for {result['hardware']}, fastest first. The figures are estimates."]

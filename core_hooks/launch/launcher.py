@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.compiling.pool import Pool, process_count
+from core_hooks.compiling.tasks import Task
 from core_hooks.config.components import choose_platform
 from core_hooks.launch import process
 from core_hooks.launch.failures import Failures, describe_exit
@@ -93,6 +95,7 @@ def launch(request: Request) -> None:
         raise MegaplugError(f"--share-gpus would have no effect: the platform {platform.name} uses no GPU. Drop it.")
     if variables and platform.device == "cuda" and this_machine().hardware.is_gpu:
         variables["LOCAL_RANK"] = str(own_card(int(variables["LOCAL_RANK"]), this_machine().hardware.count))
+    processes = process_count(this_machine().hardware)
     folder.create()
     if variables:
         from core_hooks.launch.joining import join
@@ -101,10 +104,11 @@ def launch(request: Request) -> None:
         join(request, folder, leads=variables["RANK"] == "0")
         return
     with folder.locked(), _job(request, folder.log_file()) as job:
-        count, late = job.do("preflight_and_fork" if platform.device == "cpu" else "preflight")
-        if count and platform.device == "cpu":
-            job.do("fork", [late], count=count)
-        elif count:  # the preflight's process has given its GPU memory back
-            job.do("rank", [each | late for each in on_cards(local_ranks(count), this_machine().hardware.count)])
+        count, late, tasks = job.do("preflight_and_fork" if platform.device == "cpu" else "preflight")
+        with Pool([Task(**each) for each in tasks], processes):  # it compiles while the ranks import Bridge
+            if count and platform.device == "cpu":
+                job.do("fork", [late], count=count)
+            elif count:  # the preflight's process has given its GPU memory back
+                job.do("rank", [each | late for each in on_cards(local_ranks(count), this_machine().hardware.count)])
         if (stopped := job.scratch / "stopped").exists():
             end_by(job.relay.received[0] if job.relay.received else int(stopped.read_text()))

@@ -9,11 +9,13 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.compiling.tasks import tasks_of
 from core_hooks.launch.failures import Failures, describe
 from core_hooks.launch.preflight import preflight, restart_notice, say
 from core_hooks.launch.process import Forked, die_with_parent, first_failure
@@ -25,6 +27,9 @@ from core_hooks.training.signals import Signals, exit_now
 
 type Step = Callable[..., Any] | None
 """A forward step to use instead of Bridge's."""
+
+type Remaining = tuple[int, dict[str, str], list[dict[str, Any]]]
+"""How many ranks, their further variables, and the compile tasks."""
 
 
 class Worker:
@@ -42,27 +47,28 @@ class Worker:
 
     call_and_fork = call
 
-    def preflight(self, forks: bool = False) -> tuple[int, dict[str, str]]:
-        """Check everything, and return how many ranks are still to start, with which further variables.
+    def preflight(self, forks: bool = False) -> Remaining:
+        """Check everything, and return what is still to start.
 
         An import takes longer than a small run, so this process trains if it can: as a lone rank, or in `forks`.
         """
         plan = preflight(self.request, self.terminal, None)
         if plan.start.is_complete:
-            return 0, {}
+            return 0, {}, []
+        remaining = plan.world_size, plan.late_variables, [asdict(task) for task in tasks_of(plan)]
         if plan.world_size > 1 and not forks:
-            return plan.world_size, plan.late_variables
+            return remaining
         if plan.late_variables:
             say(self.terminal, restart_notice(plan.late_variables))
-            return plan.world_size, plan.late_variables
+            return remaining
         if forks:
             self.fork_ranks(plan, self.terminal, None)
         else:
             os.environ.update(*local_ranks(1))
             self._train(plan, self.terminal)
-        return 0, {}
+        return 0, {}, []
 
-    def preflight_and_fork(self) -> tuple[int, dict[str, str]]:
+    def preflight_and_fork(self) -> Remaining:
         return self.preflight(forks=True)
 
     def rank(self) -> None:

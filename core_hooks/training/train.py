@@ -26,6 +26,7 @@ from core_hooks.runs.scores import Scores
 from core_hooks.runs.stalls import RESUME
 from core_hooks.training import install
 from core_hooks.training.collectives import gather
+from core_hooks.training.compiles import Compiles
 from core_hooks.training.events import Events
 from core_hooks.training.gpu_memory import Communicators, configure_allocator
 from core_hooks.training.integrity import missing_base, verify_start
@@ -68,7 +69,8 @@ def train(
         states.load(plan.start.step)
     saver = Saver(plan, run, states, started)
     recorder, progress = Recorder(plan, meter), Progress(terminal, saver)
-    events = Events(plan, run, meter, saver, [recorder, progress] if run.rank == 0 else [recorder])
+    compiles = Compiles(plan, terminal, recorder.manifest)
+    events = Events(plan, run, meter, saver, [recorder, compiles, progress] if run.rank == 0 else [recorder, compiles])
     watchdog = Watchdog(plan.folder.path, saver, terminal, failed)
     explain = partial(_explain, plan=plan, saver=saver, watchdog=watchdog)
     upstream.before_wrapping(plan.config, lambda chunks: watchdog.start())
@@ -95,6 +97,7 @@ def train(
         if held := weight_format(plan.components.backends):
             stack.enter_context(upstream.storing_base_weights(held.store))
         stack.enter_context(scoring)
+        compiles.start(stack)
         stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages))
         try:
             callbacks = [WandbRun(recorder.manifest), saver, watchdog, Communicators(), events]

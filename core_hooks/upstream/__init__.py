@@ -1,6 +1,7 @@
 """Everything in the host that reaches into Bridge's, Core's or Transformer Engine's internals."""
 
 from core_hooks.upstream.adapter_rows import resuming_adapters_at_any_tp, saved_tp_of
+from core_hooks.upstream.compilers import hearing_compiles
 from core_hooks.upstream.config import (
     apply_precision,
     as_on,
@@ -58,6 +59,7 @@ __all__ = [
     "dispatcher_classes",
     "explain",
     "groups_of_a_step",
+    "hearing_compiles",
     "hf_names",
     "hiding_secrets",
     "import_after",

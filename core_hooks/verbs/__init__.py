@@ -6,6 +6,7 @@ from core_hooks.registry.listing import list_entries
 from core_hooks.scaffold.new import new
 from core_hooks.stack.install import setup
 from core_hooks.verbs.check import check
+from core_hooks.verbs.compile import compile
 from core_hooks.verbs.completion import completion
 from core_hooks.verbs.diff import diff
 from core_hooks.verbs.doctor import doctor
@@ -24,6 +25,7 @@ __all__ = [
     "Options",
     "Slurm",
     "check",
+    "compile",
     "completion",
     "diff",
     "doctor",

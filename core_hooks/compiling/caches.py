@@ -1,0 +1,43 @@
+"""Where each compiler keeps its kernels. All four publish an entry by renaming it, so processes can share a cache."""
+
+import getpass
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Cache(NamedTuple):
+    variable: str
+    default: Callable[[], Path]
+    packages: tuple[str, ...]
+
+    @property
+    def setting(self) -> str:
+        return os.environ.get(self.variable) or str(self.default())
+
+    @property
+    def folder(self) -> Path:
+        """TileLang takes a list, and writes to its first."""
+        return Path(self.setting.split(os.pathsep)[0]).absolute()
+
+
+def _temporary(pattern: str) -> Path:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # in a container, the user may have no name
+        user = str(os.getuid())
+    return Path(tempfile.gettempdir(), pattern.format(user))
+
+
+CACHES = {
+    "triton": Cache(
+        "TRITON_CACHE_DIR",
+        lambda: Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache"),
+        ("triton", "pytorch-triton"),
+    ),
+    "tilelang": Cache("TILELANG_CACHE_DIR", lambda: Path.home() / ".tilelang/cache", ("tilelang",)),
+    "quack": Cache("QUACK_CACHE_DIR", lambda: _temporary("{}/quack_cache"), ("quack-kernels", "nvidia-cutlass-dsl")),
+    "inductor": Cache("TORCHINDUCTOR_CACHE_DIR", lambda: _temporary("torchinductor_{}"), ("triton", "pytorch-triton")),
+}

@@ -1,0 +1,21 @@
+"""The process of one compile job: `python -m core_hooks.compiling.job TARGET ARGUMENTS`."""
+
+import json
+import os
+import pkgutil
+import signal
+import sys
+import threading
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of standard input. The whole group ends, since a compiler has children."""
+    os.read(0, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.nice(5)  # the rank builds its model meanwhile
+    pkgutil.resolve_name(sys.argv[1])(**json.loads(sys.argv[2]))
+    os._exit(0)  # the interpreter's shutdown takes seconds with torch

@@ -1,0 +1,33 @@
+"""`megaplug compile`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.compiling.pool import PROCESSES, Pool, failures, process_count
+from core_hooks.compiling.tasks import tasks_of
+from core_hooks.launch.launcher import ask_worker
+from core_hooks.launch.worker import Worker
+from core_hooks.plan.build import build_plan
+from core_hooks.request.request import Request
+from core_hooks.stack.probe import this_machine
+from core_hooks.verbs.options import Options
+
+
+def compile(recipe: str, overrides: Sequence[str] = (), **options: Unpack[Options]) -> dict[str, Any]:
+    """Fill this machine's caches with the run's kernels. It takes one GPU, whatever the layout, and reads no data."""
+    request = Request.create(recipe, overrides, **options)
+    if not (processes := process_count(this_machine().hardware)):
+        raise MegaplugError(f"{PROCESSES}=0 turns compiling ahead off. Unset it.")
+    return ask_worker(request, _in_worker, processes=processes)
+
+
+def _in_worker(worker: Worker, processes: int) -> dict[str, Any]:
+    request = replace(worker.request, share_gpus=True, ignore_memory=True)  # no rank will start
+    plan = build_plan(request, this_machine(), "size", terminal=worker.terminal).checked()
+    tasks = tasks_of(plan)
+    with Pool(tasks, processes) as pool:
+        report = pool.wait(worker.terminal)
+    caches = {name: value for task in tasks for name, value in task.variables.items()}
+    return {**plan.heading(), **report, "caches": caches, "problems": failures(report)}
