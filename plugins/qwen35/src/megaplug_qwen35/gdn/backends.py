@@ -2,17 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from core_hooks import AttentionBackend, Config, Footprint, Machine, is_packed, lazy
+from core_hooks import AttentionBackend, CompileJob, Config, Footprint, Machine, is_packed, lazy
 
 BEST_FIRST = ("flash_qla", "fla", "transformer_engine", "reference")
 
 _HOPPER = (9, 0)
+_SHARES = 16
 _SETUP = "`megaplug setup` installs it"
 
 
@@ -32,6 +33,7 @@ def backends() -> Iterator[AttentionBackend]:
             install=lazy("megaplug_qwen35.gdn.install:install", name),
             kernels=lazy("megaplug_qwen35.gdn.install:kernels"),
             memory=_flash_qla_memory if name == "flash_qla" else None,
+            compile_jobs=_flash_qla_jobs if name == "flash_qla" else None,
         )
 
 
@@ -39,6 +41,27 @@ def can_keep_states(machine: Machine) -> bool:
     """That takes functions below FlashQLA's interface. A machine that is only described has version 9999."""
     known = machine.has("flash-qla", "==0.1.3") or machine.has("flash-qla", "==9999")
     return known and machine.hardware.capability == _HOPPER
+
+
+def _flash_qla_jobs(machine: Machine, config: Config, components: Mapping[str, str]) -> Iterator[CompileJob]:
+    """Only FlashQLA's import knows its kernels, so each job takes a share of them. The first have the slowest."""
+    model, packed = config.model, is_packed(config)
+    arguments = {
+        "heads": model.linear_num_value_heads // (model.tensor_model_parallel_size * model.context_parallel_size),
+        "dtype": "bfloat16" if (config.mixed_precision or model).bf16 else "float16",
+        "packed": packed,
+        "keeps_states": packed and "speedup.fused_gdn" in components and can_keep_states(machine),
+        "shares": _SHARES,
+    }
+    for share in range(_SHARES):
+        yield CompileJob(
+            name=f"FlashQLA, share {share + 1}",
+            target="megaplug_qwen35.gdn.ahead:compile_share",
+            arguments=arguments | {"share": share},
+            compilers=("tilelang",),
+            packages=("flash-qla",),
+            seconds=50 - 2 * share,
+        )
 
 
 def _flash_qla_memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
