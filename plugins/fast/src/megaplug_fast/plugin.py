@@ -1,9 +1,11 @@
 """The hooks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
 
 from core_hooks import Speedup, WeightFormat, hookimpl
+from megaplug_fast.ahead.jobs import jobs_of
 from megaplug_fast.base_weights import FP8
 
 _NAMES = """
@@ -15,7 +17,7 @@ _NAMES = """
 @hookimpl
 def megaplug_speedups() -> Iterator[Speedup]:
     for name in _NAMES.split():
-        yield import_module(f"megaplug_fast.speedups.{name}").SPEEDUP
+        yield replace(import_module(f"megaplug_fast.speedups.{name}").SPEEDUP, compile_jobs=jobs_of(name))
 
 
 @hookimpl
