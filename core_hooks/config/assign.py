@@ -45,6 +45,11 @@ class Assigned:
         """For an override that the host has acted on itself."""
         self._wanted.pop(key, None)
 
+    def accept(self, key: str) -> None:
+        """For an override of a whole section, in which the host has changed a field and said so."""
+        if key in self._wanted:
+            self._wanted[key] = self._wanted[key][0], plain(read(self._config, key))
+
     def lost(self) -> list[Override]:
         return [
             override for override, value in self._wanted.values() if plain(read(self._config, override.key)) != value

@@ -24,6 +24,7 @@ from core_hooks.plan.base_weights import choose_base_weights
 from core_hooks.plan.epochs import count_steps, forget_steps
 from core_hooks.plan.findings import Findings
 from core_hooks.plan.fit import Fit, check_memory, has_trained
+from core_hooks.plan.fp8_parameters import choose_fp8_parameters
 from core_hooks.plan.machines import import_bridge, seen_as, without_gpus
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.start import Start, find_start
@@ -134,12 +135,13 @@ def _add_backends(
     if platform.too_large and (parameters := count_parameters(config, provider)):
         found.problems.extend(filter(None, [platform.too_large(config, parameters)]))
     backends = choose_backends(request, config, machine, provider, platform, found.problems, strict=strict)
+    in_bf16 = choose_fp8_parameters(request, built, machine, provider)
     speedups, notices = choose_speedups(request, config, machine, provider, backends, found.problems, strict=strict)
     if strict:  # a toy's weights come from a checkpoint, and stay as they are
         with found.problems.collect():
             speedups |= choose_base_weights(request, config, machine, speedups)
     components = replace(components, backends=backends | speedups)
-    return components, notices, configure(built, components, found.problems)
+    return components, in_bf16 + notices, configure(built, components, found.problems)
 
 
 def _ranks(request: Request, machine: Machine, config: Config, found: Findings) -> int:

@@ -95,6 +95,10 @@ class Activations:
         if self.peft is not None and not adapted:
             return 0
         low_rank = self.peft.dim * self.element if adapted else 0
+        if self.shape.model.fp8 and not adapted:  # its transpose, a byte for each element
+            ranks = self.parallel.sp if linear.column else self.parallel.tp
+            rows = self._routed_rows / (1 if linear.column else self.parallel.etp) if linear.experts else 1 / ranks
+            return rows * linear.inputs
         if linear.experts:
             width = linear.inputs / (1 if linear.column else self.parallel.etp)
             return self._routed_rows * (width * self.element + low_rank)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel
 from core_hooks.api.records import ModelProvider
-from core_hooks.api.types import Config
+from core_hooks.api.types import Config, ModelConfig
 from core_hooks.check.linears import Block, Layer, alike_layers, is_lora
 from core_hooks.check.memory.activations import Activations, Revise
 from core_hooks.check.memory.parameters import Group, Parameters
@@ -20,7 +20,7 @@ from core_hooks.upstream.tree import read
 _UNCOUNTED = """
     model.enable_mhc_connections model.wide_residual model.moe_latent_size
     model.moe_shortcut_connection model.heterogeneous_block_specs model.freeze_base_model_for_mtp
-    model.cpu_offloading model.fine_grained_activation_offloading model.moe_paged_stash model.fp8_param model.fp4_param
+    model.cpu_offloading model.fine_grained_activation_offloading model.moe_paged_stash model.fp4_param
     ddp.use_megatron_fsdp dist.use_torch_fsdp2 validation.skip_train
 """
 
@@ -62,7 +62,7 @@ def read_job(config: Config, world_size: int, revise: Revise, provider: ModelPro
     if sizes is None or not (parallel.dp and parallel.expert_dp):
         return None
     chunks = [shape.layers[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-    element = revise(Footprint(MATRICES, 1)).kept.get("weight")
+    element = revise(Footprint(MATRICES, 1)).kept.get("weight") or _with_fp8_copies(config.model)
     parameters = Parameters(shape, config.peft, parallel, vocabulary or 0, element)
     stages: dict[object, Stage] = {}
     for rank in range(parallel.pp):
@@ -75,6 +75,11 @@ def read_job(config: Config, world_size: int, revise: Revise, provider: ModelPro
     tokens = revise(Footprint("micro_batch", row * config.train.micro_batch_size / parallel.cp)).tokens
     activations = Activations(shape, config.peft, parallel, revise, tokens, row)
     return Job(config, shape, parallel, vocabulary, row, activations, list(stages.values()))
+
+
+def _with_fp8_copies(model: ModelConfig) -> float | None:
+    """The bytes of a weight under FP8 products. They read one copy as it is and one transposed."""
+    return 2 + (0 if model.fp8_param else model.params_dtype.itemsize) if model.fp8 else None
 
 
 def blocks_of(chunks: Sequence[Sequence[Layer]]) -> list[Block]:

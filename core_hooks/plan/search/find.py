@@ -17,6 +17,7 @@ from core_hooks.plan.build import begin, build_plan
 from core_hooks.plan.epochs import count_steps
 from core_hooks.plan.estimates import host_memory_of_a_node, revising_memory, speed_of
 from core_hooks.plan.fit import TIGHT_FIT
+from core_hooks.plan.fp8_parameters import choose_fp8_parameters
 from core_hooks.plan.machines import import_bridge, seen_as
 from core_hooks.plan.search.ranking import rankings
 from core_hooks.plan.search.refusal import refusal
@@ -83,6 +84,7 @@ def trying(request: Request, machine: Machine, fixed: Collection[str]) -> Iterat
             count_steps(built.config, built.epochs, has_data=False)
         problems += value_problems_in_any_layout(built.config, components.provider)
         problems.raise_if_any()
+        choose_fp8_parameters(request, built, machine, components.provider)
         shape = read_shape(built.config.model, components.provider)
         yield Trials(request, machine, components, built.config, fixed), shape
 

@@ -7,7 +7,10 @@ ALL_TO_ALL = "dispatcher=auto model.moe_flex_dispatcher_num_sms=null"  # DeepEP 
 QWEN_2B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
 QWEN_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=2"
 NANO = "nemotron_3_nano_peft_1gpu_h100_bf16_config train.global_batch_size=2 model.seq_length=8192"
-FP8_WEIGHTS = "base_weights=fp8"
+QWEN_9B = "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=8"
+FP8_WEIGHTS, FP8 = "base_weights=fp8", "mixed_precision=bf16_with_fp8_current_scaling_mixed"
+NO_RECOMPUTE = "model.recompute_granularity=null model.recompute_method=null model.recompute_num_layers=null"
+LESS_RECOMPUTE = "model.recompute_method=block model.recompute_num_layers=34"
 
 
 class Job(NamedTuple):
@@ -34,7 +37,7 @@ JOBS = {
         model.sequence_parallel=false model.seq_length=8192 train.global_batch_size=8 optimizer.lr=2e-5
         model.cross_entropy_fusion_impl=te model.moe_router_fusion=true train.manual_gc=true""",
     ),
-    "9b": Job("Qwen3.5-9B LoRA", "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=8"),
+    "9b": Job("Qwen3.5-9B LoRA", QWEN_9B),
     "35b": Job("35B-A3B LoRA", f"{QWEN_35B} model.seq_length=8192", for_stock=None),
     "35b-4096": Job("The same in rows of 4,096", QWEN_35B),
     "nano": Job("Nano LoRA", NANO, for_stock=FULL_RECOMPUTE),
@@ -61,4 +64,16 @@ JOBS = {
     ),
     "35b-fp8": Job("35B-A3B LoRA on FP8 weights", f"{QWEN_35B} model.seq_length=8192 {FP8_WEIGHTS}", for_stock=None),
     "nano-fp8": Job("Nano LoRA on FP8 weights", f"{NANO} {FP8_WEIGHTS}", for_stock=None),
+    "2b-fp8": Job("Qwen3.5-2B SFT, FP8 products", f"{QWEN_2B} {FP8}"),
+    "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 products", f"{QWEN_9B} {FP8}", for_stock=None),
+    "35b-roomy": Job(
+        "35B-A3B LoRA, FP8 weights and products, on the whole card",
+        f"{QWEN_35B} model.seq_length=8192 {FP8_WEIGHTS} {FP8} {LESS_RECOMPUTE}",
+        for_stock=None,
+    ),
+    "nano-roomy": Job(
+        "Nano LoRA, FP8 weights and products, on the whole card",
+        f"{NANO} {FP8_WEIGHTS} {FP8} {NO_RECOMPUTE}",
+        for_stock=None,
+    ),
 }

@@ -3,12 +3,14 @@
 It makes loop bounds with int() of a one-element array, which NumPy now refuses, and it patches the language anew
 at every call of a helper function, which takes most of its time. It also computes a test for overflow beside each
 integer operation, and never looks at the result. And it works out every value's shape and NumPy type afresh.
+Its conversions to and from FP8 round wrongly, so torch makes them.
 """
 
 from dataclasses import replace
 from functools import cache
 from operator import index
 
+import torch
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -16,7 +18,8 @@ from core_hooks import hookimpl
 
 patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
 new_block, new_tensor, numpy_type = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
-patched, numpy_types = set(), {}
+patched, numpy_types, convert = set(), {}, interpreter._convert_float
+TYPES = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def patch_tensor_for_numpy(tensor, scope):
@@ -62,6 +65,14 @@ def remembered_numpy_type(kind):
     return numpy_types[name]
 
 
+def convert_by_torch(data, source, target, rounding):
+    if not (source.is_fp8() or target.is_fp8()):
+        return convert(data, source, target, rounding)
+    converted = torch.from_numpy(data.copy()).view(TYPES[source.name]).to(TYPES[target.name])
+    return (converted.view(torch.uint8) if target.is_fp8() else converted).numpy()
+
+
+interpreter._convert_float = convert_by_torch
 core.block_type.__init__, core.tensor.__init__ = block_like_the_example, tensor_like_the_example
 interpreter._get_np_dtype = remembered_numpy_type
 interpreter._patch_lang_tensor = patch_tensor_for_numpy

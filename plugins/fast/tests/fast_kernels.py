@@ -5,6 +5,7 @@ import json
 import torch
 from fast_bench import Bench
 from fast_expert_kernels import experts, on_fp8_weights, router
+from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection
 from fast_layer_kernels import attention, gdn, mamba, mlp, projection
 from fast_step_kernels import adam_steps, exponentials_against_the_target, loss_by_exponentials, softmax_passes
 
@@ -29,6 +30,14 @@ if __name__ == "__main__":
         "adapted experts, from three ranks": experts(Bench([150]), 64, 64, False, 4, 2, rank=4, senders=3),
         "FP8 weights": on_fp8_weights(Bench([150]), 80, 24, 4, 4),
         "FP8 weights, in whole tiles": on_fp8_weights(ragged, 64, 64, 3, 4),
+        "casts": casts(Bench([150]), 80),
+        "FP8 projection": fp8_projection(ragged, 48, 32, 0),
+        "FP8 adapted projection": fp8_projection(ragged, 48, 32, 4),
+        "FP8 projection, held in FP8": fp8_projection(full, 48, 32, 4, held=True),
+        "FP8 swiglu": fp8_mlp(ragged, 32, 48, True),
+        "FP8 adapted squared relu": fp8_mlp(full, 32, 48, False, 4),
+        "FP8 experts": fp8_experts(Bench([150]), 80, 32, 3, 2, 0),
+        "FP8 adapted experts, held in FP8": fp8_experts(ragged, 64, 48, 3, 2, 4, held=True),
         "softmax router": router(ragged, 32, 12, 3, False),
         "softmax router, not normalized": router(full, 32, 8, 2, False, normalized=False),
         "sigmoid router": router(ragged, 32, 12, 3, True),

@@ -11,6 +11,7 @@ import pytest
 import torch
 from fast_bench import Bench, compare, error
 from fast_expert_kernels import experts, on_fp8_weights, router
+from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection, fp8_swiglu_in_products
 from fast_layer_kernels import attention, gdn, mamba, mlp, projection
 from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes
 
@@ -42,6 +43,14 @@ REAL_SIZES = {
     "nano adapted experts, from eight ranks": (experts, 2688, 1856, False, 16, 6, 32, 8),
     "35B FP8 weights": (on_fp8_weights, 2048, 1024, 32, 32),
     "nano FP8 weights": (on_fp8_weights, 1856, 2688, 16, 32),
+    "2B casts": (casts, 8224),
+    "2B FP8 projection": (fp8_projection, 2048, 8224, 0),
+    "9B FP8 adapted projection": (fp8_projection, 4096, 12352, 32),
+    "35B FP8 projection, held in FP8": (fp8_projection, 4096, 2048, 32, True),
+    "2B FP8 swiglu in products": (fp8_swiglu_in_products, 2048, 6144),
+    "0.8B FP8 swiglu in products": (fp8_swiglu_in_products, 1024, 3584),
+    "35B FP8 experts": (fp8_experts, 2048, 1024, 32, 8, 0),
+    "nano FP8 adapted experts, held in FP8": (fp8_experts, 1856, 2688, 16, 6, 32, True),
     "35B router": (router, 2048, 256, 8, False),
     "nano router": (router, 2688, 128, 6, True),
     "adam": (adam_steps, 12288 * 2048),
@@ -71,6 +80,17 @@ def test_at_real_sizes(case, pack):
     errors = function(Bench(PACKS[pack], "cuda", torch.bfloat16), *sizes)
     print(case, pack, "worst", max(errors))
     assert all(error < BF16 for error in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [77, 8192])
+@pytest.mark.parametrize("sizes", [(2048, 6144, True, 0, True), (2688, 3712, False), (4096, 12288, True, 32)])
+def test_a_whole_mlp_in_fp8(sizes, tokens):
+    """BF16's rounding between the products tips one value in fifty to the next FP8 number. Each product alone is held
+    to BF16 above, and the whole to FP32 in the interpreter."""
+    errors = fp8_mlp(Bench([tokens], "cuda", torch.bfloat16), *sizes)
+    print(sizes, tokens, "worst", max(errors))
+    assert all(error < 0.04 for error in errors), errors
 
 
 @pytest.mark.gpu

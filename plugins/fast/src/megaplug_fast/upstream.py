@@ -43,6 +43,7 @@ SEAMS = (
     Seam(f"{_MOE}.router:TopKRouter._get_metric_layer_number", "logging the auxiliary loss"),
     Seam(f"{_MOE}.router:TopKRouter._maintain_float32_expert_bias", "routing with an expert bias"),
     Seam(f"{_MOE}.token_dispatcher:MoEAlltoAllTokenDispatcher.token_dispatch", "sending rows that are already sorted"),
+    Seam("megatron.core.transformer.module:MegatronModule.set_is_first_microbatch", "rounding weights once a step"),
     Seam("megatron.core.utils:ensure_params_ready", "reading weights whose modules do not run"),
 )
 
@@ -160,8 +161,13 @@ def hybrid_layers(chunk: Chunk, part: str, class_name: str) -> list[Any]:
     return [layer for layer in layers if type(getattr(layer, part, None)).__name__ == class_name]
 
 
-def is_checkpointing() -> bool:
-    """Whether this is either pass of something that is recomputed."""
+def is_checkpointing(config: TransformerConfig) -> bool:
+    """Whether this is either pass of something that is recomputed. Under FP8, Transformer Engine does that."""
+    if config.fp8:
+        from transformer_engine.pytorch import distributed
+
+        if distributed._IN_ACTIVATION_RECOMPUTE_REGION:
+            return True
     return checkpointing.is_checkpointing()
 
 
@@ -186,6 +192,19 @@ def schedule_config(model: Any) -> Any:
 def reduces_early(model: Any) -> bool:
     """Whether `ddp.overlap_grad_reduce` is in force. Only then does Bridge give the schedule a way to hold it off."""
     return schedule_config(model).no_sync_func is not None
+
+
+def fp8_is_on() -> bool:
+    """Inside a layer's forward pass. Core turns it off for the layers that the precision leaves in BF16."""
+    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+    return FP8GlobalStateManager.is_fp8_enabled()
+
+
+def take_first_microbatch(linear: Any) -> bool:
+    """Under FP8, Core's schedule flags each linear layer at the start of a step, and the layer clears the flag."""
+    first, linear.__dict__["is_first_microbatch"] = linear.is_first_microbatch, False
+    return first
 
 
 def whole_sequence(x: Tensor, group: ProcessGroup) -> Tensor:

@@ -12,6 +12,7 @@ from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import MicroBatch, micro_batch
 from megaplug_fast.layers.base import Call, FusedLayer
+from megaplug_fast.layers.modules import fp8_kernels
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.speedups.layer import is_recomputed
 
@@ -27,7 +28,7 @@ def install(target: str, modules: Collection[str], chunk: Chunk) -> None:
 def kernels(target: str, chunk: Chunk) -> list[str]:
     kind = pkgutil.resolve_name(target)
     forwards = (layer.forward for layer in upstream.hybrid_layers(chunk, kind.part, kind.class_name))
-    return sorted({name for forward in forwards if forward.ran for name in forward.fused.kernels})
+    return sorted({name for forward in forwards if forward.ran for name in forward.kernels})
 
 
 class _Forward:
@@ -42,7 +43,12 @@ class _Forward:
 
     @cached_property
     def fused(self) -> FusedLayer:
+        self._fp8_kernels = set(fp8_kernels(self._layer))
         return self._kind(self._layer, self._chunk)
+
+    @property
+    def kernels(self) -> list[str]:
+        return [*self.fused.kernels, *self._fp8_kernels]
 
     @cached_property
     def _trained(self) -> list[Tensor]:
@@ -65,6 +71,6 @@ class _Forward:
         return output if self._kind.part == "mixer" else (output, None)  # as Core's two classes of layer return it
 
     def _use(self, batch: MicroBatch, stream: Tensor) -> Output:
-        if upstream.is_checkpointing():
+        if upstream.is_checkpointing(self._layer.config):
             return Output.UNREAD if self._ends_recomputation and torch.is_grad_enabled() else Output.NEW
         return Output.IN_PLACE if batch.may_overwrite(stream) else Output.NEW

@@ -21,7 +21,8 @@ class Mlp(FusedLayer):
         mlp = cast(MLP, layer.mlp)
         self._layer, self.norm = layer, modules.norm(mlp.linear_fc1, layer.config)
         block = self._block = modules.feed_forward(mlp, layer.config, chunk.pg_collection.tp)
-        self._plain = block.gated and not (block.first.adapter or block.second.adapter)
+        alike = block.first.weights.rounds == block.second.weights.rounds
+        self._plain = block.gated and alike and not (block.first.adapter or block.second.adapter)
         self._chunk = chunk
 
     @property

@@ -17,7 +17,7 @@ from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.norm import branch
 from megaplug_fast.ops.projection import Output, Projection
-from megaplug_fast.ops.weights import Dense, Experts
+from megaplug_fast.ops.weights import Dense
 from megaplug_fast.speedups.fused_experts import why_core_routes
 
 
@@ -51,12 +51,8 @@ class Moe(FusedLayer):
         return self._dispatch(normed, choice, Trip(self._moe, self._experts, shared, call))
 
     def _experts(self, schedule: Schedule, fan: int) -> FeedForward:
-        (first, before), (second, after) = self._layers
-        projections = (
-            Projection(Experts(first, schedule, (fan, 1)), before),
-            Projection(Experts(second, schedule, (1, fan)), after),
-        )
-        return FeedForward(*projections, self._gated)
+        first, second = self._layers
+        return FeedForward(first(schedule, (fan, 1)), second(schedule, (1, fan)), self._gated)
 
     def _shared(self, normed: Tensor, residual: Tensor, use: Output) -> Tensor:
         if self._always is None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megaplug_fast.kernels.triton.activation import Activation
 from megaplug_fast.ops.linear import finished
+from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.projection import Adapter, Output, Projection
 from megaplug_fast.ops.weights import LowRank
 
@@ -26,8 +27,8 @@ class FeedForward(NamedTuple):
     def activation(
         self, projected: Tensor, row_weights: Tensor | None, narrow: Tensor | None, adapters: list[Adapter | None]
     ) -> Activation:
-        before, after = adapters
-        return Activation(projected, self.gated, row_weights, narrow, before and before.up, after and after.down)
+        (before, after), peaks = adapters, self.first.weights.rounds or self.second.weights.rounds
+        return Activation(projected, self.gated, row_weights, narrow, before and before.up, after and after.down, peaks)
 
 
 def _total(pieces: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -40,37 +41,38 @@ class _FeedForward(torch.autograd.Function):
         ctx: Any, x: Tensor, row_weights: Tensor | None, residual: Tensor | None, block: FeedForward, use: Output,
         *trained: Tensor,
     ) -> Tensor:  # fmt: skip
-        (first, second, _), whole = block, block.first.whole_input(x)
+        (first, second, _), training = block, ctx.needs_input_grad[0]
+        whole = first.whole_input(x, training)
         before, after = ctx.adapters = [first.local_adapter(), second.local_adapter()]
         narrow = first.narrow(whole := whole(), before)
         projected = first.output(whole, None)
         activation = block.activation(projected, row_weights, narrow, ctx.adapters)
-        inner, pieces = (None, None) if use is Output.UNREAD and not after else activation.forward()
-        next_narrow = _total(pieces, x.dtype)
-        ctx.save_for_backward(x if first.trained else None, projected, row_weights, narrow, next_narrow)
-        ctx.block = block
+        rows, pieces, peaks = (None, None, None) if use is Output.UNREAD and not after else activation.forward()
+        inner, next_narrow = Operand(rows, peaks, training), _total(pieces, x.dtype)
         if use is Output.UNREAD:
-            return torch.empty_like(x) if residual is None else residual
-        return finished(
-            ctx, second.output(inner, after and LowRank(next_narrow, after.up), residual, use), residual, use
-        )
+            output = torch.empty_like(x) if residual is None else residual
+        else:
+            output = second.output(inner, after and LowRank(next_narrow, after.up), residual, use)
+        ctx.save_for_backward(projected, row_weights, narrow, next_narrow, *inner.kept, *first.kept(x, whole))
+        ctx.block = block
+        return finished(ctx, output, residual, use)
 
     @staticmethod
     def backward(ctx: Any, skipped: Tensor) -> tuple[Tensor | None, ...]:
-        x, projected, row_weights, narrow, next_narrow = ctx.saved_tensors
+        projected, row_weights, narrow, next_narrow, turned, scale, *x = ctx.saved_tensors
         (first, second, _), (before, after) = ctx.block, ctx.adapters
-        grad, whole = second.whole_gradient(skipped), x is not None and first.whole_input(x)
+        grad, whole = second.whole_gradient(skipped), first.input_again(*x)
         grad_next = second.narrow_gradient(grad, after)
         inner = second.input_gradient(grad, None)()  # its gradient, until the activation has been redone into it
         activation = ctx.block.activation(projected, row_weights, narrow, ctx.adapters)
-        grad_projected, pieces, grad_weights = activation.backward(inner, grad_next, redo=bool(second.trained))
-        second.add_gradients(grad, inner, next_narrow, grad_next)
+        redo = bool(after or (second.trained and turned is None))
+        rows, pieces, grad_weights, peaks = activation.backward(inner, grad_next, redo)
+        second.add_gradients(grad, second.input_again(inner, turned, scale)(), next_narrow, grad_next)
         del inner, grad
-        grad_narrow = _total(pieces, projected.dtype)
+        grad_projected, grad_narrow = Operand(rows, peaks), _total(pieces, projected.dtype)
         term = before and LowRank(grad_narrow, before.down)
         grad_x = ctx.needs_input_grad[0] and first.input_gradient(grad_projected, term)
-        if whole:
-            first.add_gradients(grad_projected, whole(), narrow, grad_narrow)
+        first.add_gradients(grad_projected, whole(), narrow, grad_narrow)
         grad_weights = None if row_weights is None else _total(grad_weights, row_weights.dtype)
         grads = (grad_x() if grad_x else None, grad_weights, skipped if ctx.needs_input_grad[2] else None)
         return *grads, None, None, *first.added(), *second.added()

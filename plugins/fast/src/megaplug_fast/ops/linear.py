@@ -25,21 +25,20 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, projection: Projection, use: Output, *trained: Tensor
     ) -> Tensor:
-        whole, local = projection.whole_input(x), projection.local_adapter()
+        whole, local = projection.whole_input(x, ctx.needs_input_grad[0]), projection.local_adapter()
         narrow = projection.narrow(whole := whole(), local)
-        ctx.save_for_backward(x if trained else None, narrow)
-        ctx.projection, ctx.local = projection, local
         output = projection.output(whole, local and LowRank(narrow, local.up), residual, use)
+        ctx.save_for_backward(narrow, *projection.kept(x, whole))
+        ctx.projection, ctx.local = projection, local
         return finished(ctx, output, residual, use)
 
     @staticmethod
     def backward(ctx: Any, skipped: Tensor) -> tuple[Tensor | None, ...]:
-        (x, narrow), projection, local = ctx.saved_tensors, ctx.projection, ctx.local
-        whole, grad = x is not None and projection.whole_input(x), projection.whole_gradient(skipped)
+        (narrow, *x), projection, local = ctx.saved_tensors, ctx.projection, ctx.local
+        whole, grad = projection.input_again(*x), projection.whole_gradient(skipped)
         grad_narrow = projection.narrow_gradient(grad, local)
         grad_x = ctx.needs_input_grad[0] and projection.input_gradient(grad, local and LowRank(grad_narrow, local.down))
-        if whole:
-            projection.add_gradients(grad, whole(), narrow, grad_narrow)
+        projection.add_gradients(grad, whole(), narrow, grad_narrow)
         return (
             grad_x() if grad_x else None,
             skipped if ctx.needs_input_grad[1] else None,

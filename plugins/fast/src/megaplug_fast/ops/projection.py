@@ -5,7 +5,7 @@ parts of is gathered instead. The rank then has an ordinary adapter on its share
 the layer's own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ from torch.distributed import ProcessGroup
 
 from megaplug_fast.ops import collectives
 from megaplug_fast.ops.collectives import Pending
+from megaplug_fast.ops.fp8 import Fp8
 from megaplug_fast.ops.gradients import add_product, already_added, widened
+from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.weights import LowRank, Weights
 
 
@@ -69,21 +71,36 @@ class Projection(NamedTuple):
             up = collectives.all_gather(up.detach(), self.split.group)()
         return Adapter(down, up if scale == 1 else up * scale)
 
-    def whole_input(self, x: Tensor) -> Pending:
-        return self._gathered(x, column=True)
+    def whole_input(self, x: Tensor, training: bool) -> Callable[[], Operand]:
+        if self._gathers(column=True):
+            whole = collectives.all_gather(x, self.split.group)
+            return lambda: Operand(whole())
+        return lambda: Operand(x, lasts=training)
 
-    def whole_gradient(self, grad: Tensor) -> Tensor:
-        return self._gathered(grad.contiguous(), column=False)()
+    def kept(self, x: Tensor | None, whole: Operand) -> tuple[Tensor | None, ...]:
+        """The three tensors to save of an input, once `output` has read it. FP8's transpose can stand in for it."""
+        turned, scale = whole.kept
+        return x if self.adapter or (self.trained and turned is None) else None, turned, scale
 
-    def narrow(self, x: Tensor, local: Adapter | None) -> Tensor | None:
+    def input_again(self, x: Tensor | None, turned: Tensor | None, scale: Tensor | None) -> Callable[[], Operand]:
+        """The whole input, from what was kept of it."""
+        if x is None or turned is not None:
+            return lambda: Operand(x, turned=None if turned is None else Fp8(turned, scale))
+        return self.whole_input(x, False)
+
+    def whole_gradient(self, grad: Tensor) -> Operand:
+        grad = grad.contiguous()
+        return Operand(collectives.all_gather(grad, self.split.group)() if self._gathers(column=False) else grad)
+
+    def narrow(self, x: Operand, local: Adapter | None) -> Tensor | None:
         """The whole input between the adapter's two matrices."""
-        return local and _repeated(torch.mm(x, local.down.t()), self.weights.fans[0])
+        return local and _repeated(torch.mm(x.rows, local.down.t()), self.weights.fans[0])
 
-    def narrow_gradient(self, grad: Tensor, local: Adapter | None) -> Tensor | None:
-        return local and _repeated(torch.mm(grad, local.up), self.weights.fans[1])
+    def narrow_gradient(self, grad: Operand, local: Adapter | None) -> Tensor | None:
+        return local and _repeated(torch.mm(grad.rows, local.up), self.weights.fans[1])
 
     def output(
-        self, x: Tensor, term: LowRank | None, residual: Tensor | None = None, use: Output = Output.NEW
+        self, x: Operand, term: LowRank | None, residual: Tensor | None = None, use: Output = Output.NEW
     ) -> Tensor:
         """Of the whole input."""
         if use is Output.UNREAD and residual is not None:
@@ -93,18 +110,18 @@ class Projection(NamedTuple):
         y = self._summed(self.weights.multiply(x, term, None, False))()
         return y if residual is None else y.add_(residual)
 
-    def input_gradient(self, grad: Tensor, term: LowRank | None) -> Pending:
+    def input_gradient(self, grad: Operand, term: LowRank | None) -> Pending:
         """Of the whole gradient."""
         grad_x = self.weights.multiply_back(grad, term)
         return self._summed(grad_x) if self.split and self.split.column else collectives.ready(grad_x)
 
-    def add_gradients(self, grad: Tensor, x: Tensor, narrow: Tensor | None, grad_narrow: Tensor | None) -> None:
+    def add_gradients(self, grad: Operand, x: Operand, narrow: Tensor | None, grad_narrow: Tensor | None) -> None:
         """Of the whole gradient and the whole input."""
         self.weights.add_gradient(grad, x)
         if self.adapter:
             (down, up, scale), fans, column = self.adapter, self.weights.fans, self.split and self.split.column
-            self._add(down, _merged(grad_narrow, fans[0]), x, 1, gathered=column is True)
-            self._add(up, grad, _merged(narrow, fans[1]), scale, gathered=column is False)
+            self._add(down, _merged(grad_narrow, fans[0]), x.rows, 1, gathered=column is True)
+            self._add(up, grad.rows, _merged(narrow, fans[1]), scale, gathered=column is False)
 
     def _add(self, weight: Tensor, grad: Tensor, x: Tensor, scale: float, gathered: bool) -> None:
         if self.split and gathered:
@@ -113,10 +130,8 @@ class Projection(NamedTuple):
         else:
             add_product(weight, grad, x, scale)
 
-    def _gathered(self, x: Tensor, column: bool) -> Pending:
-        if self.split and self.split.sequence_parallel and self.split.column == column:
-            return collectives.all_gather(x, self.split.group)
-        return collectives.ready(x)
+    def _gathers(self, column: bool) -> bool:
+        return bool(self.split and self.split.sequence_parallel and self.split.column == column)
 
     def _summed(self, x: Tensor) -> Pending:
         assert self.split

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megaplug_fast.kernels.triton.top_k import Scoring, Tallies, choose, choose_backward
 from megaplug_fast.ops.gradients import already_added, widened
+from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.weights import Dense
 
 
@@ -49,5 +50,5 @@ class _Route(torch.autograd.Function):
     def backward(ctx: Any, _: None, grad: Tensor, __: None) -> tuple[Tensor | None, ...]:
         (x, logits, experts), gating, (scoring, tallies) = ctx.saved_tensors, ctx.gating, ctx.settings
         grad = choose_backward(logits, experts, scoring, tallies, grad.contiguous(), ctx.pull and ctx.pull(), x.dtype)
-        gating.add_gradient(grad, x)
-        return gating.multiply_back(grad, None), *[None] * 5, *map(already_added, gating.trained)
+        gating.add_gradient(Operand(grad), Operand(x))
+        return gating.multiply_back(Operand(grad), None), *[None] * 5, *map(already_added, gating.trained)

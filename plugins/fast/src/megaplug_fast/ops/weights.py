@@ -14,6 +14,7 @@ from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.kernels.triton.widen import widen
 from megaplug_fast.ops.fp8 import Fp8, stored
 from megaplug_fast.ops.gradients import add_product
+from megaplug_fast.ops.operand import Operand
 
 
 class LowRank(NamedTuple):
@@ -24,6 +25,9 @@ class LowRank(NamedTuple):
 
 
 class Weights(Protocol):
+    rounds: bool
+    """Whether the products are in FP8, so that they can use an operand's peaks."""
+
     @property
     def trained(self) -> Sequence[Tensor]: ...
 
@@ -31,17 +35,17 @@ class Weights(Protocol):
     def fans(self) -> tuple[int, int]:
         """How many rows are multiplied for each row of the input, and for each row of the output."""
 
-    def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
+    def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
         """residual + x @ weight.T + narrow @ wide.T. With `in_place`, the result may be `residual` itself."""
 
-    def multiply_back(self, grad: Tensor, term: LowRank | None) -> Tensor:
+    def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
         """grad @ weight + narrow @ wide."""
 
-    def add_gradient(self, grad: Tensor, x: Tensor) -> None: ...
+    def add_gradient(self, grad: Operand, x: Operand) -> None: ...
 
 
 class Dense:
-    fans = (1, 1)
+    fans, rounds = (1, 1), False
 
     def __init__(self, weight: Tensor) -> None:
         self._weight, self.trained = weight, [weight] if weight.requires_grad else []
@@ -50,24 +54,25 @@ class Dense:
     def weight(self) -> Tensor:
         return self._weight
 
-    def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
+    def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
+        factors = x.rows, self.weight.t()
         if term and residual is not None:  # added by itself, most of the term would be rounded away
-            return add_term(torch.mm(x, self.weight.t()), *term, residual)
+            return add_term(torch.mm(*factors), *term, residual)
         if term:
-            return torch.mm(term.narrow, term.wide.t()).addmm_(x, self.weight.t())
+            return torch.mm(term.narrow, term.wide.t()).addmm_(*factors)
         if residual is None:
-            return torch.mm(x, self.weight.t())
-        return residual.addmm_(x, self.weight.t()) if in_place else torch.addmm(residual, x, self.weight.t())
+            return torch.mm(*factors)
+        return residual.addmm_(*factors) if in_place else torch.addmm(residual, *factors)
 
-    def multiply_back(self, grad: Tensor, term: LowRank | None) -> Tensor:
-        return torch.mm(*term).addmm_(grad, self.weight) if term else torch.mm(grad, self.weight)
+    def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
+        return torch.mm(*term).addmm_(grad.rows, self.weight) if term else torch.mm(grad.rows, self.weight)
 
-    def add_gradient(self, grad: Tensor, x: Tensor) -> None:
-        add_product(self._weight, grad, x)
+    def add_gradient(self, grad: Operand, x: Operand) -> None:
+        add_product(self._weight, grad.rows, x.rows)
 
 
-class Fp8Dense(Dense):
-    """A frozen matrix, which is widened for each product and let go after it."""
+class Widened(Dense):
+    """A frozen matrix in FP8, which is widened for each product and let go after it."""
 
     def __init__(self, weight: Tensor, held: Fp8) -> None:
         super().__init__(weight)
@@ -79,7 +84,7 @@ class Fp8Dense(Dense):
 
 
 def dense(weight: Tensor) -> Dense:
-    return Fp8Dense(weight, held) if (held := stored(weight)) else Dense(weight)
+    return Widened(weight, held) if (held := stored(weight)) else Dense(weight)
 
 
 class ExpertMatrices:
@@ -109,25 +114,25 @@ class ExpertMatrices:
         return grouped.Table.of([each.main_grad for each in self._parameters])
 
 
-class Experts(NamedTuple):
+class Experts:
     """Expert matrices, with one micro-batch's routing."""
 
-    matrices: ExpertMatrices
-    schedule: Schedule
-    fans: tuple[int, int]
+    rounds = False
 
-    @property
-    def trained(self) -> Sequence[Tensor]:
-        return self.matrices.trained
+    def __init__(self, matrices: ExpertMatrices, schedule: Schedule, fans: tuple[int, int]) -> None:
+        self.matrices, self.schedule, self.fans, self.trained = matrices, schedule, fans, matrices.trained
 
-    def multiply(self, x: Tensor, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
-        y = grouped.multiply(x, self.fans[0], self.matrices.table, True, self.schedule, *term or (None, None))
+    def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
+        y = self._product(x, False, *(term.narrow, term.wide.t()) if term else (None, None))
         return y if self.fans[1] == 1 and residual is None else sum_rows(y, self.fans[1], base=residual)
 
-    def multiply_back(self, grad: Tensor, term: LowRank | None) -> Tensor:
-        y = grouped.multiply(grad, self.fans[1], self.matrices.table, False, self.schedule, *term or (None, None))
+    def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
+        y = self._product(grad, True, *term or (None, None))
         return y if self.fans[0] == 1 else sum_rows(y, self.fans[0])
 
-    def add_gradient(self, grad: Tensor, x: Tensor) -> None:
+    def add_gradient(self, grad: Operand, x: Operand) -> None:
         if self.trained:
-            grouped.add_gradients(self.matrices.gradients(), grad, x, self.fans[::-1], self.schedule)
+            grouped.add_gradients(self.matrices.gradients(), grad.rows, x.rows, self.fans[::-1], self.schedule)
+
+    def _product(self, x: Operand, back: bool, low: Tensor | None, wide: Tensor | None) -> Tensor:
+        return grouped.multiply(x.rows, self.fans[back], self.matrices.table, not back, self.schedule, low, wide)

@@ -1,7 +1,7 @@
 """The speedup `fused_adam`."""
 
 from core_hooks import Config, Machine, Speedup, lazy
-from megaplug_fast.speedups import rules
+from megaplug_fast.speedups import fp8, rules
 
 _REFUSED = """
     use_precision_aware_optimizer optimizer_cpu_offload optimizer_cuda_graph
@@ -15,8 +15,10 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         return reason
     if optimizer.optimizer != "adam" or not (optimizer.use_distributed_optimizer and optimizer.decoupled_weight_decay):
         return "it needs the distributed optimizer and AdamW"
-    if precision.fp16 or precision.fp8 or precision.fp4:
+    if precision.fp16 or precision.fp4:
         return "it needs BF16 or FP32"
+    if reason := fp8.needs_wide_parameters(config):
+        return reason
     reason = rules.refuses(optimizer, _REFUSED, "optimizer") or rules.refuses(config.model, "mtp_detach_heads")
     return reason or rules.refuses(config.logger, "log_l2_norm_grad_to_tensorboard", "logger")
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from core_hooks import Config, Footprint, ModelConfig, lazy
-from megaplug_fast.speedups import layer, rules
+from megaplug_fast.speedups import fp8, layer, rules
 
 _REFUSED = """
     moe_latent_size moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_apply_probs_on_input
@@ -51,6 +51,8 @@ def _unavailable(config: Config) -> str | None:
 def _memory(config: Config, footprint: Footprint) -> Footprint:
     """Of the router it keeps the logits. Tokens are copied only where they travel."""
     kept = {**footprint.kept, "router": footprint.kept["router"] / 3}
+    if fp8.keeps_transposes(config):  # the experts' gradients read BF16
+        kept["expert_input"] *= 2
     footprint = replace(footprint, kept=kept).without("activation", "second_input", "shared_activation")
     return footprint if config.model.expert_model_parallel_size > 1 else footprint.without("expert_input", "sent")
 

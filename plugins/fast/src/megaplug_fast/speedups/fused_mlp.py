@@ -1,12 +1,12 @@
 """The speedup `fused_mlp`."""
 
 from core_hooks import Config, Footprint
-from megaplug_fast.speedups import layer
+from megaplug_fast.speedups import fp8, layer
 
 
 def _memory(config: Config, footprint: Footprint) -> Footprint:
     """It keeps the activation's input. With `fused_products` it keeps the gate and the result, which are as large."""
-    return footprint.without("activation", "second_input")
+    return footprint.without("activation", *[] if fp8.keeps_transposes(config) else ["second_input"])
 
 
 SPEEDUP = layer.Kind(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from core_hooks import Config, Footprint, Machine, ModelConfig, Speedup, Work, lazy
-from megaplug_fast.speedups import rules
+from megaplug_fast.speedups import fp8, rules
 
 _REFUSED = """
     add_bias_linear hidden_dropout fp32_residual_connection enable_mhc_connections wide_residual
@@ -32,7 +32,7 @@ class Kind:
     recomputed_by: Collection[str] = ()
     """The entries of model.recompute_modules that have the whole layer recomputed."""
     memory: Callable[[Any, Footprint], Footprint] = lambda config, footprint: footprint
-    """Of what stock keeps, the layer never keeps a second copy of its input. This takes out the rest."""
+    """Of what stock keeps, the layer keeps a second copy of its input only in FP8. This takes out the rest."""
     saves: Collection[str] = ()
     """The terms of the speed estimate that it does without, beside "unfused"."""
 
@@ -51,7 +51,9 @@ class Kind:
     def _memory(self, machine: Machine, config: Config, footprint: Footprint) -> Footprint:
         if footprint.part != self.part:
             return footprint
-        footprint = self.memory(config, footprint).without("first_input")
+        footprint = self.memory(config, footprint)
+        if not fp8.keeps_transposes(config) or config.model.sequence_parallel or self.part == "moe":
+            footprint = footprint.without("first_input")
         whole = is_recomputed(config.model, self.recomputed_by)
         return replace(footprint, recomputed=frozenset(footprint.kept) - {"norm_input"} if whole else frozenset())
 
@@ -86,8 +88,10 @@ def _why_not(machine: Machine, config: Config, symbol: str) -> str | None:
     model, precision = config.model, rules.precision(config)
     if reason := needs_hybrid_kernels(machine, config, symbol) or _needs_plain_lora(config.peft):
         return reason
-    if precision.fp16 or precision.fp8 or precision.fp4 or model.normalization != "RMSNorm":
+    if precision.fp16 or precision.fp4 or model.normalization != "RMSNorm":
         return "it needs RMS norms, and BF16 or FP32"
+    if reason := fp8.why_not(machine, config):
+        return reason
     if model.transformer_impl != "transformer_engine":
         return f"it does not support model.transformer_impl={model.transformer_impl}"
     if config.comm_overlap and config.comm_overlap.tp_comm_overlap and model.tensor_model_parallel_size > 1:

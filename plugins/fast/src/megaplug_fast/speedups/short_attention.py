@@ -13,8 +13,10 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
     model, precision = config.model, rules.precision(config)
     if (machine.hardware.capability or (0, 0)) < (8, 0):
         return "it needs an NVIDIA GPU, Ampere or later"
-    if not (precision.bf16 or precision.fp16) or precision.fp8:
+    if not (precision.bf16 or precision.fp16):
         return "it needs BF16 or FP16; set mixed_precision=bf16_mixed"
+    if precision.fp8 and (precision.fp8_dot_product_attention or precision.fp8_multi_head_attention):
+        return "it does not support attention in FP8"
     if reason := rules.needs_packing(config) or _needs_known_heads(model):
         return reason
     layout = rules.needs_plain_context_parallelism(config) or _needs_heads_to_deal(model)

@@ -28,29 +28,35 @@ class Activation(NamedTuple):
     low: Tensor | None = None
     up: Tensor | None = None
     down: Tensor | None = None
+    notes_peaks: bool = False
+    """Whether each pass also returns the largest magnitudes of its result, for rounding that to FP8."""
 
-    def forward(self) -> tuple[Tensor, Tensor | None]:
-        """The result, and its FP32 product with `down`, in pieces to be added up along the first dimension."""
+    def forward(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The result; its FP32 product with `down`, in pieces to be added up along the first dimension; the peaks."""
         grid, sizes = self._tiles(ADAPTED_FORWARD)
         output = self.x.new_empty(len(self.x), sizes["WIDTH"])
         lows = None if self.down is None else self._pieces(grid, sizes["RANK"])
-        _forward[grid](self.x, self.weights, self.low, self.up, self.down, output, lows, len(self.x), **sizes)
-        return output, lows
+        peaks = self._peaks(grid)
+        _forward[grid](self.x, self.weights, self.low, self.up, self.down, output, lows, peaks, len(self.x), **sizes)
+        return output, lows, peaks
 
     def backward(
         self, grad: Tensor, grad_low: Tensor | None, redo: bool
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """For the gradient `grad + grad_low @ down`: that of `x`, and in pieces those of `low` and `weights`.
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """For the gradient `grad + grad_low @ down`: that of `x`; in pieces those of `low` and `weights`; the peaks.
 
         With `redo`, the activation's result takes the place of `grad`.
         """
         grid, sizes = self._tiles(ADAPTED_BACKWARD)
-        grad_x = torch.empty_like(self.x)
+        grad_x, peaks = torch.empty_like(self.x), self._peaks(grid)
         lows = None if self.low is None else self._pieces(grid, sizes["RANK"])
         weights = None if self.weights is None else self._pieces(grid)
-        tensors = (self.x, self.weights, self.low, self.up, self.down, grad, grad_low, grad_x, lows, weights)
+        tensors = (self.x, self.weights, self.low, self.up, self.down, grad, grad_low, grad_x, lows, weights, peaks)
         _backward[grid](*tensors, len(self.x), REDO=redo, **sizes)
-        return grad_x, lows, weights
+        return grad_x, lows, weights, peaks
+
+    def _peaks(self, grid: tuple[int, int]) -> Tensor | None:
+        return self.x.new_empty(grid, dtype=torch.float32) if self.notes_peaks else None
 
     def _pieces(self, grid: tuple[int, int], *shape: int) -> Tensor:
         return self.x.new_empty(grid[1], len(self.x), *shape, dtype=torch.float32)
@@ -75,12 +81,20 @@ def _plus(x: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.dot(left, right, x, input_precision="ieee")
 
 
+@triton.jit
+def _note(peaks: tl.tensor, peak: tl.tensor) -> None:
+    if peaks is not None:
+        tl.store(peaks + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(peak))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     inputs: tl.tensor, row_weights: tl.tensor, lows: tl.tensor, up: tl.tensor, down: tl.tensor, outputs: tl.tensor,
-    next_lows: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, RANK: tl.constexpr,
-    RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    next_lows: tl.tensor, peaks: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    peak = tl.zeros((ROWS, BLOCK), tl.float32)
     rows, ranks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, RANKS)
     total, start = tl.zeros((ROWS, RANKS), tl.float32), tl.program_id(1) * SPAN
     if lows is not None:
@@ -105,8 +119,11 @@ def _forward(
             y *= weight
         y = y.to(outputs.dtype.element_ty)
         tl.store(outputs + rows[:, None] * WIDTH + columns[None, :], y, inside)
+        if peaks is not None:
+            peak = tl.maximum(peak, tl.abs(y.to(tl.float32)))
         if down is not None:
             total = _plus(total, y, _tile(down, ranks, columns, RANK, WIDTH).T)
+    _note(peaks, peak)
     if down is not None:
         mine = next_lows + (tl.program_id(1) * count + rows[:, None]) * RANK + ranks[None, :]
         tl.store(mine, total, (rows[:, None] < count) & (ranks[None, :] < RANK))
@@ -115,13 +132,13 @@ def _forward(
 @triton.jit(do_not_specialize=["count"])
 def _backward(
     inputs: tl.tensor, row_weights: tl.tensor, lows: tl.tensor, up: tl.tensor, down: tl.tensor, grads: tl.tensor,
-    grad_next_lows: tl.tensor, grad_inputs: tl.tensor, grad_lows: tl.tensor, grad_weights: tl.tensor, count: tl.tensor,
-    REDO: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    grad_next_lows: tl.tensor, grad_inputs: tl.tensor, grad_lows: tl.tensor, grad_weights: tl.tensor, peaks: tl.tensor,
+    count: tl.tensor, REDO: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, RANK: tl.constexpr,
+    RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, ranks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, RANKS)
     total, start = tl.zeros((ROWS, RANKS), tl.float32), tl.program_id(1) * SPAN
-    grad_weight = tl.zeros((ROWS,), tl.float32)
+    grad_weight, peak = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     if lows is not None:
         low = _tile(lows, rows, ranks, count, RANK)
     if down is not None:
@@ -154,13 +171,18 @@ def _backward(
             tl.store(result, y, inside)
         grad_x = (grad * slope).to(inputs.dtype.element_ty)
         tl.store(grad_inputs + at, grad_x, inside)
+        if peaks is not None:
+            peak = tl.maximum(peak, tl.abs(grad_x.to(tl.float32)))
         if lows is not None:
             total = _plus(total, grad_x, up_x)
         if GATED:
             grad_value = (grad * x * opened).to(inputs.dtype.element_ty)
             tl.store(grad_inputs + at + WIDTH, grad_value, inside)
+            if peaks is not None:
+                peak = tl.maximum(peak, tl.abs(grad_value.to(tl.float32)))
             if lows is not None:
                 total = _plus(total, grad_value, up_value)
+    _note(peaks, peak)
     mine = tl.program_id(1) * count + rows
     if lows is not None:
         inside_low = (rows[:, None] < count) & (ranks[None, :] < RANK)

@@ -16,6 +16,7 @@ from megaplug_fast.kernels.triton.sizes import cdiv, power_of_two
 
 PRODUCT = {"BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
 GRADIENT = {"BLOCK_N": 128, "BLOCK_K": 128, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
+FP8_PRODUCT = {"BLOCK_N": 256, "BLOCK_K": 128, "num_warps": 8, "num_stages": 4}
 _IN_FP32 = {"BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 8, "num_stages": 2}  # the others would not fit shared memory
 
 
@@ -23,7 +24,7 @@ class Table(NamedTuple):
     """Core keeps a parameter for each expert. A kernel finds them as the first, plus an offset times a unit."""
 
     first: Tensor
-    offsets: Tensor
+    offsets: Tensor | None
     unit: int
     scales: Tensor | None
     """What each is multiplied by, where they are in FP8."""
@@ -36,23 +37,46 @@ class Table(NamedTuple):
         units = torch.tensor([offset // unit for offset in offsets], device=first.device)
         return cls(first.detach(), units, unit, scales)
 
+    @classmethod
+    def alone(cls, matrix: Tensor, scale: Tensor | None = None) -> Self:
+        return cls(matrix, None, 1, scale)
+
+    @classmethod
+    def stacked(cls, stack: Tensor, scales: Tensor | None) -> Self:
+        """`stack` may also be a lone matrix."""
+        if stack.dim() == 2:
+            return cls.alone(stack, scales)
+        return cls(stack[0], torch.arange(len(stack), device=stack.device), stack.stride(0), scales)
+
+    @property
+    def matrices(self) -> int:
+        return 1 if self.offsets is None else len(self.offsets)
+
 
 def multiply(
-    x: Tensor, fan: int, table: Table, transposed: bool, schedule: Schedule, low: Tensor | None, wide: Tensor | None
-) -> Tensor:
-    """Each row times its expert's matrix, plus `low @ wide`. `transposed` applies to both matrices."""
+    x: Tensor, fan: int, table: Table, transposed: bool, schedule: Schedule, low: Tensor | None, wide: Tensor | None,
+    rounded: tuple[Tensor, torch.dtype] | None = None,
+) -> Tensor:  # fmt: skip
+    """Each row times its expert's matrix or that one's transpose, plus `low @ wide`.
+
+    Where `x` is in FP8, `rounded` has its scale and the result's type.
+    """
     width, rank = table.first.size(0 if transposed else 1), 0 if low is None else low.size(1)
-    y, tiles = x.new_empty(schedule.rows, width), PRODUCT | (_IN_FP32 if x.dtype == torch.float32 else {})
-    sizes = (fan, width, x.size(1), transposed, rank, max(16, power_of_two(rank)), TILE)
+    scale, dtype = rounded or (None, x.dtype)
+    y, tiles = x.new_empty(schedule.rows, width, dtype=dtype), _IN_FP32 if dtype == torch.float32 else PRODUCT
+    if rounded and x.size(1) % FP8_PRODUCT["BLOCK_K"] == 0 and dtype != torch.float32:
+        tiles = FP8_PRODUCT
+    strides = (0, 0) if wide is None else wide.stride()
+    sizes = (fan, width, x.size(1), transposed, rank, max(16, power_of_two(rank)), *strides, TILE)
     grid = (len(schedule.tiles) * cdiv(width, tiles["BLOCK_N"]),)
-    _product[grid](x, low, wide, y, schedule.order, schedule.tiles, *table, *sizes, **tiles)
+    _product[grid](x, scale, low, wide, y, schedule.order, schedule.tiles, *table, *sizes, **tiles)
     return y
 
 
 def add_gradients(totals: Table, grad: Tensor, x: Tensor, fans: tuple[int, int], schedule: Schedule) -> None:
     """Add `grad.T @ x` over each expert's rows to its matrix. `fans` are those of `grad` and `x`."""
     (outputs, inputs), tiles = totals.first.shape, GRADIENT | (_IN_FP32 if x.dtype == torch.float32 else {})
-    grid = (cdiv(inputs, tiles["BLOCK_K"]), cdiv(outputs, tiles["BLOCK_N"]), len(totals.offsets))
+    grid = (cdiv(inputs, tiles["BLOCK_K"]), cdiv(outputs, tiles["BLOCK_N"]), totals.matrices)
     _add_gradients[grid](grad, x, schedule.order, schedule.bounds, *totals[:3], *fans, outputs, inputs, **tiles)
 
 
@@ -67,10 +91,11 @@ def _rows(order: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexp
 
 @triton.jit
 def _product(
-    inputs: tl.tensor, lows: tl.tensor, wide: tl.tensor, outputs: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, scales: tl.tensor, FAN: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    inputs: tl.tensor, scale: tl.tensor, lows: tl.tensor, wide: tl.tensor, outputs: tl.tensor, order: tl.tensor,
+    tiles: tl.tensor, first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, scales: tl.tensor, FAN: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
+    RANK_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(N, BLOCK_N)
     tile = tiles + tl.program_id(0) // across * 4
@@ -85,17 +110,20 @@ def _product(
             if K % BLOCK_K == 0:
                 a, b = tl.load(left), tl.load(right, n < N, other=0.0)
             else:
-                a = tl.load(left, k[None, :] < K - done, other=0)
+                a = tl.load(left, k[None, :] < K - done, other=0.0)
                 b = tl.load(right, (k[:, None] < K - done) & (n < N), other=0.0)
-            total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+            if scale is None:
+                b = b.to(a.dtype)
+            total = tl.dot(a, b, total, input_precision="ieee")
             left, right = left + BLOCK_K, right + (BLOCK_K if TRANSPOSED else BLOCK_K * N)
-        if scales is not None:
+        if scale is not None:
+            total *= tl.load(scale) * tl.load(scales + expert)
+        elif scales is not None:
             total *= tl.load(scales + expert)
         if lows is not None:
             r = tl.arange(0, RANKS)
             low = tl.load(lows + rows * RANK + r[None, :], r[None, :] < RANK, other=0)
-            at = r[:, None] + n * RANK if TRANSPOSED else r[:, None] * N + n
-            widening = tl.load(wide + at, (r[:, None] < RANK) & (n < N), other=0)
+            widening = tl.load(wide + r[:, None] * RANK_STRIDE + n * N_STRIDE, (r[:, None] < RANK) & (n < N), other=0)
             total = tl.dot(low, widening, total, input_precision="ieee")
         tl.store(outputs + rows * N + n, total, (tl.arange(0, BLOCK_M)[:, None] < end - start) & (n < N))
 

@@ -1,0 +1,40 @@
+"""Bridge's FP8 precisions also hold the parameters in FP8. They stay in BF16 where more speedups can then run."""
+
+from core_hooks.api.machine import Machine
+from core_hooks.api.problems import Problems
+from core_hooks.api.records import ModelProvider
+from core_hooks.config.build import Built
+from core_hooks.config.speedups import choose_speedups
+from core_hooks.request.request import Request
+from core_hooks.runs.checkpoints import Checkpoints, checkpoint_in
+from core_hooks.upstream.tree import read
+
+_KEY = "mixed_precision.fp8_param_gather"
+
+
+def choose_fp8_parameters(
+    request: Request, built: Built, machine: Machine, provider: ModelProvider | None
+) -> list[str]:
+    """Return a notice if they stay in BF16. The optimizer's saved state depends on it, so a resume keeps its choice."""
+    config, assigned = built.config, built.assigned
+    if not read(config, _KEY) or _KEY in assigned or "mixed_precision.fp8_param" in assigned:
+        return []
+
+    def count_speedups() -> int:
+        return len(choose_speedups(request, config, machine, provider, {}, Problems(), strict=False)[0])
+
+    before, saved = count_speedups(), _as_saved(built)
+    config.mixed_precision.fp8_param_gather = False
+    if saved or (saved is None and count_speedups() <= before):
+        config.mixed_precision.fp8_param_gather = True
+        return []
+    assigned.accept("mixed_precision")
+    cause = "which the speedups need" if saved is None else "as in the checkpoint"
+    return [f"Products are in FP8, and the parameters stay in BF16, {cause}: {_KEY}=false."]
+
+
+def _as_saved(built: Built) -> bool | None:
+    checkpoint = built.config.checkpoint
+    if checkpoint.finetune or not (folder := checkpoint_in(checkpoint.load, checkpoint.ckpt_step)):
+        return None
+    return (Checkpoints.config_in(folder).get("ddp") or {}).get("fp8_param_gather")

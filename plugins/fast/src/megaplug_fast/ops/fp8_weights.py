@@ -1,0 +1,97 @@
+"""Weights whose products are in FP8, with current scaling: E4M3 for weights and inputs, and E5M2 for gradients."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megaplug_fast.kernels.fp8_product import Scaled, product
+from megaplug_fast.kernels.triton import grouped
+from megaplug_fast.kernels.triton.cast import cast, transpose
+from megaplug_fast.kernels.triton.grouped import Table
+from megaplug_fast.kernels.triton.low_rank import add_term
+from megaplug_fast.kernels.triton.schedule import Schedule
+from megaplug_fast.ops.fp8 import stored
+from megaplug_fast.ops.operand import Operand
+from megaplug_fast.ops.weights import ExpertMatrices, Experts, LowRank
+
+FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Fp8Copies:
+    """A layer's matrices in FP8, as they are and transposed. They are made again whenever the weights have `changed`.
+
+    Matrices that are held in FP8 alone are there to save memory, so their transposes last for one product.
+    """
+
+    def __init__(self, source: Callable[[], Table], changed: Callable[[], bool]) -> None:
+        self._source, self._changed, self._held = source, changed, source().scales is not None
+        self._both: list[Table] = []
+
+    def straight(self) -> Table:
+        return self._source() if self._held else self._fresh()[0]
+
+    def turned(self) -> Table:
+        if self._held:
+            return Table.stacked(transpose(source := self._source()), source.scales)
+        return self._fresh()[1]
+
+    def _fresh(self) -> list[Table]:
+        if self._changed() or not self._both:
+            self._both.clear()
+            *both, scales = cast(self._source(), FORWARD, True, True)
+            self._both = [Table.stacked(each, scales) for each in both]
+        return self._both
+
+
+class Fp8Dense:
+    """As in Transformer Engine, only the forward product takes the tensor cores' quicker sums."""
+
+    fans, rounds = (1, 1), True
+
+    def __init__(self, weight: Tensor, changed: Callable[[], bool]) -> None:
+        self._weight, self.trained, held = weight, [weight] if weight.requires_grad else [], stored(weight)
+        table = held and Table.alone(held.values, held.scale.reshape(1))
+        self._copies = Fp8Copies(lambda: table or Table.alone(weight.detach()), changed)
+
+    def factors(self, x: Operand) -> tuple[Scaled, Scaled]:
+        """Those of `multiply`: the first times the second's transpose."""
+        return x.rounded(FORWARD, x.lasts and bool(self.trained)), _lone(self._copies.straight())
+
+    def factors_back(self, grad: Operand) -> tuple[Scaled, Scaled]:
+        return grad.rounded(BACKWARD, bool(self.trained)), _lone(self._copies.turned())
+
+    def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
+        if term and residual is not None:  # added by itself, most of the term would be rounded away
+            return add_term(product(*self.factors(x), x.rows.dtype, False), *term, residual)
+        if term:
+            return product(*self.factors(x), torch.mm(term.narrow, term.wide.t()), False)
+        into = x.rows.dtype if residual is None else residual if in_place else residual.clone()
+        return product(*self.factors(x), into, False)
+
+    def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
+        return product(*self.factors_back(grad), torch.mm(*term) if term else grad.rows.dtype, True)
+
+    def add_gradient(self, grad: Operand, x: Operand) -> None:
+        if self.trained:
+            product(grad.turned(BACKWARD), x.turned(FORWARD), self._weight.main_grad, True)
+
+
+def _lone(table: Table) -> Scaled:
+    assert table.scales is not None
+    return table.first, table.scales
+
+
+class Fp8Experts(Experts):
+    """The weights' gradients keep the model's precision: an expert's rows lie scattered, and have no transpose."""
+
+    rounds = True
+
+    def __init__(self, matrices: ExpertMatrices, schedule: Schedule, fans: tuple[int, int], copies: Fp8Copies) -> None:
+        super().__init__(matrices, schedule, fans)
+        self._copies = copies
+
+    def _product(self, x: Operand, back: bool, low: Tensor | None, wide: Tensor | None) -> Tensor:
+        table = self._copies.turned() if back else self._copies.straight()
+        values, scale = x.rounded(BACKWARD if back else FORWARD)
+        return grouped.multiply(values, self.fans[back], table, True, self.schedule, low, wide, (scale, x.rows.dtype))

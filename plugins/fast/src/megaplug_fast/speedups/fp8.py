@@ -1,0 +1,42 @@
+"""When the fused layers can take their products in FP8."""
+
+from typing import Any
+
+from core_hooks import Config, Machine
+from megaplug_fast.speedups import rules
+
+_REFUSED = "fp8_dot_product_attention fp8_multi_head_attention fp8_recipe_attrs fp8_quantizer_factory"
+_OTHERWISE = "so Transformer Engine's layers take the FP8 products"
+
+
+def why_not(machine: Machine, config: Config) -> str | None:
+    precision = rules.precision(config)
+    if not precision.fp8:
+        return None
+    if machine.hardware.is_gpu and not machine.has("transformer-engine", ">=2.21"):
+        return f"it needs Transformer Engine 2.21 for FP8, {_OTHERWISE}; run `megaplug setup`"
+    reason = _unknown(precision) or needs_wide_parameters(config)
+    return reason and reason.replace(";", f", {_OTHERWISE};", 1)
+
+
+def needs_wide_parameters(config: Config) -> str | None:
+    if rules.precision(config).fp8_param or getattr(config.mixed_precision, "fp8_param_gather", False):
+        return "it needs parameters in BF16; set mixed_precision.fp8_param_gather=false"
+    return None
+
+
+def keeps_transposes(config: Config) -> bool:
+    """Whether the forward pass keeps its products' inputs in FP8, for the weights' gradients."""
+    return bool(rules.precision(config).fp8) and config.peft is None
+
+
+def _unknown(precision: Any) -> str | None:
+    recipe = getattr(precision.fp8_recipe, "value", precision.fp8_recipe)
+    others = [field for field in _REFUSED.split() if getattr(precision, field, None)]
+    if (precision.fp8, recipe) != ("hybrid", "tensorwise"):
+        lacks = f"FP8 as {precision.fp8} with {recipe} scaling"
+    elif others or not precision.fp8_wgrad:
+        lacks = others[0] if others else "fp8_wgrad=false"
+    else:
+        return None
+    return f"it does not support {lacks}; set mixed_precision=bf16_with_fp8_current_scaling_mixed"
