@@ -14,8 +14,9 @@ from packaging.version import Version
 from core_hooks import CompileJob, Hardware, Machine, MegaplugError, this_machine
 from core_hooks.compiling import pool
 from core_hooks.compiling.caches import CACHES
-from core_hooks.compiling.pool import Pool, failures, process_count
+from core_hooks.compiling.pool import Pool, failures, has_room, process_count
 from core_hooks.compiling.tasks import _sources, task_for
+from core_hooks.upstream.compilers import hearing_compiles
 
 SUPPORT = Path(__file__).parent / "support"
 H100 = Machine.described(Hardware.parse("h100"))
@@ -96,7 +97,7 @@ def test_no_job_outlives_the_run_or_the_time_limit(diary, monkeypatch, by_limit)
             assert "had not ended" in failures(running.wait(None))[0]
     with pytest.raises(ProcessLookupError):
         os.kill(int(diary()[0]), 0)
-    assert Pool([lingering], 1).pending
+    assert Path(lingering.key).exists() == by_limit, "other ranks must take over a job that was only interrupted"
 
 
 def test_a_cache_that_cannot_be_written_is_reported(variables, tmp_path):
@@ -109,6 +110,7 @@ def test_the_ranks_of_a_node_share_its_cores_and_leave_half_of_a_card_free(monke
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16))
     counts = [process_count(Hardware.parse(name), ranks) for name, ranks in [("h100", 1), ("h100", 8), ("rtx4090", 1)]]
     assert counts == [16, 2, 7]
+    assert [has_room(H100.hardware, model_gib, 22) for model_gib in (47, 72, None)] == [True, False, False]
     monkeypatch.setenv("MEGAPLUG_COMPILE_PROCESSES", "off")
     with pytest.raises(MegaplugError, match="Give a number of processes, or 0"):
         process_count(H100.hardware)
@@ -126,6 +128,18 @@ def test_the_ranks_of_a_node_share_its_cores_and_leave_half_of_a_card_free(monke
 def test_a_malformed_job_is_refused(fields, remedy):
     with pytest.raises(MegaplugError, match=remedy):
         task_for(CompileJob(**{"name": "mine", "target": "module:function"} | fields), H100)
+
+
+def test_torch_compile_is_heard_each_time_that_it_traces(monkeypatch):
+    import torch
+
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    heard = []
+    double = torch.compile(lambda x: 2 * x, backend="eager")
+    with hearing_compiles(lambda compiler, kernel, seconds: heard.append(compiler), ["inductor"]):
+        for size in (2, 2, 3):
+            double(torch.ones(size))
+    assert heard == ["inductor"] * 2
 
 
 def test_a_run_waits_for_its_jobs_survives_a_failed_one_and_reports_a_late_compile(megaplug, variables, diary):

@@ -25,7 +25,7 @@ from core_hooks.compiling.tasks import Task
 from core_hooks.runs.checkpoints import write_whole
 
 PROCESSES = "MEGAPLUG_COMPILE_PROCESSES"
-JOB_GIB = 1.5
+_JOB_GIB = 1.5
 """What a job is taken to hold on the GPU, most of it a CUDA context."""
 
 _TIME_LIMIT, _SECONDS_BETWEEN_LINES = 900, 15
@@ -42,7 +42,14 @@ def process_count(hardware: Hardware, ranks: int = 1) -> int:
     if asked:
         return -(-int(asked) // ranks)
     cores = -(-len(os.sched_getaffinity(0)) // ranks)
-    return max(1, min(cores, int(hardware.memory_gib / 2 / JOB_GIB))) if hardware.memory_gib else cores
+    return max(1, min(cores, int(hardware.memory_gib / 2 / _JOB_GIB))) if hardware.memory_gib else cores
+
+
+def has_room(hardware: Hardware, model_gib: float | None, jobs: int) -> bool:
+    """Whether the jobs fit on a GPU beside a model of that size, which may be unknown."""
+    if not (jobs and hardware.memory_gib):
+        return True
+    return bool(model_gib and model_gib + min(jobs, process_count(hardware)) * _JOB_GIB <= hardware.memory_gib)
 
 
 class Pool:

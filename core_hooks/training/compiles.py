@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from core_hooks import upstream
 from core_hooks.api.callback import Callback, Run
 from core_hooks.compiling.caches import CACHES
-from core_hooks.compiling.pool import JOB_GIB, Pool, failures, process_count
+from core_hooks.compiling.pool import Pool, failures, has_room, process_count
 from core_hooks.compiling.tasks import tasks_of
 from core_hooks.plan.plan import Plan
 
@@ -23,9 +23,9 @@ class Compiles(Callback):
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Before the model is built. Closing `stack` ends what still runs."""
-        variables = {name: value for task in self._tasks for name, value in task.variables.items()}
+        plan, variables = self._plan, {name: value for task in self._tasks for name, value in task.variables.items()}
         os.environ.update(variables)  # or torch.compile would move Triton's cache into its own
-        processes = process_count(self._plan.machine.hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        processes = process_count(plan.machine.hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         pool = stack.enter_context(Pool(self._tasks, processes))
         expected = [name for name, cache in CACHES.items() if cache.variable in variables]
 
@@ -35,23 +35,14 @@ class Compiles(Callback):
                 self._wait(pool)
 
         upstream.before_training(before_first_step)
-        if not self._may_overlap(pool):
+        passes_early = plan.components.objective.record.reference or plan.config.validation.skip_train
+        if passes_early or not has_room(plan.machine.hardware, (plan.memory or {}).get("total"), len(pool.pending)):
             self._wait(pool)
 
     def _wait(self, pool: Pool) -> None:
         self._manifest["compiled"] = report = pool.wait(self._terminal)
         for line in failures(report) if self._terminal else ():
             print(f"warning: {line} Its kernels compile on first use.", file=self._terminal)
-
-    def _may_overlap(self, pool: Pool) -> bool:
-        """Whether the GPU has room for the jobs beside the model, and no pass comes before the first step."""
-        plan = self._plan
-        if plan.components.objective.record.reference or plan.config.validation.skip_train:
-            return False
-        if not (pool.pending and (card := plan.machine.hardware.memory_gib)):
-            return True
-        jobs = min(len(pool.pending), process_count(plan.machine.hardware))
-        return plan.memory is not None and plan.memory["total"] + jobs * JOB_GIB <= card
 
     def _heard(self, compiler: str, kernel: str, seconds: float) -> None:
         line = {"step": self._step, "rank": self._rank, "compiler": compiler, "kernel": kernel}
