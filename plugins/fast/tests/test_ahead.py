@@ -10,14 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from fast_layouts import ALONE, HERE, RECIPES, Layout, probed_steps, require_fused, write_inputs
+from fast_layouts import ALONE, HERE, RECIPES, SP, Layout, probed_steps, require_fused, write_inputs
 
-ROW = 64
+ROW, IN_FP8 = 64, "platform=fp8_on_cpu"
 CASES = {
     "Qwen MoE": ("full", Layout("moe", 1, 1, "")),
-    "Nano with LoRA": ("lora", Layout("nano", 1, 1, "")),
+    "Nano with LoRA, in FP8": ("lora", Layout("nano", 1, 1, IN_FP8)),
 }
 if os.environ.get("MEGAPLUG_EVERY_LAYOUT"):
+    CASES["SP, in FP8"] = ("full", Layout("nano", 2, 1, f"-tp 2 {SP} {IN_FP8}"))
     CASES |= {
         f"{name}, {each}": (each, layout) for name, layout in (ALONE | RECIPES).items() for each in ("full", "lora")
     }
@@ -29,6 +30,7 @@ def test_the_jobs_launch_every_kernel_of_the_run(interpreting_megaplug, tmp_path
     write_inputs(tmp_path, ROW)
     words = ["--plugin", HERE / "fast_interpreter.py", "--plugin", HERE / "fast_launches.py", "callbacks=[launches]"]
     words += ["validation.eval_iters=1", "validation.eval_interval=1"]
+    words += ["--plugin", HERE / "fast_fp8_on_cpu.py"] * (IN_FP8 in layout.words)
     if "dataset=mock" not in layout.words:
         words.append(f"dataset.packed_val_data_path={tmp_path}/rows.parquet")
     _, manifest = probed_steps(1, interpreting_megaplug, tmp_path, ROW, recipe, layout, "auto", *words)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megaplug_fast.ops.fp8 import store
+from megaplug_fast.ops.fp8_weights import Fp8Dense, can_round
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Adapter, Projection
-from megaplug_fast.ops.weights import Dense
+from megaplug_fast.ops.weights import dense
 from megaplug_fast.rows import Row
 
 TOKENS = 64
@@ -21,6 +23,10 @@ class Blanks:
     trained: bool
     """Whether the model's own weights are. An adapter always is."""
     hidden: int
+    held: bool = False
+    """Whether the layers' matrices are held in FP8 alone."""
+    rounds: bool = False
+    """Whether their products are in FP8."""
 
     def zeros(self, *shape: int, dtype: str | None = None) -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype or self.dtype), device="cuda")
@@ -35,6 +41,16 @@ class Blanks:
             weight.main_grad = self.zeros(*shape, dtype=self.grad_dtype)  # type: ignore[attr-defined]
         return weight
 
+    def matrix(self, outputs: int, inputs: int) -> Tensor:
+        """A layer's."""
+        weight = self.weight(outputs, inputs)
+        if self.held:
+            store(weight)
+        return weight
+
+    def in_fp8(self, matrix: Tensor) -> bool:
+        return self.rounds and can_round(matrix)
+
     def norm(self, width: int) -> Norm:
         return Norm(self.weight(width), 1e-6, 0.0)
 
@@ -44,7 +60,9 @@ class Blanks:
         return Adapter(self.weight(rank, inputs, trained=True), self.weight(outputs, rank, trained=True))
 
     def projection(self, inputs: int, outputs: int, rank: int = 0) -> Projection:
-        return Projection(Dense(self.weight(outputs, inputs)), self.adapter(inputs, outputs, rank))
+        weight = self.matrix(outputs, inputs)
+        weights = Fp8Dense(weight, lambda: False) if self.in_fp8(weight) else dense(weight)
+        return Projection(weights, self.adapter(inputs, outputs, rank))
 
     def row(self) -> Row:
         return Row(torch.tensor([0]), TOKENS, self.zeros(0).device)

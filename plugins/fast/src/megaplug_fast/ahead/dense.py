@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from megaplug_fast.ahead.blanks import Blanks, both_ways
+from megaplug_fast.ahead.blanks import TOKENS, Blanks, both_ways
 from megaplug_fast.ops.feed_forward import FeedForward
+from megaplug_fast.ops.fp8_weights import FORWARD
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.norm import branch
+from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.projection import Output
 
 
@@ -19,6 +21,8 @@ def stream(setting: dict[str, Any], rank: int) -> None:
         return linear(normed, blanks.projection(blanks.hidden, blanks.hidden, rank), residual)
 
     both_ways(forward)
+    if blanks.rounds and blanks.trained:  # a gathered or recomputed input is transposed only in the backward pass
+        Operand(blanks.zeros(TOKENS, blanks.hidden)).turned(FORWARD)
 
 
 def feed_forward(setting: dict[str, Any], width: int, gated: bool, ranks: list[int], weighted: bool) -> None:

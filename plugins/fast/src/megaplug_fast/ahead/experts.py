@@ -8,6 +8,7 @@ from torch import Tensor
 from megaplug_fast.ahead.blanks import TOKENS, Blanks, both_ways
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.feed_forward import FeedForward
+from megaplug_fast.ops.fp8_weights import Fp8Copies, Fp8Experts
 from megaplug_fast.ops.permutation import Copies, collect, spread
 from megaplug_fast.ops.projection import Projection
 from megaplug_fast.ops.weights import ExpertMatrices, Experts
@@ -55,8 +56,14 @@ def _weights(blanks: Blanks, rows: int) -> Tensor:
 
 def _block(blanks: Blanks, schedule: Schedule, fan: int, width: int, gated: bool, ranks: list[int]) -> FeedForward:
     def projection(inputs: int, outputs: int, rank: int, fans: tuple[int, int]) -> Projection:
-        one_for_all = ExpertMatrices([blanks.weight(outputs, inputs)] * (len(schedule.bounds) - 1), watched=False)
-        return Projection(Experts(one_for_all, schedule, fans), blanks.adapter(inputs, outputs, rank))
+        matrix = blanks.matrix(outputs, inputs)
+        one_for_all = ExpertMatrices([matrix] * (len(schedule.bounds) - 1), watched=False)
+        weights = Experts(one_for_all, schedule, fans)
+        if blanks.in_fp8(matrix):
+            # Only the first expert has rows, and copies of all would take much memory.
+            few = ExpertMatrices([matrix] * 2).table
+            weights = Fp8Experts(one_for_all, schedule, fans, Fp8Copies(lambda: few, lambda: False))
+        return Projection(weights, blanks.adapter(inputs, outputs, rank))
 
     first = projection(blanks.hidden, width * (1 + gated), ranks[0], (fan, 1))
     return FeedForward(first, projection(width, blanks.hidden, ranks[1], (1, fan)), gated)

@@ -9,6 +9,8 @@ from core_hooks import CompileJob, Config, Machine
 from megaplug_fast.speedups import layer, rules
 from megaplug_fast.speedups.fused_experts import why_core_routes
 
+_PRODUCTS = ("megaplug_fast.ahead.dense:", "megaplug_fast.ahead.experts:")
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -43,6 +45,7 @@ class _Run:
             "grad_dtype": "float32" if self.config.ddp.grad_reduce_in_fp32 else dtype,
             "trained": self.config.peft is None,
             "hidden": self.model.hidden_size,
+            "held": "base_weights" in self.components,
         }
         arguments = {"setting": setting, **sizes}
         return CompileJob(name=name, target=f"megaplug_fast.ahead.{target}", arguments=arguments, seconds=seconds)
@@ -151,7 +154,14 @@ def jobs_of(speedup: str) -> Callable[[Machine, Config, Mapping[str, str]], list
 
 
 def listed(speedup: str, config: Config, components: Mapping[str, str]) -> list[CompileJob]:
-    return list(_JOBS[speedup](_Run(config, components))) if speedup in _JOBS else []
+    jobs = list(_JOBS[speedup](_Run(config, components))) if speedup in _JOBS else []
+    return jobs + [_in_fp8(job) for job in jobs if rules.precision(config).fp8 and job.target.startswith(_PRODUCTS)]
+
+
+def _in_fp8(job: CompileJob) -> CompileJob:
+    """It comes on top of the plain one, since the first and last layers may stay in BF16."""
+    arguments = {**job.arguments, "setting": {**job.arguments["setting"], "rounds": True}}
+    return replace(job, name=f"{job.name} in FP8", arguments=arguments, seconds=job.seconds + 10)
 
 
 def _on_gpus(speedup: str, machine: Machine, config: Config, components: Mapping[str, str]) -> list[CompileJob]:

@@ -15,7 +15,7 @@ from megaplug_fast.kernels.triton.cast import MULTIPLE
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.fp8 import stored
-from megaplug_fast.ops.fp8_weights import Fp8Copies, Fp8Dense, Fp8Experts
+from megaplug_fast.ops.fp8_weights import Fp8Copies, Fp8Dense, Fp8Experts, can_round
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Adapter, Projection, Split
 from megaplug_fast.ops.weights import ExpertMatrices, Experts, dense
@@ -75,7 +75,7 @@ def refuse_stock_products(chunk: Chunk) -> None:
 
 
 def _in_fp8(weight: Tensor) -> bool:
-    return upstream.fp8_is_on() and not any(side % MULTIPLE for side in weight.shape)
+    return upstream.fp8_is_on() and can_round(weight)
 
 
 def _adapter(module: Any) -> Adapter | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megaplug_fast.kernels.fp8_product import Scaled, product
 from megaplug_fast.kernels.triton import grouped
-from megaplug_fast.kernels.triton.cast import cast, transpose
+from megaplug_fast.kernels.triton.cast import MULTIPLE, cast, transpose
 from megaplug_fast.kernels.triton.grouped import Table
 from megaplug_fast.kernels.triton.low_rank import add_term
 from megaplug_fast.kernels.triton.schedule import Schedule
@@ -16,6 +16,10 @@ from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.weights import ExpertMatrices, Experts, LowRank
 
 FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def can_round(matrix: Tensor) -> bool:
+    return not any(side % MULTIPLE for side in matrix.shape)
 
 
 class Fp8Copies:
