@@ -10,6 +10,7 @@ from core_hooks.api.layout import world_size
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import DatasetSource, PreparedData
 from core_hooks.api.types import Config
+from core_hooks.check.fp8 import fp8_problems, fp8_warnings
 from core_hooks.check.loggers import logger_problems
 from core_hooks.check.memory.parameters import count_parameters
 from core_hooks.check.schedule import epoch_warnings, rate_warnings, too_few_samples
@@ -92,6 +93,8 @@ def build_plan(
         if not machine.is_described:
             found.problems.extend(logger_problems(config.logger))
     if is_resolved and purpose not in ("show", "rehearse"):
+        found.problems.extend(fp8_problems(config, machine.hardware, components.provider))
+        found.warnings.extend(fp8_warnings(config))
         fit = check_memory(request, machine, config, components, ranks, found)
     if purpose == "run" and not found.problems:
         with found.problems.collect():

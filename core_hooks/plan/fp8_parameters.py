@@ -1,8 +1,8 @@
-"""Bridge's FP8 precisions also hold the parameters in FP8. They stay in BF16 where more speedups can then run."""
+"""Bridge's FP8 precisions also hold the parameters in FP8. They stay in BF16 where the model's speedups need that."""
 
 from core_hooks.api.machine import Machine
 from core_hooks.api.problems import Problems
-from core_hooks.api.records import ModelProvider
+from core_hooks.api.records import Backend, ModelProvider
 from core_hooks.config.build import Built
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.request.request import Request
@@ -21,7 +21,9 @@ def choose_fp8_parameters(
         return []
 
     def count_speedups() -> int:
-        return len(choose_speedups(request, config, machine, provider, {}, Problems(), strict=False)[0])
+        """One that only changes the optimizer is not worth the memory."""
+        chosen, _ = choose_speedups(request, config, machine, provider, {}, Problems(), strict=False)
+        return sum(choice.record.install is not Backend.install for choice in chosen.values())
 
     before, saved = count_speedups(), _as_saved(built)
     config.mixed_precision.fp8_param_gather = False

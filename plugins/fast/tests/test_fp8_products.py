@@ -49,15 +49,33 @@ def test_every_speedup_stays_on_and_the_parameters_stay_in_bf16(megaplug):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("mixed_precision=bf16_with_fp8_subchannel_scaling_mixed", "FP8 as hybrid with blockwise scaling"),
-        (f"{FP8} mixed_precision.fp8_wgrad=false", "fp8_wgrad=false"),
-        (f"{FP8} mixed_precision.fp8_param_gather=true", "parameters in BF16"),
+        (
+            "mixed_precision=bf16_with_fp8_subchannel_scaling_mixed",
+            "Transformer Engine's layers have FP8 as hybrid with blockwise",
+        ),
+        (f"{FP8} mixed_precision.fp8_wgrad=false", "Transformer Engine's layers have fp8_wgrad=false"),
+        (f"{FP8} mixed_precision.fp8_param_gather=true", "it needs mixed_precision.fp8_param_gather=false"),
     ],
 )
 def test_what_the_fused_layers_lack_is_left_to_transformer_engine(megaplug, words, cause):
-    names, _, notices = chosen(megaplug, *words.split())
-    assert "fused_loss" in names and not names & LAYERS["dense"]
-    assert f"{cause}, so Transformer Engine's layers take the FP8 products" in notices
+    names, gathered, notices = chosen(megaplug, *words.split())
+    assert "fused_loss" in names and not names & LAYERS["dense"] and cause in notices
+    assert gathered == ("subchannel" not in words), "Bridge's own choice should stand"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"{TWO_B} --on a100:1 {FP8}", "needs Ada or a later GPU"),
+        (f"{TWO_B} --on h100:1 mixed_precision=bf16_with_mxfp8_mixed", "needs Blackwell"),
+        (f"{TWO_B} --on h100:1 mixed_precision.fp8=true", "Give hybrid or e4m3"),
+        (f"{TWO_B} --on h100:1 {FP8} model=qwen35_tiny", "the gdn layers project to"),
+        (f"{TWO_B} --on h100:1 {FP8} model.seq_length=4100", "rows of 4100. Give a multiple of 16"),
+    ],
+)
+def test_check_knows_what_fp8_needs(megaplug, words, message):
+    checked = megaplug("check", *words.split())
+    assert message in checked.stdout + checked.stderr and (checked.status == 0) == ("4100" in words)
 
 
 @pytest.mark.parametrize(("saved", "speedups"), [(True, "auto"), (False, "none")])

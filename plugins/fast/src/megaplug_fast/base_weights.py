@@ -21,7 +21,7 @@ def _symbols(config: Config) -> set[str]:
 
 FP8 = WeightFormat(
     name="fp8",
-    summary="LoRA's frozen matrices in E4M3, with a scale each; the products stay in BF16",
+    summary="LoRA's frozen matrices in E4M3, with a scale each",
     unavailable=_unavailable,
     needs=lambda config: sorted(_SPEEDUPS[symbol] for symbol in _symbols(config)),
     store=lazy("megaplug_fast.ops.fp8:store"),

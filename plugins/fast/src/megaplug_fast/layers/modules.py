@@ -34,8 +34,7 @@ def norm(module: Any, config: TransformerConfig) -> Norm:
 def projection(module: Any, config: TransformerConfig, group: ProcessGroup, *, column: bool) -> Projection:
     base, adapter = upstream.unwrap_adapter(module)
     split = Split(group, column, config.sequence_parallel) if group.size() > 1 else None
-    changed = partial(upstream.take_first_microbatch, base)
-    weights = Fp8Dense(base.weight, changed) if _in_fp8(base.weight) else dense(base.weight)
+    weights = Fp8Dense(base.weight, _changed(base, base.weight)) if _in_fp8(base.weight) else dense(base.weight)
     return Projection(weights, _adapter(adapter), split)
 
 
@@ -51,7 +50,7 @@ def expert_layer(module: Any, chunk: Chunk) -> Callable[[Schedule, tuple[int, in
     matrices, adapter = ExpertMatrices(parameters, may_reduce_early(chunk)), _adapter(adapter)
     if not _in_fp8(parameters[0]):
         return lambda schedule, fans: Projection(Experts(matrices, schedule, fans), adapter)
-    copies = Fp8Copies(lambda: matrices.table, partial(upstream.take_first_microbatch, base))
+    copies = Fp8Copies(lambda: matrices.table, _changed(base, parameters[0]))
     return lambda schedule, fans: Projection(Fp8Experts(matrices, schedule, fans, copies), adapter)
 
 
@@ -72,6 +71,10 @@ def refuse_stock_products(chunk: Chunk) -> None:
     for name, module in chunk.named_modules():
         if any(map(stored, module.parameters(recurse=False))):
             module.register_forward_pre_hook(partial(refuse, name))
+
+
+def _changed(module: Any, weight: Tensor) -> Callable[[], bool]:
+    return partial(upstream.take_first_microbatch, module) if weight.requires_grad else lambda: False
 
 
 def _in_fp8(weight: Tensor) -> bool:

@@ -6,7 +6,6 @@ from core_hooks import Config, Machine
 from megaplug_fast.speedups import rules
 
 _REFUSED = "fp8_dot_product_attention fp8_multi_head_attention fp8_recipe_attrs fp8_quantizer_factory"
-_OTHERWISE = "so Transformer Engine's layers take the FP8 products"
 
 
 def why_not(machine: Machine, config: Config) -> str | None:
@@ -14,14 +13,13 @@ def why_not(machine: Machine, config: Config) -> str | None:
     if not precision.fp8:
         return None
     if machine.hardware.is_gpu and not machine.has("transformer-engine", ">=2.21"):
-        return f"it needs Transformer Engine 2.21 for FP8, {_OTHERWISE}; run `megaplug setup`"
-    reason = _unknown(precision) or needs_wide_parameters(config)
-    return reason and reason.replace(";", f", {_OTHERWISE};", 1)
+        return "it needs Transformer Engine 2.21 for FP8; run `megaplug setup`"
+    return _unknown(precision) or needs_wide_parameters(config)
 
 
 def needs_wide_parameters(config: Config) -> str | None:
     if rules.precision(config).fp8_param or getattr(config.mixed_precision, "fp8_param_gather", False):
-        return "it needs parameters in BF16; set mixed_precision.fp8_param_gather=false"
+        return "it needs mixed_precision.fp8_param_gather=false"
     return None
 
 
@@ -39,4 +37,4 @@ def _unknown(precision: Any) -> str | None:
         lacks = others[0] if others else "fp8_wgrad=false"
     else:
         return None
-    return f"it does not support {lacks}; set mixed_precision=bf16_with_fp8_current_scaling_mixed"
+    return f"only Transformer Engine's layers have {lacks}; set mixed_precision=bf16_with_fp8_current_scaling_mixed"
