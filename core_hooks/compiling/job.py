@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 
+from core_hooks.compiling.ptxas import settle_ptxas
+
 
 def _end_with_parent() -> None:
     """The parent holds the other end of standard input. The whole group ends, since a compiler has children."""
@@ -17,5 +19,6 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.nice(5)  # the rank builds its model meanwhile
+    settle_ptxas()
     pkgutil.resolve_name(sys.argv[1])(**json.loads(sys.argv[2]))
     os._exit(0)  # the interpreter's shutdown takes seconds with torch

@@ -9,7 +9,7 @@ from core_hooks.request.request import Request
 from core_hooks.runs.checkpoints import Checkpoints, checkpoint_in
 from core_hooks.upstream.tree import read
 
-_KEY = "mixed_precision.fp8_param_gather"
+_KEY, _TWIN = "mixed_precision.fp8_param_gather", "mixed_precision.fp8_param"
 
 
 def choose_fp8_parameters(
@@ -17,7 +17,7 @@ def choose_fp8_parameters(
 ) -> list[str]:
     """Return a notice if they stay in BF16. The optimizer's saved state depends on it, so a resume keeps its choice."""
     config, assigned = built.config, built.assigned
-    if not read(config, _KEY) or _KEY in assigned or "mixed_precision.fp8_param" in assigned:
+    if not read(config, _KEY) or _KEY in assigned or _TWIN in assigned:
         return []
 
     def count_speedups() -> int:
@@ -31,6 +31,8 @@ def choose_fp8_parameters(
         config.mixed_precision.fp8_param_gather = True
         return []
     assigned.accept("mixed_precision")
+    for key in (_KEY, _TWIN):
+        built.convergence_changes.pop(key, None)
     cause = "which the speedups need" if saved is None else "as in the checkpoint"
     return [f"Products are in FP8, and the parameters stay in BF16, {cause}: {_KEY}=false."]
 

@@ -9,6 +9,7 @@ from core_hooks import upstream
 from core_hooks.api.callback import Callback, Run
 from core_hooks.compiling.caches import CACHES
 from core_hooks.compiling.pool import Pool, failures, has_room, process_count
+from core_hooks.compiling.ptxas import settle_ptxas
 from core_hooks.compiling.tasks import tasks_of
 from core_hooks.plan.plan import Plan
 
@@ -25,6 +26,8 @@ class Compiles(Callback):
         """Before the model is built. Closing `stack` ends what still runs."""
         plan, variables = self._plan, {name: value for task in self._tasks for name, value in task.variables.items()}
         os.environ.update(variables)  # or torch.compile would move Triton's cache into its own
+        if self._tasks:
+            settle_ptxas()
         processes = process_count(plan.machine.hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         pool = stack.enter_context(Pool(self._tasks, processes))
         expected = [name for name, cache in CACHES.items() if cache.variable in variables]

@@ -8,9 +8,10 @@ QWEN_2B = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config"
 QWEN_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=2"
 NANO = "nemotron_3_nano_peft_1gpu_h100_bf16_config train.global_batch_size=2 model.seq_length=8192"
 QWEN_9B = "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=8"
-FP8_WEIGHTS, FP8 = "base_weights=fp8", "mixed_precision=bf16_with_fp8_current_scaling_mixed"
+FP8 = "mixed_precision=bf16_with_fp8_current_scaling_mixed"
+SMALL_35B, SMALL_NANO = (f"{job} base_weights=fp8 {FP8}" for job in (f"{QWEN_35B} model.seq_length=8192", NANO))
 NO_RECOMPUTE = "model.recompute_granularity=null model.recompute_method=null model.recompute_num_layers=null"
-LESS_RECOMPUTE = "model.recompute_method=block model.recompute_num_layers=34"
+LESS_RECOMPUTE = "model.recompute_method=block model.recompute_num_layers=37"
 
 
 class Job(NamedTuple):
@@ -62,18 +63,10 @@ JOBS = {
         8,
         8,
     ),
-    "35b-fp8": Job("35B-A3B LoRA on FP8 weights", f"{QWEN_35B} model.seq_length=8192 {FP8_WEIGHTS}", for_stock=None),
-    "nano-fp8": Job("Nano LoRA on FP8 weights", f"{NANO} {FP8_WEIGHTS}", for_stock=None),
+    "35b-fp8": Job("35B-A3B LoRA, FP8 weights and products", SMALL_35B, for_stock=None),
+    "nano-fp8": Job("Nano LoRA, FP8 weights and products", SMALL_NANO, for_stock=None),
+    "35b-roomy": Job("That 35B with less recompute", f"{SMALL_35B} {LESS_RECOMPUTE}", for_stock=None),
+    "nano-roomy": Job("That Nano without recompute", f"{SMALL_NANO} {NO_RECOMPUTE}", for_stock=None),
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 products", f"{QWEN_2B} {FP8}"),
     "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 products", f"{QWEN_9B} {FP8}", for_stock=None),
-    "35b-roomy": Job(
-        "35B-A3B LoRA, FP8 weights and products, on the whole card",
-        f"{QWEN_35B} model.seq_length=8192 {FP8_WEIGHTS} {FP8} {LESS_RECOMPUTE}",
-        for_stock=None,
-    ),
-    "nano-roomy": Job(
-        "Nano LoRA, FP8 weights and products, on the whole card",
-        f"{NANO} {FP8_WEIGHTS} {FP8} {NO_RECOMPUTE}",
-        for_stock=None,
-    ),
 }
