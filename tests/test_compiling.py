@@ -15,6 +15,7 @@ from core_hooks import CompileJob, Hardware, Machine, MegaplugError, this_machin
 from core_hooks.compiling import pool
 from core_hooks.compiling.caches import CACHES
 from core_hooks.compiling.pool import Pool, failures, has_room, process_count
+from core_hooks.compiling.ptxas import settle_ptxas
 from core_hooks.compiling.tasks import _sources, task_for
 from core_hooks.upstream.compilers import hearing_compiles
 
@@ -160,3 +161,17 @@ def test_the_command_fills_the_cache_and_the_switch_turns_it_off(megaplug, varia
     assert result.status == 1 and "no such tile" in result.stdout and variables["TRITON_CACHE_DIR"] in result.stdout
     job = CompileJob(name="slow", target="compile_targets:work", arguments={"word": "ahead64", "seconds": 1})
     assert not Pool([task_for(job, this_machine())], 1).pending and sorted(diary()) == ["ahead64", "failed"]
+
+
+def test_triton_forgets_the_ptxas_that_it_saw_before_the_jobs_start(monkeypatch):
+    from triton import knobs
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    backend = CUDABackend(GPUTarget("cuda", 90, 32))
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with knobs.nvidia.scope():
+        for version in ("12.8", "13.0"):
+            knobs.nvidia.mock_ptx_version = version
+            settle_ptxas()
+            assert backend.hash() == f"{version}-90"
