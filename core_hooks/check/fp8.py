@@ -18,7 +18,7 @@ def fp8_problems(config: Config, hardware: Hardware, provider: ModelProvider | N
         return
     if model.fp8 not in ("hybrid", "e4m3"):
         yield f"mixed_precision.fp8={model.fp8} is no format. Give hybrid or e4m3."
-    recipe = getattr(model.fp8_recipe, "value", model.fp8_recipe)
+    recipe = str(getattr(model.fp8_recipe, "value", model.fp8_recipe))
     least, name = _FIRST_GPUS.get(recipe, ((8, 9), "Ada"))
     if hardware.capability and hardware.capability < least:
         yield f"FP8 with {recipe} scaling needs {name} or a later GPU, and this is {hardware.name}. {_WITHOUT}"
