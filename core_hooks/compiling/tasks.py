@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -42,6 +42,10 @@ def tasks_of(plan: Plan) -> list[Task]:
     """The longest first. A job that two components list counts once."""
     jobs = sorted(_jobs(plan), key=lambda job: -job.seconds)
     return list({task.key: task for task in (task_for(job, plan.machine) for job in jobs)}.values())
+
+
+def cache_variables(tasks: Iterable[Task]) -> dict[str, str]:
+    return {name: value for task in tasks for name, value in task.variables.items()}
 
 
 def _jobs(plan: Plan) -> Iterator[CompileJob]:

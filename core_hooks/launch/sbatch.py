@@ -10,16 +10,14 @@ from pathlib import Path
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
+from core_hooks.compiling.caches import CACHES
 
 _WORD = re.compile(r"[\w.,:@+/-]+", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 
 _CACHE_FOLDERS = {
     "HF_HOME": "huggingface",
-    "TRITON_CACHE_DIR": "megaplug/kernels/triton",
-    "TILELANG_CACHE_DIR": "megaplug/kernels/tilelang",
-    "QUACK_CACHE_DIR": "megaplug/kernels/quack",
-    "TORCHINDUCTOR_CACHE_DIR": "megaplug/kernels/inductor",
+    **{cache.variable: f"megaplug/kernels/{name}" for name, cache in CACHES.items()},
 }
 """Under XDG_CACHE_HOME, unless the variable is set."""
 

@@ -32,6 +32,10 @@ type Remaining = tuple[int, dict[str, str], list[dict[str, Any]]]
 """How many ranks, their further variables, and the compile tasks."""
 
 
+def _remaining(plan: Plan) -> Remaining:
+    return plan.world_size, plan.late_variables, [asdict(task) for task in tasks_of(plan)]
+
+
 class Worker:
     """The launcher names a method as its task."""
 
@@ -55,12 +59,11 @@ class Worker:
         plan = preflight(self.request, self.terminal, None)
         if plan.start.is_complete:
             return 0, {}, []
-        remaining = plan.world_size, plan.late_variables, [asdict(task) for task in tasks_of(plan)]
         if plan.world_size > 1 and not forks:
-            return remaining
+            return _remaining(plan)
         if plan.late_variables:
             say(self.terminal, restart_notice(plan.late_variables))
-            return remaining
+            return _remaining(plan)
         if forks:
             self.fork_ranks(plan, self.terminal, None)
         else:

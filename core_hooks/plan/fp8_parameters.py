@@ -20,15 +20,16 @@ def choose_fp8_parameters(
     if not read(config, _KEY) or _KEY in assigned or _TWIN in assigned:
         return []
 
-    def count_speedups() -> int:
+    def count_speedups(in_fp8: bool) -> int:
         """One that only changes the optimizer is not worth the memory."""
+        config.mixed_precision.fp8_param_gather = in_fp8
         chosen, _ = choose_speedups(request, config, machine, provider, {}, Problems(), strict=False)
         return sum(choice.record.install is not Backend.install for choice in chosen.values())
 
-    before, saved = count_speedups(), _as_saved(built)
-    config.mixed_precision.fp8_param_gather = False
-    if saved or (saved is None and count_speedups() <= before):
-        config.mixed_precision.fp8_param_gather = True
+    saved = _as_saved(built)
+    in_fp8 = count_speedups(True) >= count_speedups(False) if saved is None else bool(saved)
+    config.mixed_precision.fp8_param_gather = in_fp8
+    if in_fp8:
         return []
     assigned.accept("mixed_precision")
     for key in (_KEY, _TWIN):

@@ -10,7 +10,7 @@ from core_hooks.api.callback import Callback, Run
 from core_hooks.compiling.caches import CACHES
 from core_hooks.compiling.pool import Pool, failures, has_room, process_count
 from core_hooks.compiling.ptxas import settle_ptxas
-from core_hooks.compiling.tasks import tasks_of
+from core_hooks.compiling.tasks import cache_variables, tasks_of
 from core_hooks.plan.plan import Plan
 
 
@@ -24,7 +24,7 @@ class Compiles(Callback):
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Before the model is built. Closing `stack` ends what still runs."""
-        plan, variables = self._plan, {name: value for task in self._tasks for name, value in task.variables.items()}
+        plan, variables = self._plan, cache_variables(self._tasks)
         os.environ.update(variables)  # or torch.compile would move Triton's cache into its own
         if self._tasks:
             settle_ptxas()

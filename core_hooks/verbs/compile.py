@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.compiling.pool import PROCESSES, Pool, failures, process_count
-from core_hooks.compiling.tasks import tasks_of
+from core_hooks.compiling.tasks import cache_variables, tasks_of
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.launch.worker import Worker
 from core_hooks.plan.build import build_plan
@@ -29,5 +29,4 @@ def _in_worker(worker: Worker, processes: int) -> dict[str, Any]:
     tasks = tasks_of(plan)
     with Pool(tasks, processes) as pool:
         report = pool.wait(worker.terminal)
-    caches = {name: value for task in tasks for name, value in task.variables.items()}
-    return {**plan.heading(), **report, "caches": caches, "problems": failures(report)}
+    return {**plan.heading(), **report, "caches": cache_variables(tasks), "problems": failures(report)}
