@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megaplug_fast.ops.fp8 import Fp8
+from megaplug_fast.kernels.fp8 import Fp8
 
 
 def answer_loss(model: Any, tokenizer: Any, problems: list[dict[str, str]]) -> float:

@@ -6,7 +6,7 @@ import shutil
 import torch
 import transformers
 
-from megaplug_fast.ops.fp8 import Fp8
+from megaplug_fast.kernels.fp8 import Fp8
 from megaplug_nemotron.model import hf_config
 from megaplug_qwen35.model import text_config
 from megaplug_qwen35.sizes import SAMPLE

@@ -54,6 +54,10 @@ def test_every_speedup_stays_on_and_the_parameters_stay_in_bf16(megaplug):
             "Transformer Engine's layers have FP8 as hybrid with blockwise",
         ),
         (f"{FP8} mixed_precision.fp8_wgrad=false", "Transformer Engine's layers have fp8_wgrad=false"),
+        (
+            f"{FP8} mixed_precision.fp8_multi_head_attention=true",
+            "support mixed_precision.fp8_multi_head_attention",
+        ),
         (f"{FP8} mixed_precision.fp8_param_gather=true", "it needs mixed_precision.fp8_param_gather=false"),
     ],
 )

@@ -20,12 +20,12 @@ from megaplug_fast.ops.output_gate import gate_heads
 class Attention(FusedLayer):
     part, class_name = "self_attention", "SelfAttention"
 
-    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+    def __init__(self, layer: TransformerLayer, chunk: Chunk, read: modules.Projections) -> None:
         mixer, config, group = layer.self_attention, cast(ModelConfig, layer.config), chunk.pg_collection.tp
         self._mixer, self._group, self._gated = mixer, group, bool(config.attention_output_gate)
         self.norm = modules.norm(mixer.linear_qkv, config)
-        self._first = modules.projection(mixer.linear_qkv, config, group, column=True)
-        self._second = modules.projection(mixer.linear_proj, config, group, column=False)
+        self._first = read.linear(mixer.linear_qkv, column=True)
+        self._second = read.linear(mixer.linear_proj, column=False)
         keys = max(config.num_query_groups // group.size(), 1)
         self._groups = Groups(keys, config.num_attention_heads // group.size() // keys, config.kv_channels)
         self._sharers = max(group.size() // config.num_query_groups, 1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core_hooks import Chunk
 from megaplug_fast.context import MicroBatch
+from megaplug_fast.layers.modules import Projections
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Output
 
@@ -34,7 +35,7 @@ class FusedLayer(ABC):
     kernels: list[str]
 
     @abstractmethod
-    def __init__(self, layer: MegatronModule, chunk: Chunk) -> None: ...
+    def __init__(self, layer: MegatronModule, chunk: Chunk, read: Projections) -> None: ...
 
     @abstractmethod
     def __call__(self, x: Tensor, call: Call) -> Tensor:

@@ -35,12 +35,12 @@ class PackedDeltaRule(Protocol):
 class Gdn(FusedLayer):
     part, class_name = "self_attention", "GatedDeltaNet"
 
-    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+    def __init__(self, layer: TransformerLayer, chunk: Chunk, read: modules.Projections) -> None:
         mixer, config, groups = layer.self_attention, layer.config, chunk.pg_collection
         self._mixer, self._context_group, self.kernels = mixer, groups.cp, ["Triton norms, convolution and gates"]
         self.norm, self._head_norm = modules.norm(mixer.in_proj, config), modules.norm(mixer.out_norm, config)
-        self._first = modules.projection(mixer.in_proj, config, groups.tp, column=True)
-        self._second = modules.projection(mixer.out_proj, config, groups.tp, column=False)
+        self._first = read.linear(mixer.in_proj, column=True)
+        self._second = read.linear(mixer.out_proj, column=False)
         ranks = groups.tp.size() * groups.cp.size()
         self._heads = Heads(mixer.num_key_heads // ranks, mixer.num_value_heads // ranks, mixer.key_head_dim)
         self._takes_packs = isinstance(mixer.gated_delta_rule, PackedDeltaRule)

@@ -12,7 +12,7 @@ from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.context import MicroBatch, micro_batch
 from megaplug_fast.layers.base import Call, FusedLayer
-from megaplug_fast.layers.modules import fp8_kernels
+from megaplug_fast.layers.modules import Projections
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.speedups.layer import is_recomputed
 
@@ -39,16 +39,16 @@ class _Forward:
         config, self._context_group = layer.config, chunk.pg_collection.cp
         self._shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
         alone = recomputed or config.recompute_method == "block" or config.recompute_num_layers == 1
+        self._projections = Projections(config, chunk)
         self._ends_recomputation = alone and layer in chunk.decoder.layers
 
     @cached_property
     def fused(self) -> FusedLayer:
-        self._fp8_kernels = set(fp8_kernels(self._layer))
-        return self._kind(self._layer, self._chunk)
+        return self._kind(self._layer, self._chunk, self._projections)
 
     @property
     def kernels(self) -> list[str]:
-        return [*self.fused.kernels, *self._fp8_kernels]
+        return [*self.fused.kernels, *self._projections.kernels]
 
     @cached_property
     def _trained(self) -> list[Tensor]:

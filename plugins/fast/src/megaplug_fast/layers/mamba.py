@@ -29,11 +29,11 @@ def scan_kernels(chunk: Chunk) -> list[str]:
 class Mamba(FusedLayer):
     part, class_name = "mixer", "MambaMixer"
 
-    def __init__(self, layer: MambaLayer, chunk: Chunk) -> None:
-        mixer, config, group = layer.mixer, layer.config, chunk.pg_collection.tp
+    def __init__(self, layer: MambaLayer, chunk: Chunk, read: modules.Projections) -> None:
+        mixer, config = layer.mixer, layer.config
         self._mixer, self.norm, self.kernels = mixer, modules.norm(mixer.in_proj, config), ["Triton norm"]
-        self._first = modules.projection(mixer.in_proj, config, group, column=True)
-        self._second = modules.projection(mixer.out_proj, config, group, column=False)
+        self._first = read.linear(mixer.in_proj, column=True)
+        self._second = read.linear(mixer.out_proj, column=False)
         self._own: Mixer | None = None
         if chunk in _SCANS_RAN and mixer.rmsnorm and not mixer.D_has_hdim and mixer.d_conv == 4:
             small = (mixer.conv1d_weight, mixer.conv1d_bias, mixer.dt_bias, mixer.A_log, mixer.D)

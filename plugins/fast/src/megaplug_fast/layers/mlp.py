@@ -17,10 +17,10 @@ from megaplug_fast.ops.projection import Output
 class Mlp(FusedLayer):
     part, class_name = "mlp", "MLP"
 
-    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+    def __init__(self, layer: TransformerLayer, chunk: Chunk, read: modules.Projections) -> None:
         mlp = cast(MLP, layer.mlp)
         self._layer, self.norm = layer, modules.norm(mlp.linear_fc1, layer.config)
-        block = self._block = modules.feed_forward(mlp, layer.config, chunk.pg_collection.tp)
+        block = self._block = read.feed_forward(mlp)
         alike = block.first.weights.rounds == block.second.weights.rounds
         self._plain = block.gated and alike and not (block.first.adapter or block.second.adapter)
         self._chunk = chunk

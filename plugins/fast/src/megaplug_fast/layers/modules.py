@@ -1,13 +1,11 @@
 """Read Core's and Bridge's modules as the projections and norms that the fused layers compute with."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from core_hooks import Chunk, MegaplugError
 from megaplug_fast import upstream
@@ -21,8 +19,6 @@ from megaplug_fast.ops.projection import Adapter, Projection, Split
 from megaplug_fast.ops.weights import ExpertMatrices, Experts, dense
 from megaplug_fast.step.overlap import may_reduce_early
 
-_PROJECTION = re.compile(r"(linear_(qkv|proj|fc1|fc2)|(in|out)_proj)(\.to_wrap)?\.weight\d*$")
-
 
 def norm(module: Any, config: TransformerConfig) -> Norm:
     """Of a norm, or of a linear layer that begins with one."""
@@ -31,35 +27,41 @@ def norm(module: Any, config: TransformerConfig) -> Norm:
     return Norm(gain, config.layernorm_epsilon, float(config.layernorm_zero_centered_gamma))
 
 
-def projection(module: Any, config: TransformerConfig, group: ProcessGroup, *, column: bool) -> Projection:
-    base, adapter = upstream.unwrap_adapter(module)
-    split = Split(group, column, config.sequence_parallel) if group.size() > 1 else None
-    weights = Fp8Dense(base.weight, _changed(base, base.weight)) if _in_fp8(base.weight) else dense(base.weight)
-    return Projection(weights, _adapter(adapter), split)
+class Projections:
+    """Reads one layer's linear modules, during its first pass: only then does Core say whether it is in FP8."""
 
+    def __init__(self, config: TransformerConfig, chunk: Chunk) -> None:
+        self._config, self._chunk = config, chunk
+        self.kernels: set[str] = set()
+        """For the manifest: the precision of the products, where FP8 is asked for."""
 
-def feed_forward(mlp: Any, config: TransformerConfig, group: ProcessGroup) -> FeedForward:
-    first = projection(mlp.linear_fc1, config, group, column=True)
-    return FeedForward(first, projection(mlp.linear_fc2, config, group, column=False), upstream.is_swiglu(config))
+    def linear(self, module: Any, *, column: bool) -> Projection:
+        (base, adapter), group = upstream.unwrap_adapter(module), self._chunk.pg_collection.tp
+        split = Split(group, column, self._config.sequence_parallel) if group.size() > 1 else None
+        weight = base.weight
+        weights = Fp8Dense(weight, _changed(base, weight)) if self._take_in_fp8(weight) else dense(weight)
+        return Projection(weights, _adapter(adapter), split)
 
+    def feed_forward(self, mlp: Any) -> FeedForward:
+        first, second = self.linear(mlp.linear_fc1, column=True), self.linear(mlp.linear_fc2, column=False)
+        return FeedForward(first, second, upstream.is_swiglu(self._config))
 
-def expert_layer(module: Any, chunk: Chunk) -> Callable[[Schedule, tuple[int, int]], Projection]:
-    """A function of a micro-batch's schedule and fans."""
-    base, adapter = upstream.unwrap_adapter(module)
-    parameters = [getattr(base, f"weight{index}") for index in range(base.num_gemms)]
-    matrices, adapter = ExpertMatrices(parameters, may_reduce_early(chunk)), _adapter(adapter)
-    if not _in_fp8(parameters[0]):
-        return lambda schedule, fans: Projection(Experts(matrices, schedule, fans), adapter)
-    copies = Fp8Copies(lambda: matrices.table, _changed(base, parameters[0]))
-    return lambda schedule, fans: Projection(Fp8Experts(matrices, schedule, fans, copies), adapter)
+    def experts(self, module: Any) -> Callable[[Schedule, tuple[int, int]], Projection]:
+        """A function of a micro-batch's schedule and fans."""
+        base, adapter = upstream.unwrap_adapter(module)
+        parameters = [getattr(base, f"weight{index}") for index in range(base.num_gemms)]
+        matrices, adapter = ExpertMatrices(parameters, may_reduce_early(self._chunk)), _adapter(adapter)
+        if not self._take_in_fp8(parameters[0]):
+            return lambda schedule, fans: Projection(Experts(matrices, schedule, fans), adapter)
+        copies = Fp8Copies(lambda: matrices.table, _changed(base, parameters[0]))
+        return lambda schedule, fans: Projection(Fp8Experts(matrices, schedule, fans, copies), adapter)
 
-
-def fp8_kernels(layer: Any) -> Iterator[str]:
-    """For the manifest, during a pass through the layer."""
-    for name, weight in layer.named_parameters() if upstream.fp8_is_on() else ():
-        if weight.dim() == 2 and _PROJECTION.search(name):
-            sides = " x ".join(map(str, weight.shape))
-            yield "FP8 products" if _in_fp8(weight) else f"BF16 products for {sides}: FP8 needs multiples of {MULTIPLE}"
+    def _take_in_fp8(self, weight: Tensor) -> bool:
+        if not upstream.fp8_is_on():
+            return False
+        fits, sides = can_round(weight), " x ".join(map(str, weight.shape))
+        self.kernels.add("FP8 products" if fits else f"BF16 products for {sides}: FP8 needs multiples of {MULTIPLE}")
+        return fits
 
 
 def refuse_stock_products(chunk: Chunk) -> None:
@@ -75,10 +77,6 @@ def refuse_stock_products(chunk: Chunk) -> None:
 
 def _changed(module: Any, weight: Tensor) -> Callable[[], bool]:
     return partial(upstream.take_first_microbatch, module) if weight.requires_grad else lambda: False
-
-
-def _in_fp8(weight: Tensor) -> bool:
-    return upstream.fp8_is_on() and can_round(weight)
 
 
 def _adapter(module: Any) -> Adapter | None:

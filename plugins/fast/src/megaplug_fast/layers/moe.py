@@ -24,7 +24,7 @@ from megaplug_fast.speedups.fused_experts import why_core_routes
 class Moe(FusedLayer):
     part, class_name = "mlp", "MoELayer"
 
-    def __init__(self, layer: TransformerLayer, chunk: Chunk) -> None:
+    def __init__(self, layer: TransformerLayer, chunk: Chunk, read: modules.Projections) -> None:
         moe: Any = layer.mlp  # Core types its parts as protocols, which hide their weights
         config, self._group = cast(ModelConfig, layer.config), chunk.pg_collection.tp
         self._moe, self._gated, self.norm = (
@@ -36,10 +36,10 @@ class Moe(FusedLayer):
         self._router = (CoreRouter if reason else FusedRouter)(moe.router)
         routing = f"Core's router, for {reason}" if reason else "Triton router"
         self.kernels = ["Triton norm, grouped products and activation", routing]
-        self._layers = [modules.expert_layer(each, chunk) for each in (moe.experts.linear_fc1, moe.experts.linear_fc2)]
+        self._layers = [read.experts(each) for each in (moe.experts.linear_fc1, moe.experts.linear_fc2)]
         self._dispatch, self._always, self._gate = dispatch_for(moe), None, None
         if moe.use_shared_expert:
-            self._always = modules.feed_forward(moe.shared_experts, config, self._group)
+            self._always = read.feed_forward(moe.shared_experts)
             if moe.shared_experts.use_shared_expert_gate:
                 self._gate = Projection(Dense(moe.shared_experts.gate_weight))
 

@@ -5,15 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megaplug_fast.kernels.fp8_product import Scaled, product
+from megaplug_fast.kernels.fp8 import Fp8, product
 from megaplug_fast.kernels.triton import grouped
 from megaplug_fast.kernels.triton.cast import MULTIPLE, cast, transpose
 from megaplug_fast.kernels.triton.grouped import Table
-from megaplug_fast.kernels.triton.low_rank import add_term
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.fp8 import stored
 from megaplug_fast.ops.operand import Operand
-from megaplug_fast.ops.weights import ExpertMatrices, Experts, LowRank
+from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts
 
 FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -48,42 +47,35 @@ class Fp8Copies:
         return self._both
 
 
-class Fp8Dense:
+class Fp8Dense(Dense):
     """As in Transformer Engine, only the forward product takes the tensor cores' quicker sums."""
 
-    fans, rounds = (1, 1), True
+    rounds = True
 
     def __init__(self, weight: Tensor, changed: Callable[[], bool]) -> None:
-        self._weight, self.trained, held = weight, [weight] if weight.requires_grad else [], stored(weight)
-        table = held and Table.alone(held.values, held.scale.reshape(1))
+        super().__init__(weight)
+        table = (held := stored(weight)) and Table.alone(held.values, held.scale.reshape(1))
         self._copies = Fp8Copies(lambda: table or Table.alone(weight.detach()), changed)
 
-    def factors(self, x: Operand) -> tuple[Scaled, Scaled]:
+    def factors(self, x: Operand) -> tuple[Fp8, Fp8]:
         """Those of `multiply`: the first times the second's transpose."""
         return x.rounded(FORWARD, x.lasts and bool(self.trained)), _lone(self._copies.straight())
 
-    def factors_back(self, grad: Operand) -> tuple[Scaled, Scaled]:
+    def factors_back(self, grad: Operand) -> tuple[Fp8, Fp8]:
         return grad.rounded(BACKWARD, bool(self.trained)), _lone(self._copies.turned())
-
-    def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
-        if term and residual is not None:  # added by itself, most of the term would be rounded away
-            return add_term(product(*self.factors(x), x.rows.dtype, False), *term, residual)
-        if term:
-            return product(*self.factors(x), torch.mm(term.narrow, term.wide.t()), False)
-        into = x.rows.dtype if residual is None else residual if in_place else residual.clone()
-        return product(*self.factors(x), into, False)
-
-    def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
-        return product(*self.factors_back(grad), torch.mm(*term) if term else grad.rows.dtype, True)
 
     def add_gradient(self, grad: Operand, x: Operand) -> None:
         if self.trained:
             product(grad.turned(BACKWARD), x.turned(FORWARD), self._weight.main_grad, True)
 
+    def _product(self, x: Operand, back: bool, total: Tensor | None) -> Tensor:
+        factors = self.factors_back(x) if back else self.factors(x)
+        return product(*factors, x.rows.dtype if total is None else total, back)
 
-def _lone(table: Table) -> Scaled:
+
+def _lone(table: Table) -> Fp8:
     assert table.scales is not None
-    return table.first, table.scales
+    return Fp8(table.first, table.scales)
 
 
 class Fp8Experts(Experts):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from megaplug_fast.kernels.fp8 import Fp8
 from megaplug_fast.kernels.triton.cast import cast
 from megaplug_fast.kernels.triton.grouped import Table
-from megaplug_fast.ops.fp8 import Fp8
 
 
 class Operand:

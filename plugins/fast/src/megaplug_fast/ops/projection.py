@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megaplug_fast.kernels.fp8 import Fp8
 from megaplug_fast.ops import collectives
 from megaplug_fast.ops.collectives import Pending
-from megaplug_fast.ops.fp8 import Fp8
 from megaplug_fast.ops.gradients import add_product, already_added, widened
 from megaplug_fast.ops.operand import Operand
 from megaplug_fast.ops.weights import LowRank, Weights

@@ -7,12 +7,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from megaplug_fast.kernels.fp8 import Fp8
 from megaplug_fast.kernels.triton import grouped
 from megaplug_fast.kernels.triton.low_rank import add_term
 from megaplug_fast.kernels.triton.row_sums import sum_rows
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.kernels.triton.widen import widen
-from megaplug_fast.ops.fp8 import Fp8, stored
+from megaplug_fast.ops.fp8 import stored
 from megaplug_fast.ops.gradients import add_product
 from megaplug_fast.ops.operand import Operand
 
@@ -55,20 +56,22 @@ class Dense:
         return self._weight
 
     def multiply(self, x: Operand, term: LowRank | None, residual: Tensor | None, in_place: bool) -> Tensor:
-        factors = x.rows, self.weight.t()
         if term and residual is not None:  # added by itself, most of the term would be rounded away
-            return add_term(torch.mm(*factors), *term, residual)
+            return add_term(self._product(x, False, None), *term, residual)
         if term:
-            return torch.mm(term.narrow, term.wide.t()).addmm_(*factors)
-        if residual is None:
-            return torch.mm(*factors)
-        return residual.addmm_(*factors) if in_place else torch.addmm(residual, *factors)
+            return self._product(x, False, torch.mm(term.narrow, term.wide.t()))
+        return self._product(x, False, residual if in_place or residual is None else residual.clone())
 
     def multiply_back(self, grad: Operand, term: LowRank | None) -> Tensor:
-        return torch.mm(*term).addmm_(grad.rows, self.weight) if term else torch.mm(grad.rows, self.weight)
+        return self._product(grad, True, torch.mm(*term) if term else None)
 
     def add_gradient(self, grad: Operand, x: Operand) -> None:
         add_product(self._weight, grad.rows, x.rows)
+
+    def _product(self, x: Operand, back: bool, total: Tensor | None) -> Tensor:
+        """It is added to `total` in place."""
+        factors = x.rows, self.weight if back else self.weight.t()
+        return torch.mm(*factors) if total is None else total.addmm_(*factors)
 
 
 class Widened(Dense):

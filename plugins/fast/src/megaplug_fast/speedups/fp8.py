@@ -30,11 +30,10 @@ def keeps_transposes(config: Config) -> bool:
 
 def _unknown(precision: Any) -> str | None:
     recipe = getattr(precision.fp8_recipe, "value", precision.fp8_recipe)
-    others = [field for field in _REFUSED.split() if getattr(precision, field, None)]
     if (precision.fp8, recipe) != ("hybrid", "tensorwise"):
         lacks = f"FP8 as {precision.fp8} with {recipe} scaling"
-    elif others or not precision.fp8_wgrad:
-        lacks = others[0] if others else "fp8_wgrad=false"
+    elif not precision.fp8_wgrad:
+        lacks = "fp8_wgrad=false"
     else:
-        return None
+        return rules.refuses(precision, _REFUSED, "mixed_precision")
     return f"only Transformer Engine's layers have {lacks}; set mixed_precision=bf16_with_fp8_current_scaling_mixed"

@@ -15,6 +15,7 @@ _OWNERS = {
     "model": "megatron.core.transformer:TransformerConfig",
     "optimizer": "megatron.bridge.training.config:OptimizerConfig",
     "logger": "megatron.bridge.training.config:LoggerConfig",
+    "mixed_precision": "megatron.bridge.training.mixed_precision:MixedPrecisionConfig",
     "peft": "megatron.bridge.peft.lora:LoRA",
 }
 
