@@ -16,15 +16,16 @@ ON_CPU = (f"--plugin={HERE}/fast_interpreter.py", f"--plugin={HERE}/fast_fp8_on_
             "full",
             Layout("dense", 1, 2, f"{FULL_RECOMPUTE} model.recompute_num_layers=2 model.linear_num_value_heads=8"),
         ),
+        ("lora", Layout("nano", 4, 1, "-pp 2 -cp 2")),
     ],
 )
 def test_gradients_are_off_by_the_rounding_alone(interpreting_megaplug, tmp_path, recipe, layout):
-    """Each step has new weights, so stale FP8 copies would be wholly wrong in the second.
+    """Each step has new weights, so stale FP8 copies would be wholly wrong in the second. Frozen ones are copied once.
 
     The first layer, a mixer, is not in FP8.
     """
     write_inputs(tmp_path, 64)
-    run = (2, interpreting_megaplug, tmp_path, 64, recipe, layout)
+    run = (1 if recipe == "lora" else 2, interpreting_megaplug, tmp_path, 64, recipe, layout)
     exact, _ = probed_steps(*run, "probe")
     found, manifest = probed_steps(*run, "auto", *ON_CPU)
     for sizes in map(errors, found, exact):
