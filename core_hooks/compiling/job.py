@@ -1,5 +1,6 @@
 """The process of one compile job: `python -m core_hooks.compiling.job TARGET ARGUMENTS`."""
 
+import gc
 import json
 import os
 import pkgutil
@@ -19,6 +20,7 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.nice(5)  # the rank builds its model meanwhile
+    gc.set_threshold(100_000)  # imports and compilers make many objects that stay
     settle_ptxas()
     pkgutil.resolve_name(sys.argv[1])(**json.loads(sys.argv[2]))
     os._exit(0)  # the interpreter's shutdown takes seconds with torch

@@ -40,7 +40,7 @@ def test_the_jobs_launch_every_kernel_of_the_run(interpreting_megaplug, tmp_path
     assert [each for each in launched["run"] if each not in launched["jobs"]] == []
 
 
-def test_no_job_imports_megatron():
+def test_no_module_of_jobs_imports_megatron():
     modules = [
         f"megaplug_fast.ahead.{file.stem}" for file in (HERE.parent / "src/megaplug_fast/ahead").glob("[a-z]*.py")
     ]

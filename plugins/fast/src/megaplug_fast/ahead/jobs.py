@@ -8,6 +8,7 @@ from typing import Any
 from core_hooks import CompileJob, Config, Machine
 from megaplug_fast.speedups import layer, rules
 from megaplug_fast.speedups.fused_experts import why_core_routes
+from megaplug_fast.speedups.merged_rows import rows_at_once
 
 _PRODUCTS = ("megaplug_fast.ahead.dense:", "megaplug_fast.ahead.experts:")
 
@@ -55,8 +56,19 @@ def _on_quack(job: CompileJob) -> CompileJob:
     return replace(job, compilers=("quack", "triton"))
 
 
+def _embedding(run: _Run) -> Iterator[CompileJob]:
+    config = run.config
+    if config.peft is None and run.model.gradient_accumulation_fusion:
+        rows = config.train.micro_batch_size
+        if run.has("merged_rows"):
+            rows = rows_at_once(config, config.train.global_batch_size // config.data_parallel_size)
+        tokens = rows * run.model.seq_length // run.model.context_parallel_size
+        yield run.job("embedding", "embedding:gradient", 30, tokens=tokens)
+
+
 def _loss(run: _Run) -> Iterator[CompileJob]:
     """Only the tokenizer may know the vocabulary. Then the model's own stands in, if it has one."""
+    yield from _embedding(run)
     if words := run.model.vocab_size:
         if run.model.should_pad_vocab or run.config.tokenizer.use_tokenizer_vocab_size:
             words += -words % (run.model.make_vocab_size_divisible_by * run.tp)

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import z3
 from flash_qla import chunk_gated_delta_rule
 from tilelang.jit import JITImpl
 from torch import Tensor
@@ -20,6 +21,8 @@ _CHUNK, _SIZE = 64, 128
 
 def compile_share(share: int, shares: int, **shape: Any) -> None:
     """The kernels are dealt out there and back, so that a share with a slow one gets no second."""
+    # TileLang proves its indices with Z3. These cuts take a quarter of the time, and change no kernel.
+    z3.set_param("smt.arith.enable_hnf", False)
     for index, kernel in enumerate(kernels_needed(**shape)):
         if index % (2 * shares) in (share, 2 * shares - 1 - share):
             kernel()
