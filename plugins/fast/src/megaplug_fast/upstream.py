@@ -1,6 +1,7 @@
 """Where this plugin reaches into Bridge's or Core's internals, apart from the attributes that `layers` reads."""
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -23,12 +24,15 @@ from torch.distributed import ProcessGroup
 from core_hooks import Chunk, MegaplugError, Seam, require_seams
 
 _MOE, _BUFFERS = "megatron.core.transformer.moe", "megatron.core.distributed.param_and_grad_buffer"
+_FINALIZE = "megatron.core.distributed.finalize_model_grads"
 
 SEAMS = (
     Seam("megatron.bridge.peft.lora_layers:LoRALinear", "finding adapters"),
+    Seam("megatron.bridge.peft.utils:_expert_parallel_replicated_params", "finding the experts' adapters once"),
     Seam("megatron.bridge.training.gpt_step:get_batch_from_iterator", "reading a batch while it is on the host"),
     Seam("megatron.bridge.training.gpt_step:get_packed_seq_params", "numbering samples on the host"),
     Seam("megatron.core.activation_policy.recompute.checkpointing:is_checkpointing", "knowing a recomputation"),
+    Seam(f"{_FINALIZE}:reset_model_temporary_tensors", "finding the routers once"),
     Seam(f"{_BUFFERS}:_ParamAndGradBucketGroup._post_param_sync", "less host work after gathering the weights"),
     Seam("megatron.core.models.gpt.gpt_model:process_mtp_loss", "the MTP loss without logits"),
     Seam("megatron.core.models.hybrid.hybrid_model:process_mtp_loss", "the MTP loss without logits"),
@@ -232,6 +236,21 @@ def stock_dispatcher(dispatcher: Any) -> str | None:
 def set_splits(dispatcher: Any, sent: list[int], received: list[int]) -> None:
     """Tell Core's all-to-all dispatcher how many rows go to each rank and come from each, which it would count."""
     dispatcher.input_splits, dispatcher.output_splits, dispatcher.tokens_per_expert = sent, received, None
+
+
+def routers(chunk: Chunk) -> list[Any]:
+    from megatron.core.transformer.moe.router import Router
+
+    return [module for module in chunk.modules() if isinstance(module, Router)]
+
+
+def wrap_searches(replicated: Callable[..., Any], reset: Callable[..., None]) -> None:
+    """For good, since they run after the forward step has returned. Each gets the stock function first."""
+    from megatron.bridge.peft import utils as adapters
+
+    core: Any = importlib.import_module(_FINALIZE)  # its package has a function of the same name
+    adapters._expert_parallel_replicated_params = partial(replicated, adapters._expert_parallel_replicated_params)
+    core.reset_model_temporary_tensors = partial(reset, core.reset_model_temporary_tensors)
 
 
 def expert_bias(router: Any) -> Tensor | None:

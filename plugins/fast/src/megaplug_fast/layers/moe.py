@@ -19,6 +19,7 @@ from megaplug_fast.ops.norm import branch
 from megaplug_fast.ops.projection import Output, Projection
 from megaplug_fast.ops.weights import Dense
 from megaplug_fast.speedups.fused_experts import why_core_routes
+from megaplug_fast.step import finalize
 
 
 class Moe(FusedLayer):
@@ -37,6 +38,7 @@ class Moe(FusedLayer):
         routing = f"Core's router, for {reason}" if reason else "Triton router"
         self.kernels = ["Triton norm, grouped products and activation", routing]
         self._layers = [read.experts(each) for each in (moe.experts.linear_fc1, moe.experts.linear_fc2)]
+        finalize.shorten(chunk)
         self._dispatch, self._always, self._gate = dispatch_for(moe), None, None
         if moe.use_shared_expert:
             self._always = read.feed_forward(moe.shared_experts)
