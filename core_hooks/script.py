@@ -7,15 +7,14 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.problems import Problems
 from core_hooks.api.secrets import hide_secrets
-from core_hooks.api.types import Chunk, Config, ForwardStep
-from core_hooks.config.components import Backends
+from core_hooks.api.types import Config, ForwardStep
 from core_hooks.config.recipe import expand_names
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.base_weights import weight_format
@@ -25,7 +24,13 @@ from core_hooks.request.overrides import Override
 from core_hooks.request.request import Request
 from core_hooks.stack.probe import this_machine
 
+if TYPE_CHECKING:
+    from core_hooks.training.deferred import Deferred
+
 __all__ = ["apply_speedups", "load_recipe"]
+
+_RECIPES_OWN: list["Deferred"] = []
+"""What `load_recipe` put in with no word from the script on speedups. `apply_speedups` takes their place."""
 
 
 def load_recipe(
@@ -47,23 +52,26 @@ def load_recipe(
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step
 
+    from core_hooks.training.deferred import Deferred
     from core_hooks.training.gpu_memory import configure_allocator
-    from core_hooks.training.install import planned_step
+    from core_hooks.training.install import objective_step
 
     _say([*request.all_notices(), *plan.notices, *plan.data.report, *(f"warning: {each}" for each in plan.warnings)])
     upstream.skip_compiling_helpers()
     if plan.machine.hardware.is_gpu:
         configure_allocator()
-    _install_later(plan.config, plan.components.backends)
-    return plan.config, planned_step(plan, forward_step)
+    deferred = Deferred(plan.config, plan.machine, plan.components.backends, objective_step(plan, forward_step), _say)
+    if not (asked_for := any(override.key == "speedups" for override in request.overrides)):
+        _RECIPES_OWN.append(deferred)
+    return plan.config, _marked(deferred, asked_for)
 
 
 def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Sequence[str] = "auto") -> ForwardStep:
     """Have the speedups put into the model that `config` builds, and return the step to train with.
 
-    Call it once, when the config is final. `speedups` is as in the override of that name.
+    Call it once, when the config is final. `speedups` is as in the override of that name, and replaces a recipe's own.
     """
-    from core_hooks.training.install import into_step
+    from core_hooks.training.deferred import Deferred
 
     if getattr(forward_step, "speedups", None):
         raise MegaplugError("This step has speedups already. Give load_recipe speedups=none, or drop this call.")
@@ -76,18 +84,16 @@ def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Se
     for choice in backends.values():
         choice.record.configure(config)
     _say([f"speedups: {', '.join(choice.record.name for choice in backends.values()) or 'none'}", *notices])
-    _install_later(config, backends)
-    return into_step(backends, forward_step)
+    for earlier in _RECIPES_OWN:
+        if earlier.config is config:
+            earlier.withdraw_speedups()
+    return _marked(Deferred(config, machine, backends, forward_step, _say), asked_for=True)
 
 
-def _install_later(config: Config, backends: Backends) -> None:
-    from core_hooks.training.install import into_model, into_optimizer
-
-    def install(chunks: list[Chunk]) -> None:
-        into_model(backends, chunks)
-        upstream.before_training(partial(into_optimizer, backends))
-
-    upstream.before_wrapping(config, install)
+def _marked(deferred: "Deferred", asked_for: bool) -> ForwardStep:
+    step = deferred.step()
+    step.speedups = asked_for and deferred.has_speedups  # type: ignore[attr-defined]
+    return step
 
 
 def _say(lines: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """A script that calls Bridge itself gets the blend and the speedups, and trains as the runner does."""
 
+import contextlib
+import io
 import re
 import runpy
 import subprocess
@@ -12,6 +14,15 @@ from core_hooks import MegaplugError
 
 EXAMPLE = Path(__file__).parents[1] / "examples/own_script.py"
 TINY, SHORT = "qwen35_tiny_sft_thd_config", ["train.train_iters=3", "scheduler.lr_warmup_iters=1"]
+AUTO_RECIPE = """
+from dataclasses import replace
+from core_hooks import hookimpl
+from megaplug_qwen35.recipes.catalog import recipes
+
+@hookimpl
+def megaplug_recipes():
+    yield replace(next(recipes()), name="fast", components={"speedups": "auto"})
+"""
 
 
 def example(out, data):
@@ -41,6 +52,56 @@ def test_the_example_trains_as_the_runner_does(megaplug, tmp_path):
 def test_its_imports_leave_megatron_for_later():
     code = f"import runpy, sys; runpy.run_path({str(EXAMPLE)!r}); assert 'megatron' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def edited(out, edit):
+    """How often the fused loss is installed and runs in two steps, on a recipe that has `speedups=auto` of its own."""
+    from unittest import mock
+
+    from core_hooks.script import apply_speedups, load_recipe
+
+    (plugin := Path(out, "fast_toy.py")).write_text(AUTO_RECIPE)
+    words = [
+        "train.train_iters=2",
+        "scheduler.lr_warmup_iters=1",
+        "train.global_batch_size=1",
+        "validation.eval_iters=0",
+    ]
+    config, step = load_recipe("fast", words + ["speedups=[fused_loss]"] * (edit == "named"), out=out, plugins=[plugin])
+    from megatron.bridge.training.pretrain import pretrain
+
+    from megaplug_fast import upstream
+    from megaplug_fast.ops.cross_entropy import Head
+
+    if edit in ("auto", "none"):
+        step = apply_speedups(config, step, edit)
+    elif edit:
+        config.model.logit_dtype = config.model.params_dtype
+    with (
+        mock.patch.object(Head, "score", autospec=True, side_effect=Head.score) as fused,
+        mock.patch.object(upstream, "check_output_layer") as installed,
+        contextlib.redirect_stderr(io.StringIO()) as said,
+    ):
+        try:
+            pretrain(config, step)
+        except MegaplugError as error:
+            return str(error)
+    return installed.call_count, fused.call_count, "Running without fused_loss" in said.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ("", [1, 2, False]),
+        ("auto", [1, 2, False]),
+        ("none", [0, 0, False]),
+        ("field", [0, 0, True]),
+        ("named", "The speedup fused_loss cannot run with the edited config: it does not support model.logit_dtype."),
+    ],
+)
+def test_a_recipes_speedups_give_way_to_the_script(megaplug, tmp_path, edit, expected):
+    (found,) = megaplug.call(__file__, "edited", on_ranks=1, out=tmp_path, edit=edit)
+    assert found[: len(expected)] == expected
 
 
 def mistakes(out):

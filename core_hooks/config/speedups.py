@@ -67,6 +67,19 @@ def choose_speedups(
     return choices, [f"Running without {', '.join(names)}: {cause}." for cause, names in left_out.items()]
 
 
+def recheck_speedups(
+    backends: Mapping[str, Choice[Backend]], machine: Machine, config: Config
+) -> tuple[dict[str, Choice[Backend]], list[str]]:
+    """For a config that may have been edited since: the backends less the speedups that it rules out, and notices."""
+    records = {each.record.name: each.record for each in backends.values() if isinstance(each.record, Speedup)}
+    kept, notices = dict(backends), []
+    for name, reason in _reasons(records, machine, config, {}, {}).items():
+        if reason and kept.pop(f"speedup.{name}").reason != "auto":
+            raise MegaplugError(f"The speedup {name} cannot run with the edited config: {reason}. Or drop it.")
+        notices += [f"Running without {name}: {reason.partition(';')[0]}."] if reason else []
+    return kept, notices
+
+
 def _wish(request: Request) -> tuple[Sequence[str], list[str], str]:
     """The word "auto" or a list of names, those that auto must leave out, and whose wish it is."""
     given = [override for override in request.overrides if override.key == "speedups"]

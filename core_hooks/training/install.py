@@ -18,16 +18,21 @@ def planned_step(
     plan: Plan, step: ForwardStep, reference: Reference | None = None, mean: SampleMean | None = None
 ) -> ForwardStep:
     """The objective goes innermost, so that it sees the micro-batch that the model does."""
-    if plan.settings.objective:
-        step = with_objective(step, plan.components.objective.record.name, plan.settings.objective, reference, mean)
-    return into_step(plan.components.backends, step)
+    return into_step(plan.components.backends, objective_step(plan, step, reference, mean))
+
+
+def objective_step(
+    plan: Plan, step: ForwardStep, reference: Reference | None = None, mean: SampleMean | None = None
+) -> ForwardStep:
+    if not plan.settings.objective:
+        return step
+    return with_objective(step, plan.components.objective.record.name, plan.settings.objective, reference, mean)
 
 
 def into_step(backends: Backends, step: ForwardStep) -> ForwardStep:
     for speedup in _speedups(backends):
         if speedup.wrap_step:
             step = wraps(step)(speedup.wrap_step(step))  # Bridge and the speedups read attributes of the step
-            step.speedups = True  # type: ignore[attr-defined]
     return step
 
 
