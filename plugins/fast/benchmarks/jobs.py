@@ -68,5 +68,6 @@ JOBS = {
     "35b-roomy": Job("That 35B with less recompute", f"{SMALL_35B} {LESS_RECOMPUTE}", for_stock=None),
     "nano-roomy": Job("That Nano without recompute", f"{SMALL_NANO} {NO_RECOMPUTE}", for_stock=None),
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 products", f"{QWEN_2B} {FP8}"),
+    "2b-fp8-merged": Job("The same, two rows at once", f"{QWEN_2B} {FP8} max_tokens_per_gpu=16384", for_stock=None),
     "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 products", f"{QWEN_9B} {FP8}", for_stock=None),
 }

@@ -25,21 +25,19 @@ def test_the_single_gpu_recipe_has_them_all_and_they_change_no_setting(megaplug)
 
 
 def test_a_parallel_recipe_has_the_fused_layers_and_hears_what_its_layout_rules_out(megaplug):
-    assert not speedups(megaplug.show(NANO))
-    shown = megaplug.show(NANO, "speedups=auto")
+    shown = megaplug.show(NANO)
     assert speedups(shown) == {*ANYWHERE, *NANO_LAYERS, "merged_rows"}
     assert shown["components"]["dispatcher"]["name"] == "deepep"
     assert "without fused_products: it does not support model.tensor_model_parallel_size=4." in str(shown["notices"])
 
 
-def test_every_hopper_recipe_can_have_its_fused_layers(megaplug):
+def test_every_hopper_recipe_has_its_fused_layers_by_default(megaplug):
     recipes = [each["name"] for each in megaplug("list", "recipes", "--json").json() if each["plugin"] != "bridge"]
     hopper = [name for name in recipes if "h100" in name or "16gpu" in name]
     assert len(hopper) == 11
     for name in hopper:
         layers = NANO_LAYERS if "nemotron" in name else {"fused_gdn", "fused_experts" if "a3b" in name else "fused_mlp"}
-        words = () if "1gpu" in name else ("speedups=auto",)
-        assert speedups(megaplug.show(name, *words)) >= {*layers, "fused_attention", "fused_loss", "fused_adam"}, name
+        assert speedups(megaplug.show(name)) >= {*layers, "fused_attention", "fused_loss", "fused_adam"}, name
 
 
 @pytest.mark.parametrize("words", ["speedups=-fused_mamba", "speedups=[auto,-fused_mamba]"])

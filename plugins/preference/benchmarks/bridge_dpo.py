@@ -1,7 +1,7 @@
 """Bridge's own DPO step, loader and loss, with the recipe's stock kernels and fusions.
 
-Core's GDN kernels tune and compile anew for each length of a micro-batch, for seconds. So lengths are rounded up, and
-every step has the same pairs: after the first step of a micro-batch size, no kernel meets a new shape.
+Core's GDN kernels are tuned anew for each length of a micro-batch, for seconds. So every step has the same pairs, and
+after the first step of a micro-batch size no kernel meets a new shape.
 The reference is all zeros, which costs what a real one does.
 """
 
@@ -66,7 +66,7 @@ def _set_size(context: CallbackContext, size: int) -> None:
     reconfigure_num_microbatches_calculator(0, None, train.global_batch_size, size, 1)
 
 
-def run(recipe: str, overrides: list[str], pairs: str, rows: int, sizes: list[int], multiple: int, out: str) -> None:
+def run(recipe: str, overrides: list[str], pairs: str, rows: int, sizes: list[int], out: str) -> None:
     sizes, folder = sorted(sizes), Path(out)
     config, _ = load_recipe(recipe, [*overrides, "speedups=none"], out=folder)
     steps = len(sizes) * STEPS_A_SIZE
@@ -78,7 +78,6 @@ def run(recipe: str, overrides: list[str], pairs: str, rows: int, sizes: list[in
         source=HFDatasetSourceConfig(path_or_dataset="json", split="train", load_kwargs={"data_files": str(file)}),
         ref_artifact=out,
         prompt_key="prompt",
-        pad_seq_length_to_mult=multiple,
         shuffle=False,
         num_workers=4,
     )

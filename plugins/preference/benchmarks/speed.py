@@ -41,7 +41,7 @@ def jobs(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return {
         "dpo": ours("dpo", options.pairs, "objective=dpo"),
         "sft": ours("sft", options.out / "conversations.jsonl"),
-        "bridge": bridge | {"rows": options.rows, "multiple": options.pad_to, "out": str(options.out / "bridge")},
+        "bridge": bridge | {"rows": options.rows, "out": str(options.out / "bridge")},
     }
 
 
@@ -79,7 +79,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--sides", nargs="+", choices=["dpo", "sft", "bridge"], default=["dpo", "sft", "bridge"])
     parser.add_argument("--steps", type=int, default=10, help=f"of our runs; the first {WARM_UP} are not timed")
     parser.add_argument("--rows", type=int, default=288, help="of Bridge's step, two a pair")
-    parser.add_argument("--pad-to", type=int, default=64, help="Bridge's lengths are multiples of it; each is tuned")
     parser.add_argument(
         "--sizes",
         type=int,

@@ -77,6 +77,6 @@ def _nano(task: Literal["pretrain", "sft", "peft"], gpu: str, dispatcher: str, g
         task=task,
         model="nemotron_3_nano",
         hardware=f"{gpu}:{gpus}",
-        components={"dispatcher": dispatcher} | ({"speedups": "auto"} if gpus == 1 else {}),
+        components={"dispatcher": dispatcher} | ({"speedups": "auto"} if gpu == "h100" else {}),
         **usual | fields,
     )

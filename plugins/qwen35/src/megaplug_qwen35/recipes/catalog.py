@@ -57,7 +57,7 @@ def recipes() -> Iterator[Recipe]:
         summary="One epoch of SFT of Qwen3.5-35B-A3B, 64 conversations a step",
         model="qwen35_35b_a3b",
         hardware="h20:16",
-        components={"attention.softmax": ("flash", "fused")},
+        components={"attention.softmax": ("flash", "fused"), "speedups": "auto"},
         build=_workload("sft_by_conversations", "Qwen/Qwen3.5-35B-A3B"),
         profile=_profile("sixteen_hoppers"),
     )
