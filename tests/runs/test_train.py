@@ -1,6 +1,7 @@
 """From a model and a file to a tuned model, on a toy Llama."""
 
 import json
+import math
 import shlex
 import shutil
 from pathlib import Path
@@ -97,6 +98,19 @@ def test_lora_on_raw_text_as_two_tasks_of_the_batch_script(megaplug, inputs, tmp
     assert statuses == [0, 0] and "raw text" in errors[0] and "LoRA merged" in errors[0] and not errors[1], errors
     manifest = json.loads((out / "manifest.json").read_text())
     assert (manifest["task"], manifest["hardware"], manifest["config"]["peft"]["dim"]) == ("pretrain", "cpu:2", 4)
+
+
+def test_lora_on_pairs_is_dpo_and_survives_a_kill(megaplug, small, inputs, tmp_path):
+    pairs = [{"prompt": f"What is {number}?", "chosen": "A number.", "rejected": "A word."} for number in range(40)]
+    (file := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    words = ("train", "--lora", "4", inputs[0], file, "train.train_iters=3", "checkpoint.save_interval=1", *QUICK)
+    words += ("train.global_batch_size=1", "validation.eval_iters=0", *small.words[1:], "callbacks=[faults]", "--out")
+    assert megaplug(*words, whole := tmp_path / "whole", env=small.environment()).status == 0
+    assert "SIGKILL" in megaplug(*words, small.out, env=small.environment(at="iter_0000003", do="die")).error()
+    assert "resuming from step 2" in megaplug(*words, small.out, env=small.environment()).stderr
+    losses = [line["loss"] for line in lines(whole)]
+    assert [line["loss"] for line in small.lines] == losses and losses[2] < losses[0] == pytest.approx(math.log(2))
+    assert (small.out / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
 
 
 def test_a_dry_run_writes_nothing_and_a_files_settings_win_over_choices(megaplug, inputs, tmp_path):

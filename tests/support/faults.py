@@ -15,7 +15,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
-from core_hooks import Recipe, hookimpl
+from core_hooks import Callback, CallbackProvider, Recipe, hookimpl
 
 LAUNCHER = int(os.environ.setdefault("FAULT_LAUNCHER", str(os.getpid())))
 FAULT = json.loads(os.environ.get("FAULT", "null"))
@@ -133,6 +133,18 @@ def build(config):
     config.validation.eval_interval, config.validation.eval_iters = 2, 1
     config.validation.start_eval_at_iter = 0
     config.checkpoint.save_interval = 2
+
+
+class Faults(Callback):
+    """Brings those at a change to a file into any recipe."""
+
+    def on_start(self, run):
+        sys.addaudithook(audit)
+
+
+@hookimpl
+def megaplug_callbacks():
+    yield CallbackProvider(name="faults", build=Faults)
 
 
 @hookimpl

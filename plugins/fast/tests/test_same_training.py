@@ -105,6 +105,14 @@ def test_the_fused_layers_and_optimizer_with_a_pipeline_overlap_and_mtp(interpre
     assert manifest["kernels"]["speedup.fused_experts"] and "speedup.fused_adam" in manifest["components"]
 
 
+def test_the_fused_optimizer_with_tensor_context_and_expert_parallelism(interpreting_megaplug):
+    """The first step clips, and the second shows its update."""
+    words = (NANO, "-tp", "2", "-cp", "2", "-ep", "2", "-etp", "1", "model.sequence_parallel=true", "optimizer.lr=0.01")
+    words += ("optimizer.clip_grad=0.1", "scheduler.lr_warmup_iters=0", "train.global_batch_size=1")
+    run = same_training(interpreting_megaplug, "fused_adam", *words, "--plugin", HERE / "fast_interpreter.py")
+    assert "speedup.fused_adam" in run.manifest["components"] and run.column("grad_norm")[0] > 0.1
+
+
 def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp_path):
     words = (QWEN, *SHORT[2:], "train.global_batch_size=2", "scheduler.lr_decay_iters=3", "--nproc", "2")
     words += ("--plugin", HERE / "fast_interpreter.py")

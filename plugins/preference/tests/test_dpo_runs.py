@@ -31,6 +31,12 @@ def test_it_turns_off_dropout_and_mtps_loss(megaplug):
     assert shown["settings"]["objective"] == {"beta": 0.1, "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0}
 
 
+def test_check_and_plan_know_it(megaplug):
+    words = ("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "objective=dpo", "--on", "h100:1", "--json")
+    checked, (best, *_) = megaplug("check", *words).json(), megaplug("plan", *words).json()
+    assert checked["memory"]["total"] == pytest.approx(46.7, rel=0.01) and "objective=dpo" in best["command"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
