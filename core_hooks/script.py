@@ -19,6 +19,7 @@ from core_hooks.config.recipe import expand_names
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.build import build_plan
+from core_hooks.plan.give_way import with_less_memory
 from core_hooks.plan.machines import without_gpus
 from core_hooks.request.overrides import Override
 from core_hooks.request.request import Request
@@ -48,7 +49,9 @@ def load_recipe(
         raise MegaplugError(f"objective={objective.name} reads the data ahead of Bridge, so it needs `megaplug run`.")
     if held := weight_format(resolved.components.backends):
         raise MegaplugError(f"base_weights={held.name} builds and loads the model itself, so it needs `megaplug run`.")
-    resolved.checked()
+    asked_for = any(override.key == "speedups" for override in request.overrides)
+    if resolved.checked().machine.hardware.is_gpu:
+        request = with_less_memory(build_plan(request, this_machine(), "size", ranks=ranks)) or request
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step
 
@@ -61,7 +64,7 @@ def load_recipe(
     if plan.machine.hardware.is_gpu:
         configure_allocator()
     deferred = Deferred(plan.config, plan.machine, plan.components.backends, objective_step(plan, forward_step), _say)
-    if not (asked_for := any(override.key == "speedups" for override in request.overrides)):
+    if not asked_for:
         _RECIPES_OWN.append(deferred)
     return plan.config, _marked(deferred, asked_for)
 
@@ -76,7 +79,7 @@ def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Se
     if getattr(forward_step, "speedups", None):
         raise MegaplugError("This step has speedups already. Give load_recipe speedups=none, or drop this call.")
     machine = without_gpus(this_machine()) if config.dist.distributed_backend == "gloo" else this_machine()
-    request = Request("", [Override("speedups", json.dumps(speedups))])
+    request = Request("", [Override("speedups", json.dumps(speedups, default=list))])
     upstream.check()
     expand_names(config)
     backends, notices = choose_speedups(request, config, machine, None, {}, problems := Problems(), strict=True)

@@ -57,3 +57,32 @@ def test_a_component_that_spoils_the_estimate_is_named(megaplug, name):
 def test_merged_rows_that_do_not_fit_are_told_to_lower_the_budget(megaplug):
     result = megaplug("check", TWO_B, "max_tokens_per_gpu=65536", "--on", "h100:1")
     assert result.status and "Lower max_tokens_per_gpu from 65536" in result.stdout + result.stderr
+
+
+NANO_SFT, NANO_LORA = "nemotron_3_nano_sft_config", "nemotron_3_nano_peft_config"
+
+
+@pytest.mark.parametrize(
+    ("words", "added"),
+    [
+        (NANO_SFT, None),
+        (f"{NANO_LORA} -ep 4 peft.dropout=0.05", "max_tokens_per_gpu=8192"),
+        (f"{NANO_SFT} -tp 2", "max_tokens_per_gpu=2048"),
+        (f"{NANO_SFT} mixed_precision=bf16_with_fp8_current_scaling_mixed", "speedups=none"),
+    ],
+)
+def test_a_recipes_own_speedups_give_way_to_a_job_that_fits_without_them(megaplug, words, added):
+    checked = megaplug("check", *words.split(), "--on", "h100:8", "--json").json()
+    said = [notice.partition(":")[0] for notice in checked["notices"] if notice.startswith("Running with ")]
+    assert said == [f"Running with {added}"] * bool(added) and checked["memory"]["total"] < 0.95 * 79.2
+
+
+@pytest.mark.parametrize("word", ["speedups=auto", "max_tokens_per_gpu=8192"])
+def test_speedups_that_the_user_asked_for_do_not(megaplug, word):
+    result = megaplug("check", NANO_SFT, "-tp", "2", word, "--on", "h100:8")
+    assert result.status and "Lower max_tokens_per_gpu from 8192" in result.stdout + result.stderr
+
+
+def test_a_budget_that_merges_nothing_is_no_remedy(megaplug):
+    checked = megaplug("check", NANO_SFT, "-tp", "2", "speedups=none", "--on", "h100:8", "--json").json()
+    assert "it may run out. Shorten the rows" in " ".join(checked["warnings"])

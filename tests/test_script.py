@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,6 +121,9 @@ def mistakes(out):
     ]:
         with pytest.raises(MegaplugError, match=re.escape(cause)):
             call()
+    config.dataset.seq_length //= 2
+    with pytest.raises(MegaplugError, match="call blend_dataset after the change"):
+        config.dataset.build_datasets(SimpleNamespace(tokenizer=None))
     config.train.train_iters, config.train.num_epochs = None, 4
     dataset = blend_dataset(config, raw_train_data_path=runpy.run_path(str(EXAMPLE))["SAMPLE"])
     return config.train.train_iters, 4 * dataset.epoch_size(config) // config.train.global_batch_size

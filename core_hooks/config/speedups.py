@@ -75,7 +75,8 @@ def recheck_speedups(
     kept, notices = dict(backends), []
     for name, reason in _reasons(records, machine, config, {}, {}).items():
         if reason and kept.pop(f"speedup.{name}").reason != "auto":
-            raise MegaplugError(f"The speedup {name} cannot run with the edited config: {reason}. Or drop it.")
+            drop = "Or drop" if ";" in reason else "Drop"
+            raise MegaplugError(f"The speedup {name} cannot run with the edited config: {reason}. {drop} it.")
         notices += [f"Running without {name}: {reason.partition(';')[0]}."] if reason else []
     return kept, notices
 

@@ -31,6 +31,15 @@ def revising_memory(machine: Machine, config: Config, backends: Backends) -> Rev
     return revise
 
 
+def budget_counts(machine: Machine, config: Config, backends: Backends) -> bool:
+    """Whether `max_tokens_per_gpu` makes a micro-batch longer than a row."""
+    model = config.model
+    if (model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size <= model.seq_length:
+        return False
+    row = Footprint("micro_batch", model.seq_length)
+    return bool(model.sequence_packing_scheduler) or revising_memory(machine, config, backends)(row).tokens > row.tokens
+
+
 def speed_of(job: Job, machine: Machine, backends: Backends, given: Assumptions) -> float:
     """Tokens a second on all ranks together."""
 

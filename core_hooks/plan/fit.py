@@ -7,7 +7,7 @@ from core_hooks.api.machine import Machine
 from core_hooks.api.types import Config
 from core_hooks.check.memory.estimate import estimate_memory, ways_to_save_memory
 from core_hooks.config.components import Components
-from core_hooks.plan.estimates import host_gib, ranks_of_a_node, revising_memory
+from core_hooks.plan.estimates import budget_counts, host_gib, ranks_of_a_node, revising_memory
 from core_hooks.plan.findings import Findings
 from core_hooks.request.request import Request
 from core_hooks.runs.checkpoints import saved_step
@@ -47,7 +47,8 @@ def check_memory(
             "Lower optimizer.optimizer_offload_fraction, or use more nodes."
         )
     total = memory["total"]
-    needs, remedy = f"Each GPU needs about {total:.1f} GiB, and has {capacity:.1f}.", ways_to_save_memory(config)
+    needs = f"Each GPU needs about {total:.1f} GiB, and has {capacity:.1f}."
+    remedy = ways_to_save_memory(config, budget_counts(machine, config, components.backends))
     if total > capacity * (_RESUME_MARGIN if has_trained(request, config) else 1) and not request.ignore_memory:
         found.problems.append(f"{needs} {remedy} --ignore-memory tries anyway.")
         return Fit(memory, found.problems[-1])

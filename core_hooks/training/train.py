@@ -17,6 +17,7 @@ from core_hooks.api.callback import Run
 from core_hooks.api.errors import MegaplugError
 from core_hooks.check.memory.estimate import ways_to_save_memory
 from core_hooks.plan.base_weights import weight_format
+from core_hooks.plan.estimates import budget_counts
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
@@ -142,7 +143,7 @@ def _explain(error: BaseException, plan: Plan, saver: Saver, watchdog: Watchdog)
         estimate = f", where the estimate was {plan.memory['total']:.1f} GiB" if plan.memory else ""
         return MegaplugError(
             f"Rank {os.environ['RANK']} ran out of GPU memory after step {saver.step}{estimate} ({found[0]}). "
-            f"{ways_to_save_memory(plan.config)}"
+            f"{ways_to_save_memory(plan.config, budget_counts(plan.machine, plan.config, plan.components.backends))}"
         )
     if _TIMED_OUT.search(str(error)) and (stuck := watchdog.stuck()):
         return MegaplugError(f"{stuck.text} Rank {os.environ['RANK']} timed out. {RESUME}")

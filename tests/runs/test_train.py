@@ -105,7 +105,8 @@ def test_lora_on_pairs_is_dpo_and_survives_a_kill(megaplug, small, inputs, tmp_p
     (file := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     words = ("train", "--lora", "4", inputs[0], file, "train.train_iters=3", "checkpoint.save_interval=1", *QUICK)
     words += ("train.global_batch_size=1", "validation.eval_iters=0", *small.words[1:], "callbacks=[faults]", "--out")
-    assert megaplug(*words, whole := tmp_path / "whole", env=small.environment()).status == 0
+    whole = tmp_path / "whole"
+    assert megaplug(*words, whole, env=small.environment()).status == 0
     assert "SIGKILL" in megaplug(*words, small.out, env=small.environment(at="iter_0000003", do="die")).error()
     assert "resuming from step 2" in megaplug(*words, small.out, env=small.environment()).stderr
     losses = [line["loss"] for line in lines(whole)]

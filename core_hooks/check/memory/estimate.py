@@ -49,10 +49,12 @@ def fullest_gpu(job: Job) -> dict[str, float]:
     return {name: size / GIB for name, size in fullest.items()}
 
 
-def ways_to_save_memory(config: Config) -> str:
+def ways_to_save_memory(config: Config, budget_counts: bool) -> str:
     model = config.model
-    if (budget := model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size > model.seq_length:
-        message = f"Lower max_tokens_per_gpu from {budget}, or spread the model over more GPUs."
+    if budget_counts:
+        message = (
+            f"Lower max_tokens_per_gpu from {model.max_seqlen_per_dp_cp_rank}, or spread the model over more GPUs."
+        )
     else:
         message = "Shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
     if model.recompute_granularity != "full" or model.recompute_method == "block":

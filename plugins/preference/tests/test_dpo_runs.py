@@ -31,6 +31,11 @@ def test_it_turns_off_dropout_and_mtps_loss(megaplug):
     assert shown["settings"]["objective"] == {"beta": 0.1, "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0}
 
 
+def test_a_recipe_that_packs_each_step_anew_gets_packed_pairs(megaplug):
+    config = megaplug.show("qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config", "objective=dpo")["config"]
+    assert config["dataset"]["enable_offline_packing"] and not config["model"]["sequence_packing_scheduler"]
+
+
 def test_check_and_plan_know_it(megaplug):
     words = ("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "objective=dpo", "--on", "h100:1", "--json")
     checked, (best, *_) = megaplug("check", *words).json(), megaplug("plan", *words).json()

@@ -43,8 +43,12 @@ class Dpo:
 
 
 def configure(config: Config) -> None:
-    """The reference is scored without dropout, and MTP would learn the rejected answers too."""
+    """The reference is scored without dropout, and MTP would learn the rejected answers too.
+
+    Core's packing scheduler would part a pair's two answers.
+    """
     model = config.model
+    model.sequence_packing_scheduler = None
     model.hidden_dropout = model.attention_dropout = 0.0
     if model.mtp_num_layers:
         model.mtp_loss_scaling_factor = 0.0

@@ -52,9 +52,11 @@ class GroupSampler:
     def _sequences(self, record: Any, usage: Usage) -> list[np.ndarray] | None:
         reading = Reading(record, self.columns, self.kind.members, usage) if isinstance(record, dict) else None
         if reading is None or not self.kind.claims(reading.fields):
+            members = self.kind.members
+            missing = [name for name in members if reading and name not in reading.fields] or members
             raise BadRecord(
-                f"this source is read as {self.kind.name}, and the record has no {' and '.join(self.kind.members)}. "
-                f"Keep each kind in a source of its own, or pass --column {self.kind.members[0]}=NAME and the like."
+                f"this source is read as {self.kind.name}, and the record has no {' and '.join(missing)}. "
+                f"Keep each kind in a source of its own, or pass --column {missing[0]}=NAME and the like."
             )
         if (samples := self.kind.samples(reading)) is None:
             usage.counts["flagged_dropped"] += 1

@@ -73,7 +73,7 @@ class Data:
 
     def __init__(self, settings: Settings, run: Run) -> None:
         settings.check()
-        self.settings, self.run = settings, run
+        self.settings, self.run, self.seq_length = settings, run, settings.seq_length
         splits = choose_splits(settings, evaluates=bool(run.evaluation_size))
         cache = Cache.at(settings.cache_dir)
         tokenizer = load_tokenizer(run.tokenizer, cache) if run.tokenizer else None

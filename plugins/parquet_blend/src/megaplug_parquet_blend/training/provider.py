@@ -37,6 +37,11 @@ class ParquetBlendConfig(Settings, DatasetProvider):
 
     def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, ...]:
         tokenizer = context.tokenizer
+        if self.opened and self.opened.seq_length != self.seq_length:
+            raise MegaplugError(
+                f"dataset.seq_length is now {self.seq_length}, and the data was opened for {self.opened.seq_length}. "
+                "Give load_recipe model.seq_length=N, or call blend_dataset after the change."
+            )
         # Under plain Bridge nothing has called `prepare`, and the context is all that is known of the run.
         data = self.opened or Data(self, Run(_name(tokenizer), getattr(tokenizer, "vocab_size", None)))
         return data.datasets(_pad_id(tokenizer), context.train_samples, context.valid_samples)

@@ -119,7 +119,7 @@ class Settings:
         if self.spec("pad_cu_seqlens"):
             raise MegaplugError(
                 "dataset.offline_packing_specs.pad_cu_seqlens needs one of Bridge's metadata files per source, "
-                "which a blend does not have. Turn it off, with any CUDA graph that captures attention."
+                "which a blend does not have. Turn it off, and leave attention out of model.cuda_graph_modules."
             )
         for name in ("packed_metadata_path", "max_single_sequence_length", "tokenizer_model_name"):
             if self.spec(name) is not None:

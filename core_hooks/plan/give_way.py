@@ -1,0 +1,48 @@
+"""Speedups that only the recipe asked for give way where a job would not fit with them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from core_hooks.plan.build import build_plan
+from core_hooks.plan.estimates import budget_counts
+from core_hooks.plan.fit import TIGHT_FIT
+from core_hooks.plan.plan import Plan
+from core_hooks.request.request import Request
+
+_BUDGET = "model.max_seqlen_per_dp_cp_rank"
+
+
+def with_less_memory(plan: Plan) -> Request | None:
+    """The plan's request with one more override and a notice of it, if the plan is tight and that helps.
+
+    It is the first that fits well. Failing that, for a plan that does not fit at all, it is the first that just fits.
+    """
+    request, capacity = plan.request, plan.machine.hardware.memory_gib
+    if not (plan.memory and capacity) or (total := plan.memory["total"]) <= capacity * TIGHT_FIT:
+        return None
+    totals: dict[str, float] = {}
+    for word in _overrides(plan):
+        sized = build_plan(request.with_overrides([word]), plan.machine, "size", ranks=plan.world_size)
+        if sized.memory and not sized.problems:
+            totals[word] = sized.memory["total"]
+    limits = [capacity * TIGHT_FIT, *[capacity] * (total > capacity)]
+    if not (word := next((each for limit in limits for each in totals if totals[each] <= limit), "")):
+        return None
+    notice = (
+        f"Running with {word}: the recipe's speedups would take {total:.1f} of the GPU's {capacity:.1f} GiB. "
+        "Give speedups=auto to keep them as they are."
+    )
+    return replace(request.with_overrides([word]), ignore_memory=False, notices=[*request.notices, notice])
+
+
+def _overrides(plan: Plan) -> Iterator[str]:
+    """Those that cost the least speed come first."""
+    given, model = {each.key for each in plan.request.overrides}, plan.config.model
+    has_speedups = any(slot.startswith("speedup.") for slot in plan.components.backends)
+    if given & {"speedups", _BUDGET} or plan.request.ignore_memory or not has_speedups:
+        return
+    if budget_counts(plan.machine, plan.config, plan.components.backends) and not model.sequence_packing_scheduler:
+        budget = model.max_seqlen_per_dp_cp_rank
+        while (budget := budget // 2) * model.context_parallel_size >= model.seq_length:
+            yield f"max_tokens_per_gpu={budget}"
+    yield "speedups=none"
