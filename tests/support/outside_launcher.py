@@ -4,8 +4,6 @@ import os
 import sys
 import tempfile
 
-from core_hooks.cli import main
-
 
 def start(words, environments):
     """Each rank's exit status and standard error."""
@@ -17,7 +15,7 @@ def start(words, environments):
             os.environ.update(environment)
             status = 2
             try:
-                status = main(words)
+                status = sys.modules["__main__"].command({"words": words})  # its workers need no import either
             finally:
                 sys.stderr.flush()
                 os._exit(status)
