@@ -88,14 +88,14 @@ def apply_speedups(config: Config, forward_step: ForwardStep, speedups: str | Se
         choice.record.configure(config)
     _say([f"speedups: {', '.join(choice.record.name for choice in backends.values()) or 'none'}", *notices])
     for earlier in _RECIPES_OWN:
-        if earlier.config is config:
+        if earlier.config is config or earlier is getattr(forward_step, "deferred", None):
             earlier.withdraw_speedups()
     return _marked(Deferred(config, machine, backends, forward_step, _say), asked_for=True)
 
 
 def _marked(deferred: "Deferred", asked_for: bool) -> ForwardStep:
     step = deferred.step()
-    step.speedups = asked_for and deferred.has_speedups  # type: ignore[attr-defined]
+    vars(step).update(deferred=deferred, speedups=asked_for and deferred.has_speedups)
     return step
 
 

@@ -1,6 +1,7 @@
 """A script that calls Bridge itself gets the blend and the speedups, and trains as the runner does."""
 
 import contextlib
+import copy
 import io
 import re
 import runpy
@@ -76,6 +77,8 @@ def edited(out, edit):
 
     if edit in ("auto", "none"):
         step = apply_speedups(config, step, edit)
+    elif edit == "copy":
+        step = apply_speedups(config := copy.copy(config), step)
     elif edit:
         config.model.logit_dtype = config.model.params_dtype
     with (
@@ -95,6 +98,7 @@ def edited(out, edit):
     [
         ("", [1, 2, False]),
         ("auto", [1, 2, False]),
+        ("copy", [1, 2, False]),
         ("none", [0, 0, False]),
         ("field", [0, 0, True]),
         ("named", "The speedup fused_loss cannot run with the edited config: it does not support model.logit_dtype."),
