@@ -49,8 +49,9 @@ def load_recipe(
         raise MegaplugError(f"objective={objective.name} reads the data ahead of Bridge, so it needs `megaplug run`.")
     if held := weight_format(resolved.components.backends):
         raise MegaplugError(f"base_weights={held.name} builds and loads the model itself, so it needs `megaplug run`.")
+    resolved.checked()
     asked_for = any(override.key == "speedups" for override in request.overrides)
-    if resolved.checked().machine.hardware.is_gpu:
+    if resolved.machine.hardware.is_gpu and not asked_for:
         request = with_less_memory(build_plan(request, this_machine(), "size", ranks=ranks)) or request
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()
     from megatron.bridge.training.gpt_step import forward_step

@@ -58,9 +58,8 @@ def choose_speedups(
         if reason is None:
             choices[f"speedup.{name}"] = Choice(entry, "auto" if wish == "auto" else f"named by the {who}")
         elif strict and wish != "auto":
-            drop = "Or drop" if ";" in reason else "Drop"
             problems.append(
-                f"The speedup {name}, named by the {who}, cannot run: {reason}. {drop} it, or use speedups=auto."
+                f"The speedup {name}, named by the {who}, cannot run: {_drop(reason)}, or use speedups=auto."
             )
         else:
             left_out.setdefault(reason.partition(";")[0], []).append(name)
@@ -75,10 +74,14 @@ def recheck_speedups(
     kept, notices = dict(backends), []
     for name, reason in _reasons(records, machine, config, {}, {}).items():
         if reason and kept.pop(f"speedup.{name}").reason != "auto":
-            drop = "Or drop" if ";" in reason else "Drop"
-            raise MegaplugError(f"The speedup {name} cannot run with the edited config: {reason}. {drop} it.")
+            raise MegaplugError(f"The speedup {name} cannot run with the edited config: {_drop(reason)}.")
         notices += [f"Running without {name}: {reason.partition(';')[0]}."] if reason else []
     return kept, notices
+
+
+def _drop(reason: str) -> str:
+    """A reason may have a remedy of its own, after a semicolon."""
+    return f"{reason}. {'Or drop' if ';' in reason else 'Drop'} it"
 
 
 def _wish(request: Request) -> tuple[Sequence[str], list[str], str]:

@@ -2,15 +2,12 @@
 
 import textwrap
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TextIO
 
 from core_hooks.api.secrets import hide_secrets, without_secrets
 from core_hooks.contracts import CONVERGENCE_SELECTORS
-from core_hooks.plan.build import build_plan
-from core_hooks.plan.give_way import with_less_memory
+from core_hooks.plan.give_way import fitted_plan
 from core_hooks.plan.plan import Plan
-from core_hooks.plan.search import with_nearest_layout
 from core_hooks.request.request import Request
 from core_hooks.runs.checkpoints import checkpoint_in
 from core_hooks.runs.checksums import require_intact
@@ -21,11 +18,9 @@ from core_hooks.stack.probe import this_machine
 def preflight(request: Request, terminal: TextIO | None, ranks: int | None) -> Plan:
     """`ranks` is the world size if it is already fixed. With a `terminal`, say what is about to run."""
     say(terminal, *request.all_notices(), f"{request.recipe.exact_name}: importing Megatron")
-    plan = build_plan(request, this_machine(), "run", ranks=ranks, terminal=terminal)
-    if smaller := with_less_memory(plan):
-        say(terminal, smaller.notices[-1])
-        plan = replace(build_plan(smaller, this_machine(), "run", ranks=ranks), late_variables=plan.late_variables)
-    plan = with_nearest_layout(plan).checked()
+    plan = fitted_plan(request, this_machine(), "run", ranks=ranks, terminal=terminal)
+    say(terminal, *(notice for notice in plan.request.notices if notice not in request.notices))
+    plan.checked()
     if plan.start.is_complete and terminal and (last := checkpoint_in(plan.config.checkpoint.load, plan.start.step)):
         require_intact(last, GO_BACK)  # no rank will load it
     say(terminal, *_summary(plan), *(f"warning: {warning}" for warning in plan.warnings))

@@ -2,14 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TextIO
 
-from core_hooks.plan.build import build_plan
+from core_hooks.api.machine import Machine
+from core_hooks.plan.build import Purpose, build_plan
 from core_hooks.plan.estimates import budget_counts
 from core_hooks.plan.fit import TIGHT_FIT
 from core_hooks.plan.plan import Plan
+from core_hooks.plan.search import with_nearest_layout
+from core_hooks.plan.search.choices import BUDGET
 from core_hooks.request.request import Request
 
-_BUDGET = "model.max_seqlen_per_dp_cp_rank"
+
+def fitted_plan(
+    request: Request, machine: Machine, purpose: Purpose, *, ranks: int | None, terminal: TextIO | None = None
+) -> Plan:
+    """The plan once its speedups have given way. If it still does not fit, its problem names a layout that would."""
+    plan = build_plan(request, machine, purpose, ranks=ranks, terminal=terminal)
+    if smaller := with_less_memory(plan):
+        again = build_plan(smaller, machine, purpose, ranks=ranks)
+        plan = replace(again, late_variables=plan.late_variables)  # the first plan has set them by now
+    return with_nearest_layout(plan)
 
 
 def with_less_memory(plan: Plan) -> Request | None:
@@ -20,26 +33,30 @@ def with_less_memory(plan: Plan) -> Request | None:
     request, capacity = plan.request, plan.machine.hardware.memory_gib
     if not (plan.memory and capacity) or (total := plan.memory["total"]) <= capacity * TIGHT_FIT:
         return None
-    totals: dict[str, float] = {}
+    chosen = None
     for word in _overrides(plan):
         sized = build_plan(request.with_overrides([word]), plan.machine, "size", ranks=plan.world_size)
-        if sized.memory and not sized.problems:
-            totals[word] = sized.memory["total"]
-    limits = [capacity * TIGHT_FIT, *[capacity] * (total > capacity)]
-    if not (word := next((each for limit in limits for each in totals if totals[each] <= limit), "")):
+        if sized.problems or not sized.memory:
+            continue
+        if sized.memory["total"] <= capacity * TIGHT_FIT:
+            chosen = word
+            break
+        if sized.memory["total"] <= capacity < total:
+            chosen = chosen or word
+    if not chosen:
         return None
     notice = (
-        f"Running with {word}: the recipe's speedups would take {total:.1f} of the GPU's {capacity:.1f} GiB. "
+        f"Running with {chosen}: the recipe's speedups would take {total:.1f} of the GPU's {capacity:.1f} GiB. "
         "Give speedups=auto to keep them as they are."
     )
-    return replace(request.with_overrides([word]), ignore_memory=False, notices=[*request.notices, notice])
+    return replace(request.with_overrides([chosen]), ignore_memory=False, notices=[*request.notices, notice])
 
 
 def _overrides(plan: Plan) -> Iterator[str]:
     """Those that cost the least speed come first."""
     given, model = {each.key for each in plan.request.overrides}, plan.config.model
     has_speedups = any(slot.startswith("speedup.") for slot in plan.components.backends)
-    if given & {"speedups", _BUDGET} or plan.request.ignore_memory or not has_speedups:
+    if given & {"speedups", BUDGET} or plan.request.ignore_memory or not has_speedups:
         return
     if budget_counts(plan.machine, plan.config, plan.components.backends) and not model.sequence_packing_scheduler:
         budget = model.max_seqlen_per_dp_cp_rank

@@ -14,16 +14,10 @@ from core_hooks.training.reference import Reference
 from core_hooks.training.sample_mean import SampleMean
 
 
-def planned_step(
-    plan: Plan, step: ForwardStep, reference: Reference | None = None, mean: SampleMean | None = None
-) -> ForwardStep:
-    """The objective goes innermost, so that it sees the micro-batch that the model does."""
-    return into_step(plan.components.backends, objective_step(plan, step, reference, mean))
-
-
 def objective_step(
     plan: Plan, step: ForwardStep, reference: Reference | None = None, mean: SampleMean | None = None
 ) -> ForwardStep:
+    """The objective goes inside the speedups, so that it sees the micro-batch that the model does."""
     if not plan.settings.objective:
         return step
     return with_objective(step, plan.components.objective.record.name, plan.settings.objective, reference, mean)

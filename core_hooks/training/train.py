@@ -62,7 +62,8 @@ def train(
     objective = plan.components.objective.record
     reference = Reference(Scores(plan.folder.path / "reference")) if objective.reference else None
     mean = SampleMean(plan.config) if objective.per == "sample" else None
-    step = install.planned_step(plan, step or forward_step, reference, mean)
+    step = install.objective_step(plan, step or forward_step, reference, mean)
+    step = install.into_step(plan.components.backends, step)
     meter, run = Meter(step, mean), _run(plan)
     scoring = Scoring(plan, reference, step, terminal).when_due() if reference else contextlib.nullcontext()
     states = CallbackStates(plan.folder.path / "callbacks.json", plan.settings.callbacks)

@@ -7,9 +7,7 @@ from core_hooks.api.machine import Machine
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.launch.launcher import ask_worker
 from core_hooks.launch.worker import Worker
-from core_hooks.plan.build import build_plan
-from core_hooks.plan.give_way import with_less_memory
-from core_hooks.plan.search import with_nearest_layout
+from core_hooks.plan.give_way import fitted_plan
 from core_hooks.request.request import Request
 from core_hooks.stack.probe import this_machine
 from core_hooks.verbs.options import Options
@@ -35,10 +33,7 @@ def check_recipe(request: Request, on: str | None) -> dict[str, Any]:
         machine = Machine.described(request.catalog.hardware(on))
         ranks = request.nproc or (machine.hardware.count if ":" in on else None)
         caveats = [f"The packages on {on} are taken to be complete and current; check there too."]
-    plan = build_plan(request, machine, "check", ranks=ranks)
-    if smaller := with_less_memory(plan):
-        plan = build_plan(smaller, machine, "check", ranks=ranks)
-    plan = with_nearest_layout(plan)
+    plan = fitted_plan(request, machine, "check", ranks=ranks)
     return {
         **plan.heading(),
         "ok": not plan.problems,

@@ -8,7 +8,7 @@ from typing import Any
 from core_hooks import CompileJob, Config, Machine
 from megaplug_fast.speedups import layer, rules
 from megaplug_fast.speedups.fused_experts import why_core_routes
-from megaplug_fast.speedups.merged_rows import rows_at_once
+from megaplug_fast.speedups.merged_rows import rows_in_a_pass
 
 _PRODUCTS = ("megaplug_fast.ahead.dense:", "megaplug_fast.ahead.experts:")
 
@@ -59,9 +59,7 @@ def _on_quack(job: CompileJob) -> CompileJob:
 def _embedding(run: _Run) -> Iterator[CompileJob]:
     config = run.config
     if config.peft is None and run.model.gradient_accumulation_fusion:
-        rows = config.train.micro_batch_size
-        if run.has("merged_rows"):
-            rows = rows_at_once(config, config.train.global_batch_size // config.data_parallel_size)
+        rows = rows_in_a_pass(config) if run.has("merged_rows") else config.train.micro_batch_size
         tokens = rows * run.model.seq_length // run.model.context_parallel_size
         yield run.job("embedding", "embedding:gradient", 30, tokens=tokens)
 

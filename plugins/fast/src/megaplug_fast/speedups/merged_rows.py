@@ -13,6 +13,10 @@ def rows_at_once(config: Config, rows: int) -> int:
     return math.ceil(rows / math.ceil(rows / _most(config)))
 
 
+def rows_in_a_pass(config: Config) -> int:
+    return rows_at_once(config, config.train.global_batch_size // config.data_parallel_size)
+
+
 def _most(config: Config) -> int:
     model = config.model
     return (model.max_seqlen_per_dp_cp_rank or 0) * model.context_parallel_size // config.dataset.seq_length
@@ -38,8 +42,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
 def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     if footprint.part != "micro_batch":
         return footprint
-    rows = config.train.global_batch_size // config.data_parallel_size
-    return replace(footprint, tokens=footprint.tokens * rows_at_once(config, rows))
+    return replace(footprint, tokens=footprint.tokens * rows_in_a_pass(config))
 
 
 SPEEDUP = Speedup(
