@@ -12,6 +12,7 @@ from mirror import become_first_of
 
 if __name__ == "__main__":
     os.environ.update(RANK="0", WORLD_SIZE="1", GROUP_RANK="0")
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # the recipes set it after the import
     if (ranks := int(sys.argv[1])) > 1:
         become_first_of(ranks)
     with contextlib.redirect_stdout(sys.stderr):

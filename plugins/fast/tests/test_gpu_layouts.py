@@ -7,12 +7,15 @@ same layout on CPU ranks.
 from statistics import geometric_mean
 
 import pytest
-from fast_layouts import ALONE, RECIPES, errors, probed_steps, require_fused, write_inputs
+from fast_layouts import ALONE, HERE, MERGED, RECIPES, SP, Layout, errors, probed_steps, require_fused, write_inputs
 
 pytestmark = pytest.mark.gpu
 ROW = 512
 DRAWS = 8
 """Of weights and data. A few tokens make most of the error, so in one draw two equal sides differ by a tenth."""
+
+LAYOUTS = ALONE | RECIPES | {"Nano LoRA": Layout("nano", 2, 4, f"-ep 2 {MERGED}")}
+"""CPU ranks run that last one with Core's flex dispatcher."""
 
 REAL_HEADS = "model.mamba_num_heads=64 model.mamba_head_dim=64 model.mamba_state_dim=128 model.mamba_chunk_size=128"
 
@@ -28,10 +31,10 @@ def with_whole(sizes, tallies):
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
-@pytest.mark.parametrize("name", ALONE | RECIPES)
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
-    layout = (ALONE | RECIPES)[name]
+    layout = LAYOUTS[name]
     if layout.model == "nano":
         layout = layout._replace(words=f"{layout.words} {REAL_HEADS}")
     run = (tmp_path, ROW, recipe, layout)
@@ -53,3 +56,20 @@ def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recip
         assert each["whole"][0] < 0.05 * each["whole"][1]  # in case stock is wrong
     assert ratios.pop("whole") < 1.05
     assert not {key: ratio for key, ratio in ratios.items() if not ratio <= allowance(stock[0][key][2])}
+
+
+def test_steps_with_the_distributed_optimizer(gpu_megaplug):
+    """Recipes use it, and the cases above cannot. Every step clips."""
+    words = f"""qwen35_tiny_sft_thd_config model=moe attention.gdn=reference -tp 2 -cp 2 -ep 2 -etp 1 {SP} --share-gpus
+        train.train_iters=4 train.global_batch_size=1 optimizer.clip_grad=0.1 optimizer.adam_eps=1e-5
+        checkpoint.save=null --plugin""".split()
+    stock, adam, fast = (
+        gpu_megaplug.train(*words, HERE / "fast_probe.py", f"speedups={each}")
+        for each in ("none", "fused_adam", "-probe")
+    )
+    print(*(run.column(column) for column in ("loss", "grad_norm") for run in (stock, adam, fast)), sep="\n")
+    assert stock.column("loss")[-1] < 0.95 * stock.column("loss")[0] and min(stock.column("grad_norm")) > 0.1
+    assert {"speedup.fused_adam", "speedup.fused_experts"} <= set(fast.manifest["components"])
+    for run, bound in ((adam, 1e-3), (fast, 1e-2)):
+        assert run.column("loss") == pytest.approx(stock.column("loss"), rel=bound)
+        assert run.column("grad_norm") == pytest.approx(stock.column("grad_norm"), rel=5 * bound)
