@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -128,9 +129,12 @@ def gpu_megaplug(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cuda_platform():
-    """For a test that builds a model in its own process."""
+    """For a test that builds a model in its own process. Core then names its attention backend in the environment,
+    and would refuse the next module's."""
     from core_hooks.upstream import supply_missing_apex  # noqa: TID251
 
     supply_missing_apex()
+    with mock.patch.dict(os.environ):
+        yield

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_platform")]
 
 # Empty samples first, inside and last; shorter than the convolution; around a chunk of 128; 8,192 tokens in all.
 LENGTHS = [0, 1, 3, 127, 0, 0, 128, 129, 124, 256, *[211] * 28, 1516, 0]
