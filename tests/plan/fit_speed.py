@@ -113,9 +113,16 @@ def table(rows):
     return "\n".join(lines)
 
 
+def on_the_quick_host(known, rates):
+    for each in known:
+        if speed := MEASURED[each.name].get("quick_host", {}).get(each.side):
+            yield each.row(rates) | {"speed": [speed, each.estimate(rates)], "memory": [0, 0]}
+
+
 if __name__ == "__main__":
     known = cases()
     found = fit(known)
     every = [each.row(found) for each in known]
     print(found, "Fitted:", table(row for row in every if not row["held_out"]), sep="\n\n")
     print("\nHeld out:", table(row for row in every if row["held_out"]), sep="\n\n")
+    print("\nOn the quick host:", table(on_the_quick_host(known, found)), sep="\n\n")

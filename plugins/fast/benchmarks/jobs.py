@@ -11,7 +11,8 @@ QWEN_9B = "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config train.global_batch_size
 FP8 = "mixed_precision=bf16_with_fp8_current_scaling_mixed"
 SMALL_35B, SMALL_NANO = (f"{job} base_weights=fp8 {FP8}" for job in (f"{QWEN_35B} model.seq_length=8192", NANO))
 NO_RECOMPUTE = "model.recompute_granularity=null model.recompute_method=null model.recompute_num_layers=null"
-LESS_RECOMPUTE = "model.recompute_method=block model.recompute_num_layers=37"
+GDN_RECOMPUTE = """model.recompute_granularity=selective model.recompute_modules=[gdn]
+    model.recompute_method=null model.recompute_num_layers=null"""
 
 
 class Job(NamedTuple):
@@ -65,7 +66,7 @@ JOBS = {
     ),
     "35b-fp8": Job("35B-A3B LoRA, FP8 weights and products", SMALL_35B, for_stock=None),
     "nano-fp8": Job("Nano LoRA, FP8 weights and products", SMALL_NANO, for_stock=None),
-    "35b-roomy": Job("That 35B with less recompute", f"{SMALL_35B} {LESS_RECOMPUTE}", for_stock=None),
+    "35b-roomy": Job("That 35B, recomputing only GDN", f"{SMALL_35B} {GDN_RECOMPUTE}", for_stock=None),
     "nano-roomy": Job("That Nano without recompute", f"{SMALL_NANO} {NO_RECOMPUTE}", for_stock=None),
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 products", f"{QWEN_2B} {FP8}"),
     "2b-fp8-merged": Job("The same, two rows at once", f"{QWEN_2B} {FP8} max_tokens_per_gpu=16384", for_stock=None),

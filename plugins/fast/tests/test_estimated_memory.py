@@ -10,8 +10,8 @@ JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
 TWO_B = JOBS["2b"].words
 DENSE = {TWO_B: 46.7, f"{TWO_B} model.seq_length=16384": 60.4, "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config": 25.1}
 OF_JOBS = {"9b": 36.8, "35b": 72.2, "nano": 70.2, "35b-ep8": 56.3, "nano-sft": 73.6, "35b-sft": 44.4}
-OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 50.6, "9b-fp8": 49.4, "2b-fp8-merged": 65.7}
-OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 71.4, "nano-fp8": 41.5, "nano-roomy": 62.3}
+OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 50.6, "9b-fp8": 49.3, "2b-fp8-merged": 65.7}
+OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 60.1, "nano-fp8": 41.5, "nano-roomy": 62.3}
 
 
 def estimate(megaplug, words, hardware):
