@@ -63,20 +63,30 @@ def test_a_dataset_that_refuses_its_fields_is_not_opened(megaplug):
 
 def test_a_model_that_cannot_fit(megaplug):
     report = check(megaplug, "qwen35_text_9b_pretrain_config", "--on", "h100:1")
-    assert_one_each(report["problems"], ["and has 79.2. Shorten the rows"])
+    assert_one_each(report["problems"], ["and has 79.2. The weights, gradients and optimizer alone take"])
+    assert "recompute: " not in report["problems"][0]
+
+
+def test_fp8_copies_that_cannot_fit_are_named(megaplug):
+    words = (
+        "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config",
+        "mixed_precision=bf16_with_fp8_current_scaling_mixed",
+    )
+    (problem,) = check(megaplug, *words, "speedups=auto", "--on", "h100:1")["problems"]
+    assert "with their FP8 copies" in problem and "add base_weights=fp8" in problem
 
 
 @pytest.mark.parametrize(
     ("words", "fits"),
     [
-        ("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config model.seq_length=65536", True),
-        ("qwen35_text_9b_pretrain_config", False),  # has CUDA graphs
+        ("qwen35_text_2b_sft_thd_1gpu_h100_bf16_config model.seq_length=65536 --on h100:1", True),
+        ("qwen35_text_9b_pretrain_config model.seq_length=131072 --on h100:8", False),  # has CUDA graphs
     ],
 )
 def test_the_recompute_that_is_advised_works_as_given_and_is_not_advised_twice(megaplug, words, fits):
-    before = check(megaplug, *words.split(), "--on", "h100:1")
+    before = check(megaplug, *words.split())
     advice = before["problems"][0].partition("turn on recompute: ")[2].partition(". ")[0].split()
-    after = check(megaplug, *words.split(), *advice, "--on", "h100:1")
+    after = check(megaplug, *words.split(), *advice)
     assert after["memory"]["total"] < before["memory"]["total"]
     assert_one_each(after["problems"], [] if fits else ["over more GPUs. --ignore-memory"])
 

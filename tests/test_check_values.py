@@ -32,6 +32,8 @@ TOGETHER = {
     "train.train_samples=3 scheduler.lr_warmup_samples=1": "makes no step",
     "model.mtp_num_layers=1 model.mtp_loss_scaling_factor=null": "model.mtp_loss_scaling_factor is null",
     "peft.target_modules=[q_proj,v_proj]": "match no layer, so nothing would be trained. Use Megatron's names: in_proj",
+    "model.recompute_granularity=full": "Add model.recompute_method=uniform model.recompute_num_layers=1,",
+    "model.recompute_granularity=selective model.recompute_num_layers=1": "Add model.recompute_num_layers=null.",
     "logger.mlflow_experiment=a logger.mlflow_run_name=''": "Bridge refuses this config",
 }
 
@@ -44,6 +46,14 @@ def test_every_value_outside_its_range_is_named(megaplug):
         assert named == sorted(word.partition("=")[0] for word in words), report["problems"]
     for cause, report in zip(TOGETHER.values(), reports[len(cases) :], strict=True):
         assert [cause in problem for problem in report["problems"]] == [True], report["problems"]
+
+
+def test_a_field_of_recompute_that_is_not_used_is_reported(megaplug):
+    named = ["model.recompute_modules=[gdn]", "model.recompute_method=block"]
+    cases = [named, [*named, "model.recompute_granularity=selective"]]
+    reports = megaplug.call(MANY, "checks", recipe=SFT, cases=cases, on="h100:1")
+    unused = [[each.split()[0] for each in report["warnings"] if " is not used" in each] for report in reports]
+    assert unused == [["model.recompute_method", "model.recompute_modules"], ["model.recompute_method"]]
 
 
 @pytest.fixture(scope="module")

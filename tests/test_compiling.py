@@ -163,6 +163,11 @@ def test_the_command_fills_the_cache_and_the_switch_turns_it_off(megaplug, varia
     assert not Pool([task_for(job, this_machine())], 1).pending and sorted(diary()) == ["ahead64", "failed"]
 
 
+def test_the_command_does_not_pass_for_a_gpu_recipe_without_a_gpu(megaplug):
+    error = megaplug("compile", "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config").error()
+    assert "this machine shows no GPU" in error
+
+
 def test_triton_forgets_the_ptxas_that_it_saw_before_the_jobs_start(monkeypatch):
     from triton import knobs
     from triton.backends.compiler import GPUTarget

@@ -1,6 +1,7 @@
 """What the host does about a GPU's memory, as far as CPU ranks can show it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,8 @@ def test_a_recipes_own_speedups_give_way_to_a_job_that_fits_without_them(megaplu
     checked = megaplug("check", *words.split(), "--on", "h100:8", "--json").json()
     said = [notice.partition(":")[0] for notice in checked["notices"] if notice.startswith("Running with ")]
     assert said == [f"Running with {added}"] * bool(added) and checked["memory"]["total"] < 0.95 * 79.2
+    for total, rest in re.findall(r"would take ([\d.]+)(.*)", "\n".join(checked["notices"])):
+        assert ("Give speedups=auto" in rest) == (float(total) <= 79.2)
 
 
 @pytest.mark.parametrize("word", ["speedups=auto", "max_tokens_per_gpu=8192"])

@@ -13,6 +13,7 @@ from core_hooks.api.types import Config
 from core_hooks.check.fp8 import fp8_problems, fp8_warnings
 from core_hooks.check.loggers import logger_problems
 from core_hooks.check.memory.parameters import count_parameters
+from core_hooks.check.recompute import recompute_problems, recompute_warnings
 from core_hooks.check.schedule import epoch_warnings, rate_warnings, too_few_samples
 from core_hooks.check.values import is_sound_model, value_problems
 from core_hooks.config.build import Built, Shrink, build_config, configure, lacks_data
@@ -68,6 +69,8 @@ def build_plan(
         epoch_size = count_steps(config, built.epochs, has_data=has_data) if built.epochs else None
         ranks = ranks or _ranks(request, machine, config, found)
         found.problems.extend(value_problems(config, ranks, components.provider))
+        if purpose != "script":  # which may set the other fields itself
+            found.problems.extend(recompute_problems(config))
         if is_resolved := purpose != "script" and not found.problems:  # Bridge would only repeat the first
             with found.problems.collect():
                 resolve(config, built.assigned, ranks)
@@ -78,6 +81,7 @@ def build_plan(
         found.warnings.extend(rate_warnings(config))
     if is_resolved:
         found.problems.extend(settings.problems(config, components.objective.record))
+        found.warnings.extend(recompute_warnings(config, {each.key for each in request.overrides}))
     found.warnings.extend(recipe_warnings(request, config, components.provider))
 
     data, fit, start = PreparedData({}), Fit(), Start()

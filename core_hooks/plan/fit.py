@@ -7,6 +7,7 @@ from core_hooks.api.machine import Machine
 from core_hooks.api.types import Config
 from core_hooks.check.memory.estimate import estimate_memory, ways_to_save_memory
 from core_hooks.config.components import Components
+from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.estimates import budget_counts, host_gib, ranks_of_a_node, revising_memory
 from core_hooks.plan.findings import Findings
 from core_hooks.request.request import Request
@@ -48,10 +49,20 @@ def check_memory(
         )
     total = memory["total"]
     needs = f"Each GPU needs about {total:.1f} GiB, and has {capacity:.1f}."
-    remedy = ways_to_save_memory(config, budget_counts(machine, config, components.backends))
+    if (state := memory["weights"] + memory["gradients"] + memory["optimizer"]) > capacity:
+        remedy = _too_much_state(state, config, components)
+    else:
+        remedy = ways_to_save_memory(config, budget_counts(machine, config, components.backends))
     if total > capacity * (_RESUME_MARGIN if has_trained(request, config) else 1) and not request.ignore_memory:
         found.problems.append(f"{needs} {remedy} --ignore-memory tries anyway.")
         return Fit(memory, found.problems[-1])
     if total > capacity * TIGHT_FIT:
         found.warnings.append(f"{needs} With the CUDA context and buffers, it may run out. {remedy}")
     return Fit(memory)
+
+
+def _too_much_state(gib: float, config: Config, components: Components) -> str:
+    """Neither shorter rows nor recompute can help then."""
+    copied = config.model.fp8 and not config.model.fp8_param and not weight_format(components.backends)
+    weights = "weights with their FP8 copies" if copied else "weights"
+    return f"The {weights}, gradients and optimizer alone take {gib:.1f}, so spread the model over more GPUs."

@@ -45,9 +45,9 @@ def with_less_memory(plan: Plan) -> Request | None:
             chosen = chosen or word
     if not chosen:
         return None
+    keep = "Give speedups=auto to keep them as they are." if total <= capacity else "More recompute may make room."
     notice = (
-        f"Running with {chosen}: the recipe's speedups would take {total:.1f} of the GPU's {capacity:.1f} GiB. "
-        "Give speedups=auto to keep them as they are."
+        f"Running with {chosen}: the recipe's speedups would take {total:.1f} of the GPU's {capacity:.1f} GiB. {keep}"
     )
     return replace(request.with_overrides([chosen]), ignore_memory=False, notices=[*request.notices, notice])
 

@@ -27,7 +27,8 @@ def named_precision(name: str) -> Any:
 
     name = name.replace("-", "_")
     if name not in recipes:
-        raise MegaplugError(f"mixed_precision={name} is unknown.{suggest(name, recipes)} Known: {', '.join(recipes)}.")
+        known = [each for each in recipes if "-" not in each]  # Bridge lists each name in both spellings
+        raise MegaplugError(f"mixed_precision={name} is unknown.{suggest(name, known)} Known: {', '.join(known)}.")
     precision = recipes[name]()
     precision.finalize()
     return precision

@@ -18,9 +18,20 @@ from core_hooks.verbs.options import Options
 def compile(recipe: str, overrides: Sequence[str] = (), **options: Unpack[Options]) -> dict[str, Any]:
     """Fill this machine's caches with the run's kernels. It takes one GPU, whatever the layout, and reads no data."""
     request = Request.create(recipe, overrides, **options)
+    _require_gpu(request)
     if not (processes := process_count(this_machine().hardware)):
         raise MegaplugError(f"{PROCESSES}=0 turns compiling ahead off. Unset it.")
     return ask_worker(request, _in_worker, processes=processes)
+
+
+def _require_gpu(request: Request) -> None:
+    """On a login node the CPU platform would stand in, and leave the caches without the job's kernels."""
+    recipe = request.recipe.record
+    if recipe.hardware != "cpu" and not request.selected("platform") and not this_machine().hardware.is_gpu:
+        raise MegaplugError(
+            f"{recipe.name} is written for {recipe.hardware}, and this machine shows no GPU, so its kernels cannot be "
+            "compiled here. Run this on a node with one GPU of the job's kind."
+        )
 
 
 def _in_worker(worker: Worker, processes: int) -> dict[str, Any]:
