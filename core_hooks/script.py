@@ -50,7 +50,7 @@ def load_recipe(
     if held := weight_format(resolved.components.backends):
         raise MegaplugError(f"base_weights={held.name} builds and loads the model itself, so it needs `megaplug run`.")
     resolved.checked()
-    asked_for = any(override.key == "speedups" for override in request.overrides)
+    asked_for = "speedups" in request.given
     if resolved.machine.hardware.is_gpu and not asked_for:
         request = with_less_memory(build_plan(request, this_machine(), "size", ranks=ranks)) or request
     plan = build_plan(request, this_machine(), "script", ranks=ranks).checked()

@@ -140,7 +140,7 @@ def _clear_alternatives(section: Any, prefix: str, names: Any, keys: set[str]) -
 
 
 def _override(request: Request, config: Config, source: DatasetSource | None) -> Assigned:
-    keys = {override.key for override in request.overrides}
+    keys = request.given
     _clear_alternatives(config.train, "train", _RUN_LENGTHS, keys)
     _clear_alternatives(config.dataset, "dataset", source.alternatives if source else (), keys)
     assigned = Assigned(config, request.field_overrides, selectors(request.catalog))

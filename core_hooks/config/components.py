@@ -97,7 +97,7 @@ def choose_components(request: Request, machine: Machine) -> Components:
 
 def _choose_extension(request: Request) -> Choice[DatasetSource] | None:
     """The source that gives the recipe's rows from the kind of files that the user names."""
-    recipe, keys = request.recipe.record, {override.key for override in request.overrides}
+    recipe, keys = request.recipe.record, request.given
     extended = recipe.dataset or ("indexed" if recipe.task == "pretrain" else None)
     for entry in () if request.selected("dataset") else request.catalog.entries(DatasetSource):
         named = keys & {f"dataset.{name}" for name in entry.record.alternatives}

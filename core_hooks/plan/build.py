@@ -81,7 +81,7 @@ def build_plan(
         found.warnings.extend(rate_warnings(config))
     if is_resolved:
         found.problems.extend(settings.problems(config, components.objective.record))
-        found.warnings.extend(recompute_warnings(config, {each.key for each in request.overrides}))
+        found.warnings.extend(recompute_warnings(config, request.given))
     found.warnings.extend(recipe_warnings(request, config, components.provider))
 
     data, fit, start = PreparedData({}), Fit(), Start()

@@ -54,9 +54,9 @@ def with_less_memory(plan: Plan) -> Request | None:
 
 def _overrides(plan: Plan) -> Iterator[str]:
     """Those that cost the least speed come first."""
-    given, model = {each.key for each in plan.request.overrides}, plan.config.model
+    model = plan.config.model
     has_speedups = any(slot.startswith("speedup.") for slot in plan.components.backends)
-    if given & {"speedups", BUDGET} or plan.request.ignore_memory or not has_speedups:
+    if plan.request.given & {"speedups", BUDGET} or plan.request.ignore_memory or not has_speedups:
         return
     if budget_counts(plan.machine, plan.config, plan.components.backends) and not model.sequence_packing_scheduler:
         budget = model.max_seqlen_per_dp_cp_rank

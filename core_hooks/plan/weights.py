@@ -86,7 +86,7 @@ def recipe_warnings(request: Request, config: Config, provider: ModelProvider | 
     recipe = request.recipe.record
     if recipe.task == "peft" and config.peft is None:
         yield "This is a PEFT recipe, but peft is null, so every weight is trained."
-    keys = {each.key for each in request.overrides}
+    keys = request.given
     if recipe.task == "sft" and config.peft is not None and "optimizer.lr" not in keys and config.optimizer.lr < 5e-5:
         yield f"optimizer.lr={config.optimizer.lr:g} was chosen for training every weight. LoRA usually takes 1e-4."
     if (name := request.selected("hf_model")) and not provider:

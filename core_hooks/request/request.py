@@ -147,6 +147,11 @@ class Request:
         return [*broken, *self.catalog.find_recipe(self.recipe_name)[1], *self.notices]
 
     @property
+    def given(self) -> set[str]:
+        """The keys of the overrides."""
+        return {each.key for each in self.overrides}
+
+    @property
     def field_overrides(self) -> list[Override]:
         others = (each for each in self.overrides if each.key not in SELECTORS)
         return [each for each in others if not (is_attention(each.key) or is_setting(each.key))]

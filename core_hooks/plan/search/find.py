@@ -57,7 +57,7 @@ def find_layouts(request: Request, machine: Machine, ranks: int, *, count: int =
 
     Raises for a fault that no layout can mend.
     """
-    with trying(request, machine, {each.key for each in request.overrides}) as (trials, shape):
+    with trying(request, machine, request.given) as (trials, shape):
         if not trials.machine.hardware.memory_gib:
             return Search(can_size=False, refusal="There is no GPU to size this job for. Name one, as in --on h100:8.")
         if (cause := why_uncountable(trials.config, trials.components.provider)) or shape is None:

@@ -36,7 +36,7 @@ def in_worker(worker: Worker, found: dict[str, Any] | None, ranks: int) -> dict[
 
 def choose(request: Request, found: FoundData | None, machine: Machine) -> tuple[list[Choice], Choice]:
     """For a rank on each device of `machine`. Without `found`, the request has its sizes already."""
-    ranks, own, chosen = machine.hardware.count, {each.key for each in request.overrides}, []
+    ranks, own, chosen = machine.hardware.count, request.given, []
     if found:
         plan = build_plan(request, machine, "size", ranks=ranks)
         if lacks_base(plan.config):
@@ -57,7 +57,7 @@ def _lengths(plan: Plan) -> sizes.Lengths:
 
 
 def _sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: int) -> Iterator[Choice]:
-    config, own = plan.config, {each.key for each in plan.request.overrides}
+    config, own = plan.config, plan.request.given
     row, batch = config.model.seq_length, config.train.global_batch_size
     if not (is_row_given := own & {"model.seq_length", "dataset.seq_length"}):
         positions = _positions(config)

@@ -87,7 +87,7 @@ class Job:
 
     def with_choices(self, chosen: Sequence[str], nproc: int | None) -> Self:
         """What the user sets wins over a choice."""
-        added = without_keys(chosen, {each.key for each in self.request.overrides})
+        added = without_keys(chosen, self.request.given)
         overrides = [*self.request.overrides, *read_overrides(added)[0]]
         return replace(
             self, request=replace(self.request, overrides=overrides, nproc=nproc), words=[*self.words, *added]

@@ -70,7 +70,7 @@ def train(
         record = _choices(job, folder, hardware) if dry_run else _recorded_choices(job, folder, hardware)
         if progress(folder):
             say(terminal, *_resuming(job, folder, record))
-        own = {each.key for each in job.request.overrides}
+        own = job.request.given
         choices = [
             replace(each, overrides=without_keys(each.overrides, own)) for each in (*record.sizes, record.layout)
         ]
