@@ -27,7 +27,7 @@ def compile(recipe: str, overrides: Sequence[str] = (), **options: Unpack[Option
 def _require_gpu(request: Request) -> None:
     """On a login node the CPU platform would stand in, and leave the caches without the job's kernels."""
     recipe = request.recipe.record
-    if recipe.hardware != "cpu" and not request.selected("platform") and not this_machine().hardware.is_gpu:
+    if not (this_machine().hardware.is_gpu or request.selected("platform")) and request.hardware.is_gpu:
         raise MegaplugError(
             f"{recipe.name} is written for {recipe.hardware}, and this machine shows no GPU, so its kernels cannot be "
             "compiled here. Run this on a node with one GPU of the job's kind."
