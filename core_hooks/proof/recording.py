@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from core_hooks.api.batch import context_parallel_order
+from core_hooks.api.seams import Seam
 from core_hooks.api.types import Chunk
 from core_hooks.proof.trace import Trace
 from core_hooks.proof.verdict import UnverifiableError
 
 _MAX_SAMPLES = 4
+_MLP_BRANCH = Seam(
+    "megatron.core.transformer.transformer_layer:TransformerLayer._forward_mlp", "recording a fused MoE's input"
+)
 
 type Key = tuple[str, int | None]
 """A key names a field of `Trace`, and the entry within it if that field is a dictionary."""
@@ -65,7 +69,10 @@ def recording(chunks: Sequence[Chunk], layers: Collection[int], layer_count: int
                 if layer.layer_number == 1:
                     watch_input(layer, watcher, ("states", 0))
                 if index in layers and hasattr(getattr(layer, "mlp", None), "router"):
-                    # Where the experts are a layer of their own, a speedup may replace all that is inside it.
+                    # A speedup may replace all that is inside the MoE branch, so that no hook in there would run.
+                    if "_forward_mlp" in vars(layer):
+                        watched = partial(watcher.before_branch, ("moe_inputs", index), layer._forward_mlp)
+                        hooks.enter_context(_MLP_BRANCH.replaced(watched, on=layer))
                     watch_input(layer if per_layer > 1 else layer.pre_mlp_layernorm, watcher, ("moe_inputs", index))
                 ends_layer = layer.layer_number % per_layer == 0 and index + 1 in wanted
                 hooks.enter_context(layer.register_forward_hook(partial(watcher.after_layer, index, ends_layer)))
@@ -87,6 +94,10 @@ class _Watcher:
 
     def before_module(self, key: Key, module: Any, arguments: Any, inputs: dict[str, Any]) -> None:
         self._keep_states(key, arguments[0] if arguments else inputs["hidden_states"])
+
+    def before_branch(self, key: Key, branch: Callable[..., Any], states: Tensor, *rest: Any, **inputs: Any) -> Any:
+        self._keep_states(key, states)
+        return branch(states, *rest, **inputs)
 
     def after_layer(self, index: int, ends_layer: bool, layer: Any, arguments: Any, output: Any) -> None:
         for name, buffer in layer.named_buffers():

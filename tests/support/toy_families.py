@@ -187,6 +187,14 @@ def write(name, folder, **changes):
     return str(folder)
 
 
+def text_config(name, **changes):
+    """Return the config of a toy that has no vision tower."""
+    model_type, fields = TOYS[name]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_COMMON | fields | changes)))
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    return config
+
+
 def _random_model(model_type, fields):
     torch.manual_seed(0)
     if model_type in _WRAPPERS:

@@ -7,11 +7,15 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU, ActivationFunction
 from megaplug_fast.ops.projection import Adapter, Projection
 from megaplug_fast.token_layout import RowShape, TokenLayout
 
 ALONE = SimpleNamespace(size=lambda: 1)
 SCALE = 1.5
+GPT_OSS = ActivationFunction(gated=True, linear=1.702, clamp=7.0, offset=1.0)
+OFTEN_CLAMPED = GPT_OSS._replace(clamp=0.75)
+"""This is for FP32. In BF16, rounding would move values across the limit, where the gradient jumps."""
 
 
 class Bench(NamedTuple):
@@ -67,8 +71,14 @@ def rms(x, gain):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * gain
 
 
-def act(x, gated):
-    return functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1] if gated else x.relu().square()
+def act(x, function):
+    if function == SQUARED_RELU:
+        return x.relu().square()
+    gate, value = x.chunk(2, -1)
+    if function.clamp:
+        gate = gate.clamp(max=function.clamp)
+        return gate * torch.sigmoid(1.702 * gate) * (value.clamp(-function.clamp, function.clamp) + 1)
+    return {SWIGLU: functional.silu(gate), GEGLU: functional.gelu(gate, approximate="tanh")}[function] * value
 
 
 def adapted(weights, factors):

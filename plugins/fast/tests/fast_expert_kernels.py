@@ -14,7 +14,7 @@ from megaplug_fast.ops.routing import route
 from megaplug_fast.ops.weights import Dense, ExpertMatrices, Experts, dense
 
 
-def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
+def experts(bench, hidden, inner, function, count, top_k, rank=0, senders=0, biases=False):
     """The first expert gets every token, and the second none. With `senders`, rows lie as all-to-all leaves them."""
     scores = torch.rand(sum(bench.lengths), count, device=bench.device)
     scores[:, 0], scores[:, 1] = 2, -1
@@ -23,30 +23,34 @@ def experts(bench, hidden, inner, gated, count, top_k, rank=0, senders=0):
     keys = (sender * count + chosen).flatten()
     order, counts = keys.sort(stable=True).indices, keys.bincount(minlength=count * max(senders, 1)).view(-1, count)
 
-    def fast(x, probabilities, *weights):
+    def fast(x, probabilities, *tensors):
+        bias, weights = (tensors[0], tensors[1:]) if biases else (None, tensors)
         first, second = ExpertMatrices(weights[:count]), ExpertMatrices(weights[count : 2 * count])
         schedule, repeats = Schedule.build(counts, len(keys), None if senders else order), 1 if senders else top_k
         layers = Experts(first, schedule, (repeats, 1)), Experts(second, schedule, (1, repeats))
-        block = FeedForward(*map(adapted, layers, (weights[2 * count :][:2], weights[2 * count :][2:])), gated)
+        factors = weights[2 * count :]
+        block = FeedForward(*map(adapted, layers, (factors[:2], factors[2:])), function, bias)
         if not senders:
             return [block(x, probabilities.flatten(), x)]
         permutation = Permutation.from_order(order, top_k)
         return [unpermute(block(permute(x, permutation), probabilities.flatten()[order]), permutation, x)]
 
-    def plain(x, probabilities, *weights):
+    def plain(x, probabilities, *tensors):
+        bias, weights = (tensors[0], tensors[1:]) if biases else ([0] * count, tensors)
         total, factors = x, weights[2 * count :]
         for expert in range(count):
             first, second = merged(weights[expert], factors[:2]), merged(weights[count + expert], factors[2:])
             mine, slots = (chosen == expert).nonzero().unbind(1)
             total = total.index_add(
-                0, mine, act(x[mine] @ first.T, gated) @ second.T * probabilities[mine, slots, None]
+                0, mine, act(x[mine] @ first.T + bias[expert], function) @ second.T * probabilities[mine, slots, None]
             )
         return [total]
 
-    shapes = [(inner * (1 + gated), hidden), (hidden, inner)]
+    shapes = [(inner * (1 + function.gated), hidden), (hidden, inner)]
     weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes for _ in range(count)]
     probabilities = torch.rand(chosen.shape, device=bench.device)
-    return compare(fast, plain, [bench.tokens(hidden), probabilities], weights + bench.adapters(rank, *shapes))
+    inputs = [bench.tokens(hidden), probabilities, *[bench.weight(count, shapes[0][0], std=0.5)] * biases]
+    return compare(fast, plain, inputs, weights + bench.adapters(rank, *shapes))
 
 
 def on_fp8_weights(bench, hidden, inner, count, rank):
@@ -72,7 +76,7 @@ def on_fp8_weights(bench, hidden, inner, count, rank):
     return compare(fast, plain, [bench.tokens(hidden)], bench.adapters(rank, *[(inner, hidden)] * 2))
 
 
-def router(bench, hidden, count, top_k, sigmoid, normalized=True):
+def router(bench, hidden, count, top_k, sigmoid, normalized=True, groups=1, top_groups=1):
     """With three sequences, padding, and for the sigmoid a bias. Equal logits in BF16 would make the routing arbitrary,
     so the inputs are in steps that FP32 sums hold exactly, and the last feature breaks ties."""
     x, weight = (
@@ -92,14 +96,18 @@ def router(bench, hidden, count, top_k, sigmoid, normalized=True):
             return lambda: pull
 
         tallies = LoadTracking(padding, loads, sequences.int(), 3)
-        routing = route(x, Dense(weight), bias, Scoring(top_k, sigmoid, normalized, 2.5), tallies, balance)
+        scoring = Scoring(top_k, sigmoid, normalized, 2.5, groups, top_groups)
+        routing = route(x, Dense(weight), bias, scoring, tallies, balance)
         seen.extend([routing.tokens_per_expert, loads, routing.experts])
         return [routing.probs]
 
     def plain(x, weight):
         logits = x @ weight.T
         scores = logits.sigmoid() if sigmoid else logits.softmax(1)
-        chosen = (scores + bias if sigmoid else logits).topk(top_k).indices
+        by_group = (scores + bias if sigmoid else logits).unflatten(1, (groups, -1))
+        ratings = by_group.topk(top_k // top_groups).values.sum(2, keepdim=True)
+        is_left_out = ratings < ratings.topk(top_groups, dim=1).values[:, -1:]
+        chosen = by_group.masked_fill(is_left_out, -1e30).flatten(1).topk(top_k).indices
         weights, sums = scores.gather(1, chosen), counted @ (scores / scores.sum(1, keepdim=True))
         hits, unbiased = (
             functional.one_hot(each, count).sum(1).float() for each in (chosen, logits.topk(top_k).indices)

@@ -5,6 +5,7 @@ import math
 import torch
 from fast_bench import SCALE, act, adapted, compare, error
 
+from megaplug_fast.activations import SWIGLU
 from megaplug_fast.kernels.triton.activation import Activation
 from megaplug_fast.kernels.triton.cast import cast_to_fp8, transpose_fp8
 from megaplug_fast.kernels.triton.grouped import MatrixTable
@@ -70,7 +71,7 @@ def casts(bench, width):
     differs(transpose_fp8(MatrixTable.from_stack(together.rowwise, None))[-1], together.scales[-1], padded)
     down, up = bench.adapters(4, (width, width // 2))
     for adapters in [(None, None, None), (bench.tokens(4), up, down)]:
-        activation = Activation(x, True, None, *adapters, returns_amax=True)
+        activation = Activation(x, SWIGLU, None, *adapters, returns_amax=True)
         y, _, amax = activation.forward()
         grad, _, _, grad_amax = activation.backward(torch.randn_like(y), activation.lora1, False)
         errors += [float(a.max() != b.abs().max()) for a, b in [(amax, y), (grad_amax, grad)]]
@@ -97,13 +98,14 @@ def fp8_projection(bench, inputs, outputs, rank, held=False):
     return compare(fast, plain, [spiked(bench.tokens(inputs)), bench.tokens(outputs)], trained)
 
 
-def fp8_mlp(bench, hidden, inner, gated, rank=0, in_gemms=False):
-    weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in [(inner * (1 + gated), hidden), (hidden, inner)]]
+def fp8_mlp(bench, hidden, inner, function, rank=0, in_gemms=False):
+    shapes = [(inner * (1 + function.gated), hidden), (hidden, inner)]
+    weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes]
 
     def fast(x, *trained):
         first, second = (Fp8Dense(each, lambda: False) for each in (weights if rank else trained))
         factors = trained if rank else ()
-        block = FeedForward(adapted(first, factors[:2]), adapted(second, factors[2:]), gated)
+        block = FeedForward(adapted(first, factors[:2]), adapted(second, factors[2:]), function)
         if in_gemms:
             from megaplug_fast.ops.swiglu import swiglu_in_gemms
 
@@ -112,7 +114,7 @@ def fp8_mlp(bench, hidden, inner, gated, rank=0, in_gemms=False):
 
     def plain(x, *trained):
         (first, second), factors = [each.float() for each in weights] if rank else trained, trained if rank else ()
-        return [with_adapter(act(with_adapter(x, first, factors[:2]), gated), second, factors[2:])]
+        return [with_adapter(act(with_adapter(x, first, factors[:2]), function), second, factors[2:])]
 
     return compare(fast, plain, [bench.tokens(hidden)], bench.adapters(rank, *(w.shape for w in weights)) or weights)
 

@@ -3,11 +3,13 @@
 import json
 
 import torch
-from fast_bench import Bench
+from fast_bench import OFTEN_CLAMPED, Bench
 from fast_expert_kernels import experts, on_fp8_weights, router
 from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection
-from fast_layer_kernels import attention, gdn, mamba, mlp, projection
+from fast_layer_kernels import attention, gdn, mamba, mlp, mlp_with_dropout_and_bias, normed_result, projection
 from fast_step_kernels import adam_steps, exponentials_against_the_target, loss_by_exponentials, softmax_passes
+
+from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
 
 if __name__ == "__main__":
     import fast_interpreter  # noqa: F401
@@ -15,31 +17,42 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     ragged, full = Bench([0, 1, 3, 0, 0, 27, 2, 32, 4, 0]), Bench([64])
     results = {
-        "swiglu": mlp(ragged, 48, 600, True),
-        "squared relu": mlp(full, 64, 24, False),
+        "swiglu": mlp(ragged, 48, 600, SWIGLU),
+        "squared relu": mlp(full, 64, 24, SQUARED_RELU),
         "gdn": gdn(ragged, 2, 4, 16),
         "gdn, one sample": gdn(full, 2, 2, 16),
         "mamba": mamba(Bench([1, 3, 0, 140, 48, 2, 70]), 4, 16, 2, 16, 2),
         "attention": attention(ragged, 2, 3, 32),
+        "attention with norms and whole rotation": attention(ragged, 2, 3, 24, gated=False, rotated=1),
+        "attention with rotation alone": attention(ragged, 2, 3, 24, gated=False, qk_norm=False, rotated=1),
+        "attention with norms alone": attention(full, 1, 2, 16, gated=False, rotated=0),
+        "attention with a gate alone": attention(full, 1, 2, 16, qk_norm=False, rotated=0),
+        "post-norm": normed_result(ragged, 48),
+        "geglu": mlp(full, 32, 40, GEGLU),
+        "adapted geglu": mlp(full, 32, 40, GEGLU, rank=8),
+        "clamped swiglu with dropout and a bias": mlp_with_dropout_and_bias(ragged, 32, 40, OFTEN_CLAMPED, 8),
+        "clamped experts with biases": experts(ragged, 48, 24, OFTEN_CLAMPED, 4, 2, rank=8, biases=True),
+        "the same from three ranks": experts(ragged, 48, 24, OFTEN_CLAMPED, 4, 2, senders=3, biases=True),
+        "router with groups": router(ragged, 32, 24, 4, True, groups=4, top_groups=2),
         "adapted projection": projection(ragged, 40, 24, 4),
-        "adapted swiglu": mlp(ragged, 48, 1100, True, rank=24),
-        "adapted swiglu, at a rank of three tiles": mlp(ragged, 48, 40, True, rank=136),
-        "adapted squared relu": mlp(full, 64, 24, False, rank=8),
-        "adapted squared relu, at rank 1": mlp(full, 64, 24, False, rank=1),
-        "swiglu experts": experts(Bench([150]), 80, 24, True, 4, 2),
-        "adapted experts": experts(Bench([150]), 80, 24, True, 4, 2, rank=8),
-        "adapted experts, at a rank of two tiles": experts(ragged, 80, 24, True, 4, 2, rank=70),
-        "experts, sorted": experts(ragged, 64, 64, False, 4, 2, senders=1),
-        "adapted experts, from three ranks": experts(Bench([150]), 64, 64, False, 4, 2, rank=4, senders=3),
+        "adapted swiglu": mlp(ragged, 48, 1100, SWIGLU, rank=24),
+        "adapted swiglu, at a rank of three tiles": mlp(ragged, 48, 40, SWIGLU, rank=136),
+        "adapted squared relu": mlp(full, 64, 24, SQUARED_RELU, rank=8),
+        "adapted squared relu, at rank 1": mlp(full, 64, 24, SQUARED_RELU, rank=1),
+        "swiglu experts": experts(Bench([150]), 80, 24, SWIGLU, 4, 2),
+        "adapted experts": experts(Bench([150]), 80, 24, SWIGLU, 4, 2, rank=8),
+        "adapted experts, at a rank of two tiles": experts(ragged, 80, 24, SWIGLU, 4, 2, rank=70),
+        "experts, sorted": experts(ragged, 64, 64, SQUARED_RELU, 4, 2, senders=1),
+        "adapted experts, from three ranks": experts(Bench([150]), 64, 64, SQUARED_RELU, 4, 2, rank=4, senders=3),
         "FP8 weights": on_fp8_weights(Bench([150]), 80, 24, 4, 4),
         "FP8 weights, in whole tiles": on_fp8_weights(ragged, 64, 64, 3, 4),
         "casts": casts(Bench([150]), 80),
         "FP8 projection": fp8_projection(ragged, 48, 32, 0),
         "FP8 adapted projection": fp8_projection(ragged, 48, 32, 4),
         "FP8 projection, held in FP8": fp8_projection(full, 48, 32, 4, held=True),
-        "FP8 swiglu": fp8_mlp(ragged, 32, 48, True),
-        "FP8 adapted squared relu": fp8_mlp(full, 32, 48, False, 8),
-        "FP8 adapted swiglu, at an odd rank": fp8_mlp(full, 32, 48, True, 12),
+        "FP8 swiglu": fp8_mlp(ragged, 32, 48, SWIGLU),
+        "FP8 adapted squared relu": fp8_mlp(full, 32, 48, SQUARED_RELU, 8),
+        "FP8 adapted swiglu, at an odd rank": fp8_mlp(full, 32, 48, SWIGLU, 12),
         "FP8 experts": fp8_experts(Bench([150]), 80, 32, 3, 2, 0),
         "FP8 adapted experts, held in FP8": fp8_experts(ragged, 64, 48, 3, 2, 4, held=True),
         "softmax router": router(ragged, 32, 12, 3, False),

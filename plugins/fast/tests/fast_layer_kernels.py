@@ -1,7 +1,7 @@
 """The operations of dense layers and mixers, each beside plain FP32 torch."""
 
 import torch
-from fast_bench import act, adapted, compare, merged, rms
+from fast_bench import SCALE, act, adapted, compare, merged, rms
 from torch.nn import functional
 
 from megaplug_fast.ops.attention_inputs import AttentionHeads, attention_inputs
@@ -10,9 +10,9 @@ from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.mamba import Mixer
-from megaplug_fast.ops.norm import Norm, norm_and_residual
+from megaplug_fast.ops.norm import Norm, norm_and_residual, post_norm
 from megaplug_fast.ops.output_gate import gate_heads
-from megaplug_fast.ops.projection import Output
+from megaplug_fast.ops.projection import Adapter, Output, Projection
 from megaplug_fast.ops.weights import Dense
 from megaplug_nemotron.mamba.reference import convolve, scan
 
@@ -28,10 +28,12 @@ def projection(bench, inputs, outputs, rank):
     return compare(fast, plain, [bench.tokens(inputs), bench.tokens(outputs)], weights)
 
 
-def mlp(bench, hidden, inner, gated, rank=0, in_gemms=False):
+def mlp(bench, hidden, inner, function, rank=0, in_gemms=False):
+    gated = function.gated
+
     def fast(x, gain, first, second, *factors):
         normed, residual = norm_and_residual(x.clone(), Norm(gain, 1e-6, float(gated)))
-        block = FeedForward(adapted(Dense(first), factors[:2]), adapted(Dense(second), factors[2:]), gated)
+        block = FeedForward(adapted(Dense(first), factors[:2]), adapted(Dense(second), factors[2:]), function)
         if in_gemms:
             from megaplug_fast.ops.swiglu import swiglu_in_gemms
 
@@ -39,13 +41,47 @@ def mlp(bench, hidden, inner, gated, rank=0, in_gemms=False):
         return [block(normed, None, residual, Output.IN_PLACE)]
 
     def plain(x, gain, first, second, *factors):
-        return [x + act(rms(x, gain + gated) @ merged(first, factors[:2]).T, gated) @ merged(second, factors[2:]).T]
+        return [x + act(rms(x, gain + gated) @ merged(first, factors[:2]).T, function) @ merged(second, factors[2:]).T]
 
     first = bench.weight(inner * (1 + gated), hidden, std=hidden**-0.5)
     weights = [bench.weight(hidden, std=0.5), first, bench.weight(hidden, inner, std=inner**-0.5)]
     weights[0][3] = -gated  # a gain of zero
     first[5] = 0  # and a gate of zero, whose gradient is not
     return compare(fast, plain, [bench.tokens(hidden)], weights + bench.adapters(rank, first.shape, (hidden, inner)))
+
+
+def mlp_with_dropout_and_bias(bench, hidden, inner, function, rank):
+    """The reference draws the same two masks, since it starts from the same state of the generator."""
+    dropout = torch.nn.Dropout(0.25)
+
+    def fast(x, bias, first, second, *factors):
+        torch.manual_seed(1)
+        fc1 = Projection(Dense(first), Adapter(*factors[:2], SCALE, dropout))
+        fc2 = Projection(Dense(second), Adapter(*factors[2:], SCALE, dropout))
+        return [FeedForward(fc1, fc2, function, bias)(x)]
+
+    def plain(x, bias, first, second, *factors):
+        def layer(x, weight, lora_a, lora_b):
+            _, kept = torch.native_dropout(x.to(bench.dtype), dropout.p, True)
+            return x @ weight.T + SCALE * (x * kept / 0.75) @ lora_a.T @ lora_b.T
+
+        torch.manual_seed(1)
+        return [layer(act(layer(x, first, *factors[:2]) + bias, function), second, *factors[2:])]
+
+    shapes = [(inner * (1 + function.gated), hidden), (hidden, inner)]
+    weights = [bench.weight(*shape, std=shape[1] ** -0.5) for shape in shapes]
+    inputs = [bench.tokens(hidden), bench.weight(shapes[0][0], std=0.5)]
+    return compare(fast, plain, inputs, weights + bench.adapters(rank, *shapes))
+
+
+def normed_result(bench, hidden):
+    def fast(x, residual, gain):
+        return [post_norm(x, residual, Norm(gain, 1e-6, 1.0))]
+
+    def plain(x, residual, gain):
+        return [residual + rms(x, gain + 1)]
+
+    return compare(fast, plain, [bench.tokens(hidden), bench.tokens(hidden)], [bench.weight(hidden, std=0.5)])
 
 
 def gdn(bench, keys, values, size):
@@ -102,28 +138,32 @@ def mamba(bench, heads, size, groups, state, runs):
     return compare(fast, plain, [bench.tokens(width + channels + heads)], weights)
 
 
-def attention(bench, count, queries, size):
-    groups, pairs = AttentionHeads(count, queries, size), size // 8
+def attention(bench, count, queries, size, gated=True, qk_norm=True, rotated=0.25):
+    """`rotated` is the share of a head that RoPE turns, here with a factor as under YaRN."""
+    heads = AttentionHeads(count, queries, size, gated)
+    pairs = int(size * rotated / 2)
     rates = 1e7 ** -(torch.arange(pairs, device=bench.device) / pairs)
     angles = (torch.arange(max(bench.lengths), device=bench.device)[:, None] * rates).repeat(1, 2)
 
-    def fast(projected, query_gain, key_gain):
-        shared, cos_sin = SharedGradient(projected), bench.batch.cos_sin(angles[:, None, None], packed=True)
-        parts = attention_inputs(
-            projected, shared, (Norm(query_gain, 1e-6, 1.0), Norm(key_gain, 1e-6, 1.0)), cos_sin, groups
-        )
-        return [*parts, gate_heads(parts[0], projected, shared, lambda x: groups.split(x)[1])]
+    def fast(projected, *gains):
+        shared = SharedGradient(projected)
+        cos_sin = bench.batch.cos_sin(angles[:, None, None], True, 1.25) if pairs else None
+        norms = tuple(Norm(gain, 1e-6, 1.0) for gain in gains) or None
+        parts = attention_inputs(projected, shared, norms, cos_sin, heads)
+        return [*parts, gate_heads(parts[0], projected, shared, heads.gate)] if gated else parts
 
-    def plain(projected, query_gain, key_gain):
+    def plain(projected, *gains):
         def rotate(x):
             low, high, rest = x.split([pairs, pairs, size - 2 * pairs], -1)
-            cos, sin = (turn(angles[: len(x), None, :pairs]) for turn in (torch.cos, torch.sin))
+            cos, sin = (1.25 * turn(angles[: len(x), None, :pairs]) for turn in (torch.cos, torch.sin))
             return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
-        parts = projected.view(len(projected), count, -1, size).split([queries, queries, 1, 1], 2)
+        parts = projected.view(len(projected), count, -1, size).split([queries, queries * gated, 1, 1], 2)
         q, gate, k, v = (part.flatten(1, 2) for part in parts)
-        q, k = (bench.each_sample(rotate, rms(x, gain + 1)) for x, gain in [(q, query_gain), (k, key_gain)])
-        return [q, k, v, q * gate.sigmoid()]
+        if gains:
+            q, k = rms(q, gains[0] + 1), rms(k, gains[1] + 1)
+        q, k = (bench.each_sample(rotate, x) for x in (q, k))
+        return [q, k, v, q * gate.sigmoid()] if gated else [q, k, v]
 
-    projected = bench.tokens(count * (2 * queries + 2) * size)
-    return compare(fast, plain, [projected], [bench.weight(size, std=0.5), bench.weight(size, std=0.5)])
+    projected = bench.tokens(count * ((1 + gated) * queries + 2) * size)
+    return compare(fast, plain, [projected], [bench.weight(size, std=0.5) for _ in range(2 * qk_norm)])

@@ -45,7 +45,22 @@ RECIPES = {
         f"-tp 4 -ep 4 {SP} {UNPACKED} model.recompute_granularity=selective model.recompute_modules=[moe,layernorm]",
     ),
 }
+FAMILIES = {
+    "Qwen3, with a tied head": Layout("toy_qwen3", 4, 2, f"-tp 2 -pp 2 {SP} {FULL_RECOMPUTE}"),
+    "Qwen2, with biases and a window": Layout("toy_qwen2", 2, 2, f"-cp 2 {MERGED}"),
+    "Qwen3-MoE": Layout("toy_qwen3_moe", 1, 2, f"{MERGED} {FULL_RECOMPUTE}"),
+    "Gemma 3": Layout("toy_gemma3_text", 2, 1, f"-tp 2 {SP} {FULL_RECOMPUTE}"),
+    "gpt-oss": Layout("toy_gpt_oss", 2, 2, f"-tp 2 -ep 2 {SP} {MERGED}"),
+    "DeepSeek-V3": Layout("toy_deepseek_v3", 2, 2, "-ep 2"),
+}
+"""These are `GPTModel`s, whose layers have two branches."""
+
+_DENSE_GPT = {"fused_attention", "fused_mlp"}
 LAYERS = {
+    **dict.fromkeys(["toy_llama", "toy_qwen2", "toy_qwen3", "toy_gemma3_text"], _DENSE_GPT),
+    **dict.fromkeys(["toy_qwen3_moe", "toy_gpt_oss"], frozenset({"fused_attention", "fused_experts"})),
+    "toy_glm45": {*_DENSE_GPT, "fused_experts"},
+    "toy_deepseek_v3": {"fused_mlp", "fused_experts"},
     "dense": {"fused_gdn", "fused_attention", "fused_mlp"},
     "moe": {"fused_gdn", "fused_attention", "fused_experts"},
     "nano": {"fused_mamba", "fused_attention", "fused_experts"},
@@ -76,7 +91,7 @@ def probed_steps(count, megaplug, folder, row, recipe, layout, speedups, *more):
         words.append(f"dataset.packed_train_data_path={folder}/rows.parquet")
     if recipe == "lora":
         words.append(f"checkpoint.pretrained_checkpoint={folder}/base")
-    if layout.model != "nano":
+    if "fused_gdn" in LAYERS[layout.model]:
         words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
     variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" if layout.skewed else ""}
@@ -102,6 +117,6 @@ def require_fused(layout, manifest):
     ran = {slot.removeprefix("speedup.") for slot, kernels in manifest["kernels"].items() if kernels}
     assert ran >= {*LAYERS[layout.model], "fused_loss"}, manifest["notices"]
     assert ("fused_scan" in ran) == (layout.model == "nano" and "-cp" not in layout.words)
-    if layout.model != "dense":
+    if "fused_experts" in LAYERS[layout.model]:
         assert ("Triton router" in manifest["kernels"]["speedup.fused_experts"]) != ("z_loss" in layout.words)
     assert ("speedup.merged_rows" in manifest["components"]) == (MERGED in layout.words), manifest["notices"]

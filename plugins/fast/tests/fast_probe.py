@@ -6,11 +6,13 @@ PROBE_OUT. A rank has the same share of the model on the CPU and on a GPU, so th
 
 import os
 import re
+import runpy
 import zlib
 from functools import partial
 from pathlib import Path
 
 from core_hooks import ModelProvider, Recipe, Speedup, hookimpl
+from core_hooks.builtin.speedups import BRIDGE_SPEEDUPS  # noqa: TID251
 from megaplug_nemotron import plugin as nemotron
 from megaplug_qwen35 import plugin as qwen
 
@@ -40,8 +42,33 @@ def nano_toy(folder):
     return model
 
 
+GPT_TOYS = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "head_dim": 24},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 8},
+    "gemma3_text": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 8, "swiglu_limit": 0.5},
+    "glm45": {},
+    "deepseek_v3": {"v_head_dim": 48},
+}
+"""These toys of tests/support/toy_families.py are `GPTModel`s, and get these changes. Their windows have 8 tokens."""
+
+
+def gpt_toy(name, folder):
+    from megatron.bridge import AutoBridge
+
+    from core_hooks.builtin.huggingface import config_of  # noqa: TID251
+
+    toy_config = runpy.run_path(Path(__file__).parents[3] / "tests/support/toy_families.py")["text_config"]
+    return config_of(AutoBridge.from_hf_config(toy_config(name, **GPT_TOYS[name])))
+
+
 @hookimpl
 def megaplug_model_providers():
+    for name in GPT_TOYS:
+        speedups = ("probe", *BRIDGE_SPEEDUPS, "cpu_stand_ins")
+        yield ModelProvider(name=f"toy_{name}", build=partial(gpt_toy, name), speedups=speedups)
     real = {each.name: each for plugin in (qwen, nemotron) for each in plugin.megaplug_model_providers()}
     for name, original, build in [
         ("dense", "qwen35_tiny", partial(qwen_toy, "qwen35_tiny")),
@@ -101,7 +128,8 @@ def owner(name, groups):
     stage = 0 if "embedding" in name else groups.pp.rank()
     if ".experts." in name:
         return stage, "adapter" in name or groups.ep.rank()
-    return stage, any(word in name for word in ("norm", "router", "gate_weight")) or groups.tp.rank()
+    is_replicated = re.search(r"norm|router|gate_weight|(linear_proj|linear_fc2)\.(to_wrap\.)?bias", name)
+    return stage, bool(is_replicated) or groups.tp.rank()
 
 
 def values(name, weight, generator, config):
@@ -121,6 +149,8 @@ def values(name, weight, generator, config):
         noise[:experts] /= 4
     if "embedding" in name:
         return noise / 2
+    if "router.bias" in name:
+        return noise / 100
     if "router.weight" in name:
         return noise / 100 + torch.eye(*weight.shape) / 4
     if "norm" in name:
@@ -166,13 +196,15 @@ def plain_short_attention(chunk):
     """What `short_attention` does around its kernel, which a CPU does not have."""
     import torch
 
-    from megaplug_fast.layers import short_attention as layer
+    from megaplug_fast.branches import short_attention as layer
 
-    def attend(query, key, value, row, scale):
+    def attend(query, key, value, row, scale, window):
         def one(*parts):
             heads = (part.transpose(0, 1) for part in parts)
+            length = len(parts[0])
+            visible = torch.ones(length, length, dtype=bool).tril().triu(-(length if window is None else window))
             return torch.nn.functional.scaled_dot_product_attention(
-                *heads, is_causal=True, scale=scale, enable_gqa=True
+                *heads, attn_mask=visible, scale=scale, enable_gqa=True
             )
 
         lengths = row.cpu_cu_seqlens.diff().tolist()
@@ -221,7 +253,8 @@ def plain_convolution(chunk):
 
 def on_a_cpu(chunk):
     plain_convolution(chunk)
-    plain_short_attention(chunk)
+    if chunk.config.softmax_type == "vanilla":
+        plain_short_attention(chunk)
 
 
 @hookimpl

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from fast_bench import Bench, compare, error
+from fast_bench import GPT_OSS, Bench, compare, error
 from fast_expert_kernels import experts, on_fp8_weights, router
 from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection, fp8_swiglu_in_gemms
-from fast_layer_kernels import attention, gdn, mamba, mlp, projection
+from fast_layer_kernels import attention, gdn, mamba, mlp, mlp_with_dropout_and_bias, normed_result, projection
 from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes
 
+from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
 from megaplug_fast.ops.gradients import SharedGradient
 
@@ -25,22 +26,30 @@ PACKS = {
     "tiny samples": [1, 2, 3, 2] * 64 + [7680],
 }
 REAL_SIZES = {
-    "2B mlp": (mlp, 2048, 6144, True),
-    "2B mlp in GEMMs": (mlp, 2048, 6144, True, 0, True),
-    "0.8B mlp in GEMMs": (mlp, 1024, 3584, True, 0, True),
-    "nano shared expert": (mlp, 2688, 3712, False),
+    "2B mlp": (mlp, 2048, 6144, SWIGLU),
+    "2B mlp in GEMMs": (mlp, 2048, 6144, SWIGLU, 0, True),
+    "0.8B mlp in GEMMs": (mlp, 1024, 3584, SWIGLU, 0, True),
+    "nano shared expert": (mlp, 2688, 3712, SQUARED_RELU),
     "2B gdn": (gdn, 16, 16, 128),
     "35B gdn": (gdn, 16, 32, 128),
     "nano mamba": (mamba, 64, 64, 8, 128, 8),
     "2B attention": (attention, 2, 4, 256),
     "35B attention": (attention, 2, 8, 256),
-    "35B experts": (experts, 2048, 512, True, 32, 8),
-    "nano experts": (experts, 2688, 1856, False, 16, 6),
+    "Qwen3 attention": (attention, 8, 4, 128, False, True, 1),
+    "Llama attention": (attention, 8, 4, 128, False, False, 1),
+    "attention with heads of 96": (attention, 8, 4, 96, False, True, 1),
+    "Gemma post-norm": (normed_result, 3840),
+    "Gemma adapted mlp": (mlp, 3840, 15360, GEGLU, 32),
+    "8B mlp with dropout and a bias": (mlp_with_dropout_and_bias, 4096, 12288, SWIGLU, 32),
+    "gpt-oss adapted experts": (experts, 2880, 2880, GPT_OSS, 16, 4, 32, 0, True),
+    "DeepSeek router": (router, 7168, 256, 8, True, True, 8, 4),
+    "35B experts": (experts, 2048, 512, SWIGLU, 32, 8),
+    "nano experts": (experts, 2688, 1856, SQUARED_RELU, 16, 6),
     "9B adapted projection": (projection, 4096, 12352, 32),
-    "9B adapted mlp": (mlp, 4096, 12288, True, 32),
-    "35B adapted experts": (experts, 2048, 512, True, 32, 8, 32),
-    "35B adapted experts, from eight ranks": (experts, 2048, 512, True, 32, 8, 32, 8),
-    "nano adapted experts, from eight ranks": (experts, 2688, 1856, False, 16, 6, 32, 8),
+    "9B adapted mlp": (mlp, 4096, 12288, SWIGLU, 32),
+    "35B adapted experts": (experts, 2048, 512, SWIGLU, 32, 8, 32),
+    "35B adapted experts, from eight ranks": (experts, 2048, 512, SWIGLU, 32, 8, 32, 8),
+    "nano adapted experts, from eight ranks": (experts, 2688, 1856, SQUARED_RELU, 16, 6, 32, 8),
     "35B FP8 weights": (on_fp8_weights, 2048, 1024, 32, 32),
     "nano FP8 weights": (on_fp8_weights, 1856, 2688, 16, 32),
     "2B casts": (casts, 8224),
@@ -85,7 +94,9 @@ def test_at_real_sizes(case, pack):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [77, 8192])
-@pytest.mark.parametrize("sizes", [(2048, 6144, True, 0, True), (2688, 3712, False), (4096, 12288, True, 32)])
+@pytest.mark.parametrize(
+    "sizes", [(2048, 6144, SWIGLU, 0, True), (2688, 3712, SQUARED_RELU), (4096, 12288, SWIGLU, 32)]
+)
 def test_a_whole_mlp_in_fp8(sizes, tokens):
     """BF16's rounding between the GEMMs tips one value in fifty to the next FP8 number. Each GEMM alone is held
     to BF16 above, and the whole to FP32 in the interpreter."""
@@ -95,11 +106,14 @@ def test_a_whole_mlp_in_fp8(sizes, tokens):
 
 
 ADAPTED = {
-    "9B mlp": (partial(mlp, hidden=4096, inner=12288, gated=True), 2 * BF16),
-    "35B experts": (partial(experts, hidden=2048, inner=512, gated=True, count=16, top_k=8), 2 * BF16),
-    "nano experts": (partial(experts, hidden=2688, inner=1856, gated=False, count=8, top_k=6, senders=8), 2 * BF16),
+    "9B mlp": (partial(mlp, hidden=4096, inner=12288, function=SWIGLU), 2 * BF16),
+    "35B experts": (partial(experts, hidden=2048, inner=512, function=SWIGLU, count=16, top_k=8), 2 * BF16),
+    "nano experts": (
+        partial(experts, hidden=2688, inner=1856, function=SQUARED_RELU, count=8, top_k=6, senders=8),
+        2 * BF16,
+    ),
     "nano FP8 experts": (partial(fp8_experts, inputs=1856, outputs=2688, count=8, top_k=6, held=True), 2 * BF16),
-    "9B FP8 mlp": (partial(fp8_mlp, hidden=4096, inner=12288, gated=True), 0.05),
+    "9B FP8 mlp": (partial(fp8_mlp, hidden=4096, inner=12288, function=SWIGLU), 0.05),
 }
 """Outside the activation's kernels, each adapter's term is rounded once more than in the cases above."""
 
@@ -115,9 +129,9 @@ def test_any_rank(case, rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "size"), [(8, 256), (32, 128)])
-def test_short_attention(heads, size):
-    from megaplug_fast.layers.short_attention import attend
+@pytest.mark.parametrize(("heads", "size", "window"), [(8, 256, None), (32, 128, None), (16, 256, 127)])
+def test_short_attention(heads, size, window):
+    from megaplug_fast.branches.short_attention import attend
 
     bench = Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", torch.bfloat16)
 
@@ -125,11 +139,12 @@ def test_short_attention(heads, size):
         k, v = (x.repeat_interleave(heads // 2, 1).transpose(0, 1) for x in (k, v))
         scores = q.transpose(0, 1) @ k.mT / size**0.5
         future = torch.ones_like(scores, dtype=bool).triu(1)
-        return (scores.masked_fill(future, -1e30).softmax(-1) @ v).transpose(0, 1)
+        too_early = torch.ones_like(future).tril(-1 - (window or len(q)))
+        return (scores.masked_fill(future | too_early, -1e30).softmax(-1) @ v).transpose(0, 1)
 
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
     row = bench.row
-    errors = compare(lambda *x: [attend(*x, row, None)], lambda *x: [bench.each_sample(one, *x)], inputs)
+    errors = compare(lambda *x: [attend(*x, row, None, window)], lambda *x: [bench.each_sample(one, *x)], inputs)
     assert all(error < BF16 for error in errors), errors
 
 
@@ -184,7 +199,7 @@ def test_the_exponentials_for_tokens_from_certain_to_absurd(loss):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 77])
 def test_swiglu_in_gemms_on_a_few_supervised_tokens(tokens):
-    errors = mlp(Bench([tokens], "cuda", torch.bfloat16), 2048, 6144, True, 0, True)
+    errors = mlp(Bench([tokens], "cuda", torch.bfloat16), 2048, 6144, SWIGLU, 0, True)
     assert all(error < BF16 for error in errors), errors
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from fast_layouts import (
     ALONE,
+    FAMILIES,
     FULL_RECOMPUTE,
     HERE,
     MERGED,
@@ -41,9 +42,9 @@ def same_step(interpreting_megaplug, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
-@pytest.mark.parametrize("name", ALONE | RECIPES)
+@pytest.mark.parametrize("name", ALONE | RECIPES | FAMILIES)
 def test_each_layout(same_step, name, recipe):
-    layout = (ALONE | RECIPES)[name]
+    layout = (ALONE | RECIPES | FAMILIES)[name]
     stock, sizes, _ = same_step(recipe, layout)
     idle = {name for name, (_, size, _) in sizes.items() if not size}
     assert all(".experts." in name and "adapter" not in name for name in idle), "a gradient is zero, so proves nothing"
@@ -67,6 +68,12 @@ OTHERS = {
     "gated key heads that ranks share": ("lora", Layout("dense", 4, 1, f"-tp 4 {SP}")),
     "a router that only Core knows": ("full", Layout("moe", 2, 2, "-ep 2 model.moe_z_loss_coeff=0.01")),
     "another dispatcher": ("lora", Layout("nano", 2, 2, "-ep 2 dispatcher=allgather", skewed=True)),
+    "unpacked Llama under TP and CP": ("lora", Layout("toy_llama", 4, 2, f"-tp 2 -cp 2 {UNPACKED}")),
+    "Gemma 3's two RoPEs, unpacked": ("full", Layout("toy_gemma3_text", 1, 2, UNPACKED)),
+    "GLM-4.5 with MTP": ("full", Layout("toy_glm45", 1, 1, "model.mtp_num_layers=1")),
+    "expert biases without a dispatcher": ("full", Layout("toy_gpt_oss", 1, 1, FULL_RECOMPUTE)),
+    "expert biases with another dispatcher": ("full", Layout("toy_gpt_oss", 2, 2, "-ep 2 dispatcher=allgather")),
+    "LoRA dropout, recomputed": ("lora", Layout("toy_llama", 1, 1, f"peft.dropout=0.25 {FULL_RECOMPUTE}")),
 }
 
 

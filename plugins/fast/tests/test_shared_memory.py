@@ -8,6 +8,7 @@ import sys
 import pytest
 from fast_layouts import HERE
 
+from megaplug_fast.activations import SQUARED_RELU, SWIGLU
 from megaplug_fast.speedups import fused_experts, fused_scan
 
 pytestmark = pytest.mark.slow
@@ -21,23 +22,23 @@ def setting(hidden, **more):
 
 
 def qwen_mlp(rank, **precision):
-    sizes = {"width": 12288, "gated": True, "ranks": [rank, rank], "weighted": False}
+    sizes = {"width": 12288, "activation": SWIGLU, "ranks": [rank, rank], "weighted": False}
     return "dense:feed_forward", {"setting": setting(4096, **precision), **sizes}
 
 
 def qwen_experts(rank, **precision):
-    sizes = {"experts": 256, "top_k": 8, "ep_size": 1, "width": 512, "gated": True, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(2048, **precision), **sizes}
+    sizes = {"experts": 256, "top_k": 8, "ep_size": 1, "width": 512, "activation": SWIGLU, "ranks": [rank, rank]}
+    return "experts:without_dispatcher", {"setting": setting(2048, **precision), "biases": False, **sizes}
 
 
 def nano_experts(rank, **precision):
-    sizes = {"experts": 128, "top_k": 6, "ep_size": 1, "width": 1856, "gated": False, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(2688, **precision), **sizes}
+    sizes = {"experts": 128, "top_k": 6, "ep_size": 1, "width": 1856, "activation": SQUARED_RELU, "ranks": [rank, rank]}
+    return "experts:without_dispatcher", {"setting": setting(2688, **precision), "biases": False, **sizes}
 
 
 def small_experts(rank):
-    sizes = {"experts": 8, "top_k": 2, "ep_size": 1, "width": 32, "gated": True, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(64), **sizes}
+    sizes = {"experts": 8, "top_k": 2, "ep_size": 1, "width": 32, "activation": SWIGLU, "ranks": [rank, rank]}
+    return "experts:without_dispatcher", {"setting": setting(64), "biases": False, **sizes}
 
 
 def needed_bytes(tmp_path, card, jobs):

@@ -29,5 +29,5 @@ FP8 = WeightFormat(
     store=lazy("megaplug_fast.ops.fp8_storage:store"),
     bytes_per_weight=1,
     rounded=lazy("megaplug_fast.ops.fp8_storage:fake_quantize"),
-    install=lazy("megaplug_fast.layers.modules:guard_fp8_modules"),
+    install=lazy("megaplug_fast.branches.modules:guard_fp8_modules"),
 )

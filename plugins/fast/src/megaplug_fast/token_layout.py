@@ -1,6 +1,7 @@
 """What the fused layers need to know of a micro-batch: where its samples lie, and which tokens this rank holds."""
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ class TokenLayout:
         self.merged_rows = len(shape.merged_lengths) or 1
         self.supervised: Supervised | None = None
         self._released: weakref.ref[Tensor] | None = None
-        self._cos_sin: tuple[Tensor, Tensor] | None = None
+        self._cos_sin: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
+        """The latest angles, each with its result. Gemma has two sets, for its local and its global layers."""
 
     def attach(self, packed_seq_params: Any) -> None:
         """Core gives every layer its micro-batch's `PackedSeqParams`, even in a recomputation, so they carry this."""
@@ -89,20 +91,23 @@ class TokenLayout:
         row_ids = np.searchsorted(row_ends, local_positions, "right").astype(np.int32)
         return upload(torch.from_numpy(row_ids), self._device)
 
-    def cos_sin(self, angles: Tensor, packed: bool) -> Tensor:
-        """Return RoPE's cosines and sines for this rank's tokens, as [tokens, 2, rotary size / 2].
+    def cos_sin(self, angles: Tensor, packed: bool, scale: float = 1) -> Tensor:
+        """Return RoPE's cosines and sines times YaRN's `scale`, as [this rank's tokens, 2, rotary size / 2].
 
         Core's `angles` list every frequency twice. For packed rows they are indexed by the position in a sample.
         For other rows they are already sharded for this CP rank.
         """
-        if self._cos_sin is None or self._cos_sin[0].data_ptr() != angles.data_ptr():
-            once = angles.flatten(1)[:, : angles.size(-1) // 2].float()
-            if packed:
-                by_token = once.index_select(0, self._local_sample_positions())
-            else:
-                by_token = once.repeat_interleave(self.batch_size, 0)
-            self._cos_sin = (angles, torch.stack([by_token.cos(), by_token.sin()], dim=1))
-        return self._cos_sin[1]
+        for earlier_angles, cos_sin in self._cos_sin:
+            if earlier_angles.data_ptr() == angles.data_ptr():
+                return cos_sin
+        once = angles.flatten(1)[:, : angles.size(-1) // 2].float()
+        if packed:
+            by_token = once.index_select(0, self._local_sample_positions())
+        else:
+            by_token = once.repeat_interleave(self.batch_size, 0)
+        cos_sin = torch.stack([by_token.cos(), by_token.sin()], dim=1) * scale
+        self._cos_sin.append((angles, cos_sin))
+        return cos_sin
 
     def _local_sample_positions(self) -> Tensor:
         """For each of this CP rank's tokens, return its position in its sample."""

@@ -1,4 +1,4 @@
-"""This plugin's reaches into Bridge's and Core's internals. `layers` also reads the attributes of Core's modules."""
+"""This plugin's reaches into Bridge's and Core's internals. `branches` also reads the attributes of Core's modules."""
 
 import contextlib
 import inspect
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from megatron.core import tensor_parallel, utils
 from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -44,6 +43,10 @@ TRANSFORMER_LAYER_FORWARD = Seam(
     "megatron.core.transformer.transformer_layer:TransformerLayer.forward", _LAYER_FORWARDS
 )
 MAMBA_LAYER_FORWARD = Seam("megatron.core.ssm.mamba_layer:MambaLayer.forward", _LAYER_FORWARDS)
+_GPT_LAYER = "megatron.core.transformer.transformer_layer:TransformerLayer"
+ATTENTION_BRANCH_FORWARD = Seam(f"{_GPT_LAYER}._forward_attention", "fusing the attention of a GPT layer")
+MLP_BRANCH_FORWARD = Seam(f"{_GPT_LAYER}._forward_mlp", "fusing the MLP or the MoE of a GPT layer")
+_GEMMA_LOCAL_LAYER = Seam("megatron.bridge.models.gemma.gemma3_provider:_is_local_attn_layer", "Gemma 3's two RoPEs")
 ATTENTION_FORWARD = Seam(
     "megatron.core.extensions.transformer_engine:TEDotProductAttention.forward",
     "another attention kernel for short samples",
@@ -53,6 +56,11 @@ _ADAM_STEP = Seam("transformer_engine.pytorch.optimizers:FusedAdam.step", "the f
 
 # These are read or imitated, and not patched.
 _READ = (
+    Seam("megatron.bridge.models.common.te_layers:TERowParallelLinearLayerNorm", "finding post-norms"),
+    Seam("megatron.bridge.peft.utils:ParallelLinearAdapter.forward", "computing adapters and their dropout"),
+    Seam("megatron.core.transformer.attention:Attention.forward_pre_attn_and_core_attn", "fused attention"),
+    Seam(f"{_MOE}.experts:TEGroupedMLP._apply_bias", "the experts' biases"),
+    Seam(f"{_MOE}.moe_utils:group_limited_topk", "routing within groups of experts"),
     Seam("megatron.bridge.peft.lora_layers:LoRALinear", "finding adapters"),
     Seam("megatron.core.activation_policy.recompute.checkpointing:is_checkpointing", "knowing a recomputation"),
     Seam("megatron.core.models.hybrid.hybrid_block:HybridStack", "finding the layers"),
@@ -123,17 +131,60 @@ def gather_for_head(hidden: Tensor, layer: ColumnParallelLinear) -> Tensor:
 
 def self_attentions(chunk: Chunk) -> list[Any]:
     from megatron.core.transformer.attention import SelfAttention
+    from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
-    return [module for module in chunk.modules() if isinstance(module, SelfAttention)]
+    return [module for module in chunk.modules() if isinstance(module, SelfAttention | MLASelfAttention)]
 
 
-def hybrid_layers(chunk: Chunk, part: str, class_name: str) -> list[Any]:
-    """Return the layers, MTP's included, whose attribute `part` is of exactly that class."""
+def sliding_window(core_attention: Any) -> int | None:
+    """Return how many earlier tokens a query sees, or None for all. Transformer Engine writes that as -1."""
+    before, _ = core_attention.window_size or (-1, 0)
+    return before if before >= 0 else None
+
+
+def rotary_angles(attention: Any, rotary_pos_emb: Tensor) -> tuple[Tensor, float]:
+    """Return this layer's RoPE angles, and YaRN's factor. Gemma 3 stacks the angles of local and global layers."""
+    if type(attention).__name__ == "Gemma3SelfAttention":
+        is_local = _GEMMA_LOCAL_LAYER.get()(attention.layer_number, attention.config.interleaved_attn_pattern)
+        rotary_pos_emb = rotary_pos_emb[0 if is_local else 1]
+    return rotary_pos_emb, attention._yarn_concentration_factor
+
+
+def post_norm_of(linear: Any) -> Any:
+    """Return the norm that follows this linear layer in Gemma 3, or None."""
+    return getattr(unwrap_adapter(linear)[0], "post_layernorm", None)
+
+
+def has_post_norm_before_adapter(branch: Any) -> bool:
+    """Say whether a linear layer of this attention or MLP still applies its post-norm itself, as Bridge's does.
+
+    The host replaces that layer's `forward`, except in a run that began without this correction.
+    """
+    linears = [module for module in branch.modules() if hasattr(module, "post_layernorm")]
+    return any("forward" not in vars(linear) for linear in linears)
+
+
+def viewless(output: Tensor) -> Tensor:
+    """Core's pipeline schedule frees a stage's output once it is sent, and refuses a view."""
+    return utils.make_viewless_tensor(output, requires_grad=output.requires_grad, keep_graph=True)
+
+
+def hybrid_layers(chunk: Chunk) -> list[Any]:
+    """Return the layers of a `HybridModel`, MTP's included. Another model has none."""
     from megatron.core.models.hybrid.hybrid_block import HybridStack
 
     stacks = [module for module in chunk.modules() if isinstance(module, HybridStack)]
-    layers = [layer for stack in stacks for layer in stack.layers]
-    return [layer for layer in layers if type(getattr(layer, part, None)).__name__ == class_name]
+    return [layer for stack in stacks for layer in stack.layers]
+
+
+def gpt_layers(chunk: Chunk) -> list[Any]:
+    """Return the layers of a `GPTModel`, MTP's included. Another model has none."""
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    if not isinstance(chunk, GPTModel):
+        return []
+    return [module for module in chunk.modules() if type(module) is TransformerLayer]
 
 
 def is_checkpointing(config: TransformerConfig) -> bool:
@@ -244,10 +295,6 @@ def log_aux_loss(router: Any, name: str, value: Tensor, group: ProcessGroup, nee
     layer_number = router._get_metric_layer_number()
     tracker = moe_logging.get_moe_metrics_tracker()
     tracker.record(name, value, layer_number, layers, reduce_group=group, needs_dp_avg=needs_dp_avg)
-
-
-def is_swiglu(config: TransformerConfig) -> bool:
-    return bool(config.gated_linear_unit) and config.activation_func is torch.nn.functional.silu
 
 
 def distributed_optimizers(optimizer: Any) -> list[Any]:

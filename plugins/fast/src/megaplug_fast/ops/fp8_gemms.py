@@ -98,9 +98,12 @@ class Fp8Experts(Experts):
         super().__init__(matrices, schedule, top_k)
         self._cache = cache
 
-    def _gemm(self, x: Operand, is_dgrad: bool, lora_activation: Tensor | None, lora_weight: Tensor | None) -> Tensor:
+    def _gemm(
+        self, x: Operand, is_dgrad: bool, lora_activation: Tensor | None, lora_weight: Tensor | None,
+        bias: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         table = self._cache.transposed() if is_dgrad else self._cache.rowwise()
         values, scale = x.quantize(E5M2 if is_dgrad else E4M3)
         top_k = self.output_top_k if is_dgrad else self.input_top_k
         fp8 = (scale, x.tensor.dtype)
-        return grouped_gemm(values, top_k, table, True, self.schedule, lora_activation, lora_weight, fp8)
+        return grouped_gemm(values, top_k, table, True, self.schedule, lora_activation, lora_weight, bias, fp8)

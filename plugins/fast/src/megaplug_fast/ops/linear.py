@@ -29,19 +29,19 @@ class _Linear(torch.autograd.Function):
         wait_for_input = projection.gather_input(x, ctx.needs_input_grad[0])
         adapter = projection.local_adapter()
         gathered = wait_for_input()
-        lora_activation = lora_term = None
+        lora_activation = kept = lora_term = None
         if adapter:
-            lora_activation = projection.lora_activation(gathered, adapter)
+            lora_activation, kept = projection.lora_activation(gathered, adapter)
             lora_term = LoraTerm(lora_activation, adapter.lora_b)
         output = projection.forward(gathered, lora_term, residual, use)
-        ctx.save_for_backward(lora_activation, *projection.input_to_save(x, gathered))
+        ctx.save_for_backward(lora_activation, kept, *projection.input_to_save(x, gathered))
         ctx.projection = projection
         ctx.adapter = adapter
         return mark_if_in_place(ctx, output, residual, use)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        lora_activation, *saved_input = ctx.saved_tensors
+        lora_activation, kept, *saved_input = ctx.saved_tensors
         projection = ctx.projection
         adapter = ctx.adapter
         wait_for_input = projection.restore_input(*saved_input)
@@ -51,8 +51,8 @@ class _Linear(torch.autograd.Function):
             grad_lora = projection.grad_lora_activation(grad, adapter)
             lora_term = LoraTerm(grad_lora, adapter.lora_a)
         # The TP reduction of the input's gradient overlaps with wgrad.
-        wait_for_grad_x = projection.dgrad(grad, lora_term) if ctx.needs_input_grad[0] else None
-        projection.add_wgrads(grad, wait_for_input(), lora_activation, grad_lora)
+        wait_for_grad_x = projection.dgrad(grad, lora_term, kept) if ctx.needs_input_grad[0] else None
+        projection.add_wgrads(grad, wait_for_input(), lora_activation, grad_lora, kept)
         grad_x = wait_for_grad_x() if wait_for_grad_x else None
         grad_residual = grad_output if ctx.needs_input_grad[1] else None
         return grad_x, grad_residual, None, None, *projection.dummy_gradients()

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from megaplug_fast.kernels.triton.output_gate import apply_gate, apply_gate_backward
 from megaplug_fast.ops.gradients import SharedGradient, add_partial_gradients
-from megaplug_fast.ops.norm import Norm
-
-_NO_NORM = (None, 0.0, 0.0)
+from megaplug_fast.ops.norm import NO_NORM, Norm
 
 
 def gate_heads(
@@ -20,7 +18,7 @@ def gate_heads(
 
     `gate_of` gives a view of the gate in `projected`, [tokens, groups, heads, head dim]. `x` has as many elements.
     """
-    return _Gate.apply(x.contiguous(), projected.detach(), shared, gate_of, *(norm or _NO_NORM))
+    return _Gate.apply(x.contiguous(), projected.detach(), shared, gate_of, *(norm or NO_NORM))
 
 
 class _Gate(torch.autograd.Function):

@@ -38,6 +38,16 @@ class Adapter(NamedTuple):
     lora_a: Tensor
     lora_b: Tensor
     scale: float = 1
+    dropout: torch.nn.Dropout | None = None
+    """Bridge's dropout on the adapter's input. Only its probability and whether it is training are read."""
+
+    @property
+    def drops_input(self) -> bool:
+        return self.dropout is not None and self.dropout.training
+
+    @property
+    def keep_probability(self) -> float:
+        return 1 - self.dropout.p if self.dropout else 1
 
 
 class TensorParallel(NamedTuple):
@@ -69,12 +79,12 @@ class Projection(NamedTuple):
         """Return the adapter for this rank's shard of the layer, with its scale multiplied into `lora_b`."""
         if self.adapter is None:
             return None
-        lora_a, lora_b, scale = self.adapter
+        lora_a, lora_b, scale, dropout = self.adapter
         if self.tp and self.tp.is_column_parallel:
             lora_a = collectives.all_gather(lora_a.detach(), self.tp.group)()
         elif self.tp:
             lora_b = collectives.all_gather(lora_b.detach(), self.tp.group)()
-        return Adapter(lora_a, lora_b if scale == 1 else lora_b * scale)
+        return Adapter(lora_a, lora_b if scale == 1 else lora_b * scale, dropout=dropout)
 
     def gather_input(self, x: Tensor, training: bool) -> Callable[[], Operand]:
         """Start the all-gather that sequence parallelism may need. Return a function that waits for the input."""
@@ -110,9 +120,13 @@ class Projection(NamedTuple):
             return Operand(collectives.all_gather(grad, tp.group)())
         return Operand(grad)
 
-    def lora_activation(self, x: Operand, local_adapter: Adapter) -> Tensor:
-        """Return x @ lora_a.T as [GEMM rows, rank]."""
-        return _repeat_rows(torch.mm(x.tensor, local_adapter.lora_a.t()), self.weights.input_top_k)
+    def lora_activation(self, x: Operand, local_adapter: Adapter) -> tuple[Tensor, Tensor | None]:
+        """Return dropout(x) @ lora_a.T as [GEMM rows, rank], and the mask of the elements that any dropout kept."""
+        inputs = x.tensor
+        kept = None
+        if local_adapter.drops_input:
+            inputs, kept = torch.native_dropout(inputs, 1 - local_adapter.keep_probability, True)
+        return _repeat_rows(torch.mm(inputs, local_adapter.lora_a.t()), self.weights.input_top_k), kept
 
     def grad_lora_activation(self, grad: Operand, local_adapter: Adapter) -> Tensor:
         """Return grad @ lora_b as [GEMM rows, rank]."""
@@ -129,25 +143,39 @@ class Projection(NamedTuple):
         y = _reduce(self.weights.forward(x, lora_term, None, False), self.tp)()
         return y if residual is None else y.add_(residual)
 
-    def dgrad(self, grad: Operand, lora_term: LoraTerm | None) -> Pending:
-        """Compute grad @ W + lora_term, and start its TP reduction. `grad` is [tokens, out], already gathered."""
-        grad_x = self.weights.dgrad(grad, lora_term)
+    def dgrad(self, grad: Operand, lora_term: LoraTerm | None, kept: Tensor | None = None) -> Pending:
+        """Compute grad @ W + lora_term, and start its TP reduction. `grad` is [tokens, out], already gathered.
+
+        `kept` is the mask that `lora_activation` returned.
+        """
+        if kept is None:
+            grad_x = self.weights.dgrad(grad, lora_term)
+        else:
+            assert lora_term and self.adapter
+            grad_dropped = torch.mm(_sum_repeats(lora_term.activation, self.weights.input_top_k), lora_term.weight)
+            grad_x = self.weights.dgrad(grad, None)
+            grad_x.addcmul_(grad_dropped, kept, value=1 / self.adapter.keep_probability)
         if self.tp and self.tp.is_column_parallel:
             return _reduce(grad_x, self.tp)
         return collectives.ready(grad_x)
 
-    def add_wgrads(self, grad: Operand, x: Operand, lora_activation: Tensor | None, grad_lora: Tensor | None) -> None:
+    def add_wgrads(
+        self, grad: Operand, x: Operand, lora_activation: Tensor | None, grad_lora: Tensor | None,
+        kept: Tensor | None = None,
+    ) -> None:  # fmt: skip
         """Add the gradients of the weight and the adapter to their `main_grad`. `grad` and `x` are already gathered."""
         weights = self.weights
         weights.add_wgrad(grad, x)
         if self.adapter is None:
             return
         assert lora_activation is not None and grad_lora is not None
-        lora_a, lora_b, scale = self.adapter
+        lora_a, lora_b, scale, _ = self.adapter
+        lora_input = x.tensor if kept is None else x.tensor * kept
+        dropout_scale = 1 if kept is None else 1 / self.adapter.keep_probability
         lora_a_group = self.tp.group if self.tp and self.tp.is_column_parallel else None
         lora_b_group = self.tp.group if self.tp and not self.tp.is_column_parallel else None
         # `grad_lora` came through the local adapter's `lora_b`, so it already includes the scale.
-        _add_lora_wgrad(lora_a, _sum_repeats(grad_lora, weights.input_top_k), x.tensor, 1, lora_a_group)
+        _add_lora_wgrad(lora_a, _sum_repeats(grad_lora, weights.input_top_k), lora_input, dropout_scale, lora_a_group)
         _add_lora_wgrad(lora_b, grad.tensor, _sum_repeats(lora_activation, weights.output_top_k), scale, lora_b_group)
 
 

@@ -30,19 +30,25 @@ class AuxLoss(Protocol):
 
 
 def route(
-    x: Tensor, gating: Dense, bias: Tensor | None, scoring: Scoring, tracking: LoadTracking, aux_loss: AuxLoss | None
-) -> Routing:
-    """Route `x`, which is [tokens, hidden size]. The expert `bias` affects which experts are chosen, but no weight."""
-    return Routing(*_Route.apply(x, gating, bias, scoring, tracking, aux_loss, *gating.trainable))
+    x: Tensor, gating: Dense, bias: Tensor | None, scoring: Scoring, tracking: LoadTracking, aux_loss: AuxLoss | None,
+    logit_bias: Tensor | None = None,
+) -> Routing:  # fmt: skip
+    """Route `x`, which is [tokens, hidden size]. The expert `bias` affects which experts are chosen, but no weight.
+
+    `logit_bias` is the parameter that some routers add to their logits.
+    """
+    return Routing(*_Route.apply(x, logit_bias, gating, bias, scoring, tracking, aux_loss, *gating.trainable))
 
 
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gating: Dense, bias: Tensor | None, scoring: Scoring, tracking: LoadTracking,
-        aux_loss: AuxLoss | None, *trainable: Tensor,
+        ctx: Any, x: Tensor, logit_bias: Tensor | None, gating: Dense, bias: Tensor | None, scoring: Scoring,
+        tracking: LoadTracking, aux_loss: AuxLoss | None, *trainable: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         logits = torch.mm(x, gating.weight.t(), **out_dtype_option(x, torch.float32))
+        if logit_bias is not None:
+            logits += logit_bias
         experts, probs, tokens_per_expert, counts, score_sums = select_experts(logits, bias, scoring, tracking)
         ctx.save_for_backward(x, logits, experts)
         ctx.gating = gating
@@ -68,4 +74,5 @@ class _Route(torch.autograd.Function):
         )
         gating.add_wgrad(Operand(grad_logits), Operand(x))
         grad_x = gating.dgrad(Operand(grad_logits), None)
-        return grad_x, None, None, None, None, None, *map(dummy_gradient, gating.trainable)
+        grad_logit_bias = grad_logits.sum(0) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_logit_bias, None, None, None, None, None, *map(dummy_gradient, gating.trainable)

@@ -1,4 +1,4 @@
-"""A dense SwiGLU MLP whose activation runs in the epilogues of QuACK's GEMMs. It needs TP 1 and no adapters."""
+"""A dense SwiGLU MLP with its activation in the epilogues of QuACK's GEMMs. It needs TP 1, no adapter or bias."""
 
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ def swiglu_in_gemms(block: FeedForward, x: Tensor, residual: Tensor, use: Output
 class _SwigluInGemms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor, block: FeedForward, use: Output, *trainable: Tensor) -> Tensor:
-        fc1, fc2, _ = block
+        fc1, fc2, *_ = block
         training = ctx.needs_input_grad[0]
         fc1_input = Operand(x, needs_wgrad=training)
         amax = None
@@ -39,7 +39,7 @@ class _SwigluInGemms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, activated, fc2_transposed, fc2_scale, *saved_input = ctx.saved_tensors
-        fc1, fc2, _ = ctx.block
+        fc1, fc2, *_ = ctx.block
         grad = fc2.gather_grad_output(grad_output)
         if fc2.weights.is_fp8:
             fp8_grad, fp8_weight = fc2.weights.dgrad_operands(grad)

@@ -43,6 +43,12 @@ class Weights(Protocol):
     def forward(self, x: Operand, lora: LoraTerm | None, residual: Tensor | None, in_place: bool) -> Tensor:
         """Compute residual + x @ W.T + lora.activation @ lora.weight.T. With `in_place`, it may reuse `residual`."""
 
+    def forward_with_bias(self, x: Operand, lora: LoraTerm | None, bias: Tensor) -> Tensor:
+        """Do the same with a bias in place of the residual. It is [out], or [experts, out]."""
+
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        """Return the gradient of that bias. `grad` is [GEMM rows, out]."""
+
     def dgrad(self, grad: Operand, lora: LoraTerm | None) -> Tensor:
         """Compute grad @ W + lora.activation @ lora.weight."""
 
@@ -74,6 +80,12 @@ class Dense:
         if residual is not None and not in_place:
             return self._gemm(x, False, residual.clone())
         return self._gemm(x, False, residual)
+
+    def forward_with_bias(self, x: Operand, lora: LoraTerm | None, bias: Tensor) -> Tensor:
+        return self.forward(x, lora, None, False).add_(bias)
+
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        return grad.sum(0)
 
     def dgrad(self, grad: Operand, lora: LoraTerm | None) -> Tensor:
         return self._gemm(grad, True, torch.mm(lora.activation, lora.weight) if lora else None)
@@ -151,13 +163,19 @@ class Experts:
         self.trainable = matrices.trainable
 
     def forward(self, x: Operand, lora: LoraTerm | None, residual: Tensor | None, in_place: bool) -> Tensor:
-        y = self._gemm(x, False, lora.activation, lora.weight.t()) if lora else self._gemm(x, False, None, None)
+        y = self._gemm(x, False, *_lora_factors(lora, False))
         if self.output_top_k == 1 and residual is None:
             return y
         return sum_rows(y, self.output_top_k, base=residual)
 
+    def forward_with_bias(self, x: Operand, lora: LoraTerm | None, bias: Tensor) -> Tensor:
+        return self._gemm(x, False, *_lora_factors(lora, False), bias)
+
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        return torch.mm(self.schedule.one_hot(grad.dtype).t(), grad)
+
     def dgrad(self, grad: Operand, lora: LoraTerm | None) -> Tensor:
-        y = self._gemm(grad, True, lora.activation, lora.weight) if lora else self._gemm(grad, True, None, None)
+        y = self._gemm(grad, True, *_lora_factors(lora, True))
         return y if self.input_top_k == 1 else sum_rows(y, self.input_top_k)
 
     def add_wgrad(self, grad: Operand, x: Operand) -> None:
@@ -165,7 +183,17 @@ class Experts:
             main_grads = self.matrices.main_grads()
             add_grouped_wgrad(main_grads, grad.tensor, x.tensor, self.output_top_k, self.input_top_k, self.schedule)
 
-    def _gemm(self, x: Operand, is_dgrad: bool, lora_activation: Tensor | None, lora_weight: Tensor | None) -> Tensor:
+    def _gemm(
+        self, x: Operand, is_dgrad: bool, lora_activation: Tensor | None, lora_weight: Tensor | None,
+        bias: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         top_k = self.output_top_k if is_dgrad else self.input_top_k
         table = self.matrices.table
-        return grouped_gemm(x.tensor, top_k, table, not is_dgrad, self.schedule, lora_activation, lora_weight)
+        return grouped_gemm(x.tensor, top_k, table, not is_dgrad, self.schedule, lora_activation, lora_weight, bias)
+
+
+def _lora_factors(lora: LoraTerm | None, is_dgrad: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Return the factors as the grouped GEMM takes them: [rows, rank] and [rank, N]."""
+    if lora is None:
+        return None, None
+    return lora.activation, lora.weight if is_dgrad else lora.weight.t()

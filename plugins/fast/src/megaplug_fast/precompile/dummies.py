@@ -15,6 +15,9 @@ from megaplug_fast.rows import Row
 
 TOKENS = 64
 
+_DROPOUT = torch.nn.Dropout()
+"""All adapters with dropout share this, so that `run_train_and_eval` can turn it off."""
+
 
 @dataclass(frozen=True)
 class Dummies:
@@ -29,6 +32,7 @@ class Dummies:
     """Whether the layers' matrices are stored in FP8 only."""
     fp8_gemms: bool = False
     """Whether the layers' GEMMs run in FP8."""
+    lora_dropout: bool = False
 
     def zeros(self, *shape: int, dtype: str | None = None) -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype or self.dtype), device="cuda")
@@ -64,7 +68,7 @@ class Dummies:
             return None
         lora_a = self.weight(rank, in_features, is_adapter=True)
         lora_b = self.weight(out_features, rank, is_adapter=True)
-        return Adapter(lora_a, lora_b)
+        return Adapter(lora_a, lora_b, dropout=_DROPOUT if self.lora_dropout else None)
 
     def projection(self, in_features: int, out_features: int, rank: int = 0) -> Projection:
         weight = self.linear_weight(out_features, in_features)
@@ -78,7 +82,9 @@ class Dummies:
 
 def run_train_and_eval(forward: Callable[[], Tensor]) -> None:
     """Run `forward` and its backward pass as a step does, and then without gradients as validation does."""
+    _DROPOUT.train()
     output = forward()
     output.backward(torch.zeros_like(output))
+    _DROPOUT.eval()
     with torch.no_grad():
         forward()

@@ -1,10 +1,11 @@
-"""Compile the experts' kernels. Each job mirrors the function of the same name in `layers.dispatch`."""
+"""Compile the experts' kernels. Each job mirrors the function of the same name in `branches.dispatch`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megaplug_fast.activations import ActivationFunction
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.fp8_gemms import Fp8Experts, Fp8WeightCache
@@ -32,7 +33,8 @@ def with_all_to_all(setting: dict[str, Any], experts: int, top_k: int, ep_size: 
     permutation = Permutation.from_order(_identity_order(dummies, rows), top_k)
 
     def forward() -> Tensor:
-        expert_output = block(permute(dummies.hidden_states(), permutation), _probs(dummies, rows))
+        permuted = permute(dummies.hidden_states(), permutation)
+        expert_output = block(permuted, _probs(dummies, rows), _bias_terms(block, permuted))
         return unpermute(expert_output, permutation, dummies.hidden_states())
 
     run_train_and_eval(forward)
@@ -42,7 +44,13 @@ def with_any_dispatcher(setting: dict[str, Any], experts: int, top_k: int, ep_si
     dummies = Dummies(**setting)
     schedule = Schedule.build(_counts(dummies, 1, experts // ep_size, TOKENS).long(), TOKENS)
     block = _experts(dummies, schedule, 1, **sizes)
-    run_train_and_eval(lambda: block(dummies.hidden_states(), _probs(dummies, TOKENS)))
+    received = dummies.hidden_states()
+    run_train_and_eval(lambda: block(received, _probs(dummies, TOKENS), _bias_terms(block, received)))
+
+
+def _bias_terms(block: FeedForward, x: Tensor) -> Tensor | None:
+    """Experts with biases get the terms of their second bias as a residual."""
+    return None if block.fc1_bias is None else torch.zeros_like(x)
 
 
 def _counts(dummies: Dummies, senders: int, experts: int, rows: int) -> Tensor:
@@ -61,8 +69,10 @@ def _probs(dummies: Dummies, rows: int) -> Tensor:
 
 
 def _experts(
-    dummies: Dummies, schedule: Schedule, top_k: int, width: int, gated: bool, ranks: list[int]
-) -> FeedForward:
+    dummies: Dummies, schedule: Schedule, top_k: int, width: int, activation: list[Any], ranks: list[int],
+    biases: bool,
+) -> FeedForward:  # fmt: skip
+    function = ActivationFunction(*activation)
     num_experts = len(schedule.bounds) - 1
 
     def projection(in_features: int, out_features: int, rank: int, input_output_top_k: tuple[int, int]) -> Projection:
@@ -77,6 +87,7 @@ def _experts(
             weights = Fp8Experts(matrices, schedule, input_output_top_k, cache)
         return Projection(weights, dummies.adapter(in_features, out_features, rank))
 
-    fc1 = projection(dummies.hidden_size, 2 * width if gated else width, ranks[0], (top_k, 1))
+    fc1_width = 2 * width if function.gated else width
+    fc1 = projection(dummies.hidden_size, fc1_width, ranks[0], (top_k, 1))
     fc2 = projection(width, dummies.hidden_size, ranks[1], (1, top_k))
-    return FeedForward(fc1, fc2, gated)
+    return FeedForward(fc1, fc2, function, dummies.zeros(num_experts, fc1_width) if biases else None)

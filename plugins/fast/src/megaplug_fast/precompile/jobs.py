@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from core_hooks import CompileJob, Config, Machine, ModelConfig
-from megaplug_fast.speedups import layer, rules
-from megaplug_fast.speedups.fused_experts import unsupported_router_setting
+from megaplug_fast.activations import SWIGLU, activation_of
+from megaplug_fast.speedups import architecture, layer, rules
+from megaplug_fast.speedups.fused_experts import limits_groups, unsupported_router_setting
 from megaplug_fast.speedups.merged_rows import rows_in_a_pass
 
 _TARGETS_WITH_GEMMS = ("megaplug_fast.precompile.dense:", "megaplug_fast.precompile.experts:")
@@ -30,8 +31,9 @@ class _Run:
         return self.model.tensor_model_parallel_size
 
     @property
-    def is_gated(self) -> bool:
-        return bool(self.model.gated_linear_unit)
+    def activation(self) -> list[Any]:
+        """Return the fields of the `ActivationFunction`, since a job's arguments are JSON."""
+        return list(activation_of(self.model) or ())
 
     @property
     def dtype(self) -> str:
@@ -56,6 +58,7 @@ class _Run:
             "trains_base": self.config.peft is None,
             "hidden_size": self.model.hidden_size,
             "fp8_storage": "base_weights" in self.components,
+            "lora_dropout": bool(getattr(self.config.peft, "dropout", 0)),
         }
         arguments = {"setting": setting, **sizes}
         return CompileJob(name=name, target=f"megaplug_fast.precompile.{target}", arguments=arguments, seconds=seconds)
@@ -93,7 +96,8 @@ def _adam_jobs(run: _Run) -> Iterator[CompileJob]:
 def _residual_branch_jobs(run: _Run) -> Iterator[CompileJob]:
     """Yield the job that every fused layer needs."""
     rank = max(run.lora_ranks("linear_proj", "linear_fc2", "out_proj"))
-    yield run.job("norm and residual", "dense:residual_branch", 4, rank=rank)
+    has_post_norm = architecture.has_post_norms(run.model)
+    yield run.job("norm and residual", "dense:residual_branch", 4, rank=rank, has_post_norm=has_post_norm)
 
 
 def _mlp_jobs(run: _Run) -> Iterator[CompileJob]:
@@ -101,10 +105,13 @@ def _mlp_jobs(run: _Run) -> Iterator[CompileJob]:
     assert run.model.ffn_hidden_size is not None
     width = run.model.ffn_hidden_size // run.tp
     ranks = run.lora_ranks("linear_fc1", "linear_fc2")
-    if run.has("fused_products") and run.is_gated and not any(ranks):
+    is_plain = not (any(ranks) or run.model.add_bias_linear or architecture.has_post_norms(run.model))
+    if run.has("fused_products") and activation_of(run.model) == SWIGLU and is_plain:
         yield _with_quack(run.job("SwiGLU in GEMMs", "dense:swiglu", 25, width=width))
     else:
-        yield run.job("MLP", "dense:feed_forward", 5, width=width, gated=run.is_gated, ranks=ranks, weighted=False)
+        yield run.job(
+            "MLP", "dense:feed_forward", 5, width=width, activation=run.activation, ranks=ranks, weighted=False
+        )
 
 
 def _gdn_jobs(run: _Run) -> Iterator[CompileJob]:
@@ -122,16 +129,18 @@ def _gdn_jobs(run: _Run) -> Iterator[CompileJob]:
 def _attention_jobs(run: _Run) -> Iterator[CompileJob]:
     yield from _residual_branch_jobs(run)
     model = run.model
-    if model.attention_output_gate:
-        query_groups = max(model.num_query_groups // run.tp, 1)
-        rotary_dim = int(model.kv_channels * model.rotary_percent)
-        sizes = {
-            "query_groups": query_groups,
-            "queries_per_group": model.num_attention_heads // run.tp // query_groups,
-            "head_dim": model.kv_channels,
-            "rotary_pairs": math.ceil(rotary_dim / 2),
-        }
-        yield run.job("attention", "mixers:attention", 4, **sizes)
+    query_groups = max(model.num_query_groups // run.tp, 1)
+    has_rope = model.position_embedding_type in ("rope", "yarn")
+    rotary_dim = int(model.kv_channels * model.rotary_percent) if has_rope else 0
+    sizes = {
+        "query_groups": query_groups,
+        "queries_per_group": model.num_attention_heads // run.tp // query_groups,
+        "head_dim": model.kv_channels,
+        "gated": bool(model.attention_output_gate),
+        "qk_norm": bool(model.qk_layernorm),
+        "rotary_pairs": math.ceil(rotary_dim / 2),
+    }
+    yield run.job("attention", "mixers:attention", 4, **sizes)
 
 
 def _scan_jobs(run: _Run) -> Iterator[CompileJob]:
@@ -158,11 +167,12 @@ def _moe_jobs(run: _Run) -> Iterator[CompileJob]:
             "width": model.moe_shared_expert_intermediate_size // run.tp,
             "weighted": bool(model.moe_shared_expert_gate),
         }
-        yield run.job("shared expert", "dense:feed_forward", 5, gated=run.is_gated, ranks=ranks, **shared)
+        yield run.job("shared expert", "dense:feed_forward", 5, activation=run.activation, ranks=ranks, **shared)
     if getattr(run.config.peft, "normalize_moe_lora", False):
         ranks = [rank // model.moe_router_topk for rank in ranks]
     sizes = {"width": model.moe_ffn_hidden_size, "ep_size": model.expert_model_parallel_size, **routing}
-    yield run.job("experts", _experts_target(run), 10, gated=run.is_gated, ranks=ranks, **sizes)
+    sizes["biases"] = bool(model.add_bias_linear)
+    yield run.job("experts", _experts_target(run), 10, activation=run.activation, ranks=ranks, **sizes)
 
 
 def _experts_target(run: _Run) -> str:
@@ -182,6 +192,8 @@ def _router_options(model: ModelConfig) -> dict[str, Any]:
         "expert_bias": bool(model.moe_router_enable_expert_bias),
         "aux_loss_type": aux_loss_type if aux_loss_type != "none" and model.moe_aux_loss_coeff else None,
         "per_token_loss": bool(model.calculate_per_token_loss),
+        "groups": model.moe_router_num_groups if limits_groups(model) else 1,
+        "top_groups": model.moe_router_group_topk if limits_groups(model) else 1,
     }
 
 

@@ -1,4 +1,4 @@
-"""Compile the kernels between the two projections of GDN, gated attention and Mamba."""
+"""Compile the kernels between the two projections of GDN, attention and Mamba."""
 
 from typing import Any
 
@@ -31,19 +31,21 @@ def gdn(setting: dict[str, Any], key_heads: int, value_heads: int, head_dim: int
 
 
 def attention(
-    setting: dict[str, Any], query_groups: int, queries_per_group: int, head_dim: int, rotary_pairs: int
-) -> None:
+    setting: dict[str, Any], query_groups: int, queries_per_group: int, head_dim: int, gated: bool, qk_norm: bool,
+    rotary_pairs: int,
+) -> None:  # fmt: skip
     dummies = Dummies(**setting)
-    heads = AttentionHeads(query_groups, queries_per_group, head_dim)
-    norms = (dummies.norm(head_dim), dummies.norm(head_dim))
-    cos_sin = dummies.zeros(TOKENS, 2, rotary_pairs, dtype="float32")
+    heads = AttentionHeads(query_groups, queries_per_group, head_dim, gated)
+    norms = (dummies.norm(head_dim), dummies.norm(head_dim)) if qk_norm else None
+    cos_sin = dummies.zeros(TOKENS, 2, rotary_pairs, dtype="float32") if rotary_pairs else None
+    heads_per_group = (2 if gated else 1) * queries_per_group + 2
 
     def forward() -> Tensor:
-        projected = dummies.activations(query_groups * (2 * queries_per_group + 2) * head_dim)
+        projected = dummies.activations(query_groups * heads_per_group * head_dim)
         shared = SharedGradient(projected)
         # The query stands in for attention's output, which has the same shape.
         query, _, _ = attention_inputs(projected, shared, norms, cos_sin, heads)
-        return gate_heads(query, projected, shared, heads.gate)
+        return gate_heads(query, projected, shared, heads.gate) if gated else query
 
     run_train_and_eval(forward)
 

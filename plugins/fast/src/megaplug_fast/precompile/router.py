@@ -16,10 +16,10 @@ from megaplug_fast.precompile.dummies import TOKENS, Dummies, run_train_and_eval
 
 def fused_router(
     setting: dict[str, Any], experts: int, top_k: int, sigmoid: bool, normalized: bool, expert_bias: bool,
-    aux_loss_type: str | None, per_token_loss: bool,
+    aux_loss_type: str | None, per_token_loss: bool, groups: int, top_groups: int,
 ) -> None:  # fmt: skip
     dummies = Dummies(**setting)
-    scoring = Scoring(top_k, sigmoid, normalized, 1.0)
+    scoring = Scoring(top_k, sigmoid, normalized, 1.0, groups, top_groups)
     bias = dummies.zeros(experts, dtype="float32") if expert_bias else None
 
     def aux_loss(counts: Tensor, score_sums: Tensor) -> Callable[[], Tensor]:

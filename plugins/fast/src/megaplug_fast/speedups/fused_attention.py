@@ -1,33 +1,39 @@
 """The speedup `fused_attention`."""
 
+from dataclasses import replace
+
 from core_hooks import Config, Footprint
 from megaplug_fast.speedups import layer, rules
 
-_REFUSED = "add_qkv_bias rotary_interleaved no_rope_freq qk_l2_norm multi_latent_attention qk_clip"
+_REFUSED = "rotary_interleaved no_rope_freq qk_l2_norm qk_clip"
 
 
 def _unavailable(config: Config) -> str | None:
     model = config.model
     if reason := rules.refuses(model, _REFUSED):
         return reason
-    gated_features = (model.attention_output_gate, model.qk_layernorm, model.position_embedding_type == "rope")
+    if model.position_embedding_type == "mrope":
+        return "it does not support model.position_embedding_type=mrope"
     head_dim = model.kv_channels or model.hidden_size // model.num_attention_heads
-    # Gated attention's kernels need a head dimension that is a power of two.
-    if all(gated_features) and head_dim.bit_count() == 1:
-        return None
-    if not any(gated_features) and model.position_embedding_type == "none":
-        return None
-    return "it knows attention with a gate, query and key norms and rotary positions, or with none of them"
+    if model.attention_output_gate and head_dim.bit_count() != 1:
+        return "its output gate needs a head size that is a power of two"
+    return None
 
 
 def _memory(config: Config, footprint: Footprint) -> Footprint:
-    return footprint.without("head_norms")
+    """The QK norm saves the whole QKV projection, values included. A gate saves that too."""
+    model = config.model
+    if model.attention_output_gate:
+        return footprint.without("head_norms")
+    kv_heads = max(model.num_query_groups, model.tensor_model_parallel_size)
+    with_values = 1 + kv_heads / (model.num_attention_heads + kv_heads)
+    return replace(footprint, kept={**footprint.kept, "head_norms": footprint.kept["head_norms"] * with_values})
 
 
 SPEEDUP = layer.LayerKind(
     symbol="*",
     part="attention",
-    target="megaplug_fast.layers.attention:Attention",
+    target="megaplug_fast.branches.attention:Attention",
     unavailable=_unavailable,
     recomputed_by={"core_attn"},
     memory=_memory,

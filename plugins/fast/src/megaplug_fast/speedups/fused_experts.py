@@ -18,20 +18,25 @@ _REFUSED = """
 _REFUSED_IN_ROUTER = """
     moe_router_topk_limited_devices moe_z_loss_coeff moe_input_jitter_eps
     moe_router_force_load_balancing moe_router_force_biased mtp_use_repeated_layer moe_expert_capacity_factor
-    moe_num_hash_layers moe_enable_routing_replay add_bias_linear
+    moe_num_hash_layers moe_enable_routing_replay
 """
 _SUPPORTED_IN_ROUTER = {
     "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
     "moe_router_score_function": ("softmax", "sigmoid"),
-    "moe_router_dtype": ("fp32",),
+    "moe_router_dtype": ("fp32", None),
 }
+
+
+def limits_groups(model: ModelConfig) -> bool:
+    """Say whether a token's experts must lie in fewer groups than there are."""
+    return model.moe_router_group_topk not in (None, model.moe_router_num_groups)
 
 
 def unsupported_router_setting(model: ModelConfig) -> str | None:
     """Name the settings that keep the fused router from running, if any. Megatron's own router then runs."""
     if reason := rules.refuses(model, _REFUSED_IN_ROUTER):
         return reason.removeprefix("it does not support ")
-    if model.moe_router_group_topk not in (None, model.moe_router_num_groups):
+    if limits_groups(model) and model.moe_router_score_function != "sigmoid":
         return "model.moe_router_group_topk"
     for field, supported in _SUPPORTED_IN_ROUTER.items():
         if getattr(model, field) not in supported:
@@ -73,7 +78,7 @@ def _disable_shared_expert_overlap(config: Config) -> None:
 SPEEDUP = layer.LayerKind(
     symbol="E",
     part="moe",
-    target="megaplug_fast.layers.moe:Moe",
+    target="megaplug_fast.branches.moe:Moe",
     unavailable=_unavailable,
     recomputed_by={"moe", "shared_experts"},
     memory=_memory,

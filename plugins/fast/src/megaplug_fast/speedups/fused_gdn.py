@@ -26,7 +26,7 @@ def _memory(config: Config, footprint: Footprint) -> Footprint:
 SPEEDUP = layer.LayerKind(
     symbol="G",
     part="gdn",
-    target="megaplug_fast.layers.gdn:Gdn",
+    target="megaplug_fast.branches.gdn:Gdn",
     unavailable=_unavailable,
     recomputed_by={"gdn", "gdn_norm_out"},
     memory=_memory,

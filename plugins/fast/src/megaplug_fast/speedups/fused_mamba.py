@@ -14,6 +14,6 @@ def _unavailable(config: Config) -> str | None:
 SPEEDUP = layer.LayerKind(
     symbol="M",
     part="mamba",
-    target="megaplug_fast.layers.mamba:Mamba",
+    target="megaplug_fast.branches.mamba:Mamba",
     unavailable=_unavailable,
 ).speedup("fused_mamba", "Mamba layers with the residual, norm and adapters fused")

@@ -14,7 +14,7 @@ def _memory(config: Config, footprint: Footprint) -> Footprint:
 SPEEDUP = layer.LayerKind(
     symbol="-",
     part="mlp",
-    target="megaplug_fast.layers.mlp:Mlp",
+    target="megaplug_fast.branches.mlp:Mlp",
     unavailable=layer.needs_known_activation,
     recomputed_by={"mlp"},
     memory=_memory,

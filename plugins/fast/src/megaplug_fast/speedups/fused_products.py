@@ -23,7 +23,7 @@ SPEEDUP = Speedup(
     name="fused_products",
     summary="The loss's exponentials and dense SwiGLU inside QuACK's GEMMs",
     unavailable=_unavailable,
-    install=lazy("megaplug_fast.layers.gemms:install"),
-    kernels=lazy("megaplug_fast.layers.gemms:kernels"),
+    install=lazy("megaplug_fast.branches.gemms:install"),
+    kernels=lazy("megaplug_fast.branches.gemms:kernels"),
     needs=("fused_loss",),
 )

@@ -11,7 +11,7 @@ SHARED_KIB = 100
 
 def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
-    if reason := layer.needs_hybrid_kernels(machine, config, "M") or rules.needs_one(config, "context_parallel_size"):
+    if reason := layer.needs_branch_kernels(machine, config, "M") or rules.needs_one(config, "context_parallel_size"):
         return reason
     inner_width = (model.mamba_num_heads or 0) * model.mamba_head_dim or 2 * model.hidden_size
     tile_sizes = (model.mamba_head_dim, model.mamba_state_dim, inner_width // model.mamba_num_groups)
@@ -34,8 +34,8 @@ SPEEDUP = Speedup(
     unavailable=_unavailable,
     memory=_memory,
     work=lambda machine, config, work: work.without("mixing_modules") if work.part == "mamba" else work,
-    install=lazy("megaplug_fast.layers.mamba:install_scan"),
-    kernels=lazy("megaplug_fast.layers.mamba:scan_kernels"),
+    install=lazy("megaplug_fast.branches.mamba:install_scan"),
+    kernels=lazy("megaplug_fast.branches.mamba:scan_kernels"),
     bypasses=("attention.mamba",),
     needs=("fused_mamba",),
 )

@@ -1,22 +1,21 @@
-"""The requirements and estimates that are common to all speedups that replace a whole layer."""
+"""The requirements and estimates that are common to all speedups that replace a whole branch."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 from core_hooks import Config, Footprint, Machine, ModelConfig, Speedup, Work, lazy
-from megaplug_fast.speedups import fp8, rules
+from megaplug_fast.activations import activation_of
+from megaplug_fast.speedups import architecture, fp8, rules
 
 _REFUSED = """
-    add_bias_linear hidden_dropout fp32_residual_connection enable_mhc_connections wide_residual
+    hidden_dropout fp32_residual_connection enable_mhc_connections wide_residual
     moe_shortcut_connection cpu_offloading fine_grained_activation_offloading delay_wgrad_compute
     overlap_moe_expert_parallel_comm batch_invariant_mode quant_recipe apply_residual_connection_post_layernorm
-    tp_comm_overlap restore_modelopt_state
+    tp_comm_overlap restore_modelopt_state use_kitchen
 """
-_REFUSED_IN_ACTIVATIONS = """
-    activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset activation_func_fp8_input_store
-"""
-_REFUSED_IN_ADAPTERS = "dropout use_transformer_engine_op_fuser"
+_REFUSED_IN_ACTIVATIONS = "activation_func_tanh_clamp_scale activation_func_fp8_input_store use_te_activation_func"
+_REFUSED_IN_ADAPTERS = "use_transformer_engine_op_fuser"
 _LAYER_NAMES = {"-": "dense MLP", "G": "GDN", "*": "attention", "M": "Mamba", "E": "MoE"}
 
 
@@ -29,7 +28,7 @@ class LayerKind:
     part: str
     """The layer's name in the estimates of memory and speed."""
     target: str
-    """The `FusedLayer` class, as "module:name"."""
+    """The `Branch` class, as "module:name"."""
     unavailable: Callable[[Config], str | None] = lambda config: None
     """This checks the requirements that only this kind of layer has."""
     recomputed_by: Collection[str] = ()
@@ -48,8 +47,8 @@ class LayerKind:
             unavailable=self._unavailable,
             memory=self._memory,
             work=lambda machine, config, work: self._work(work),
-            install=lazy("megaplug_fast.layers.install:install", self.target, self.recomputed_by),
-            kernels=lazy("megaplug_fast.layers.install:kernels", self.target),
+            install=lazy("megaplug_fast.install.speedup:install", self.target, self.recomputed_by),
+            kernels=lazy("megaplug_fast.install.speedup:kernels", self.target),
             **fields,
         )
 
@@ -82,19 +81,20 @@ def is_recomputed(model: ModelConfig, modules: Collection[str]) -> bool:
 
 
 def needs_known_activation(config: Config) -> str | None:
-    activation = (config.model.activation_func.__name__, bool(config.model.gated_linear_unit))
-    if activation not in (("silu", True), ("squared_relu", False)):
-        return "it knows only SwiGLU and squared ReLU"
+    if activation_of(config.model) is None:
+        return "it knows only SwiGLU, GeGLU, gpt-oss's clamped SwiGLU and squared ReLU"
     return rules.refuses(config.model, _REFUSED_IN_ACTIVATIONS)
 
 
-def needs_hybrid_kernels(machine: Machine, config: Config, symbol: str) -> str | None:
-    """Require a hybrid model with layers of that symbol, on a machine that runs the Triton kernels."""
-    pattern = getattr(config.model, "hybrid_layer_pattern", None)
-    if not pattern:
-        return "it needs one of Core's hybrid models"
-    if symbol not in pattern:
-        return f"it needs a hybrid model with {_LAYER_NAMES[symbol]} layers"
+def needs_branch_kernels(machine: Machine, config: Config, symbol: str) -> str | None:
+    """Require a known model with branches of that symbol, on a machine that runs the Triton kernels."""
+    symbols = architecture.branch_symbols(config.model)
+    if not symbols:
+        return "it does not know the layers of this architecture"
+    if symbol == architecture.ATTENTION and config.model.multi_latent_attention:
+        return "it does not know latent attention"
+    if symbol not in symbols:
+        return f"it needs a model with {_LAYER_NAMES[symbol]} layers"
     if machine.hardware.is_gpu and (machine.hardware.capability or (0, 0)) < (9, 0):
         return "its tiles are sized for Hopper and later"
     return rules.needs_gpu(machine) or rules.needs_triton(machine)
@@ -103,7 +103,7 @@ def needs_hybrid_kernels(machine: Machine, config: Config, symbol: str) -> str |
 def _common_requirements(machine: Machine, config: Config, symbol: str) -> str | None:
     model = config.model
     precision = rules.precision(config)
-    if reason := needs_hybrid_kernels(machine, config, symbol) or _needs_plain_lora(config.peft):
+    if reason := needs_branch_kernels(machine, config, symbol) or _needs_plain_lora(config.peft):
         return reason
     if precision.fp16 or precision.fp4 or model.normalization != "RMSNorm":
         return "it needs RMS norms, and BF16 or FP32"
@@ -111,6 +111,8 @@ def _common_requirements(machine: Machine, config: Config, symbol: str) -> str |
         return reason
     if model.transformer_impl != "transformer_engine":
         return f"it does not support model.transformer_impl={model.transformer_impl}"
+    if model.add_bias_linear and symbol in "GM":
+        return "it does not support model.add_bias_linear"
     if config.comm_overlap and config.comm_overlap.tp_comm_overlap and model.tensor_model_parallel_size > 1:
         return "it does not support comm_overlap.tp_comm_overlap"
     return (
@@ -126,6 +128,8 @@ def _needs_plain_lora(peft: Any) -> str | None:
         return None
     if type(peft).__name__ != "LoRA":
         return f"it knows the adapters of Bridge's LoRA, not of {type(peft).__name__}"
+    if peft.dropout and peft.dropout_position != "pre":
+        return f"it does not support peft.dropout_position={peft.dropout_position}"
     return rules.refuses(peft, _REFUSED_IN_ADAPTERS, "peft")
 
 

@@ -33,7 +33,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
     if not model.calculate_per_token_loss:
         return "each row's loss is its own mean; set model.calculate_per_token_loss=true"
     if model.num_moe_experts:
-        if reason := layer.needs_hybrid_kernels(machine, config, "E"):
+        if reason := layer.needs_branch_kernels(machine, config, "E"):
             return reason
         if setting := unsupported_router_setting(model) or (
             layer.may_adapt(config.peft, "router") and "an adapter on the router"

@@ -1,12 +1,16 @@
 """The speedup `short_attention`."""
 
+from typing import Any, cast
+
 from core_hooks import Config, Machine, ModelConfig, Speedup, lazy
-from megaplug_fast.speedups import rules
+from megaplug_fast.speedups import architecture, rules
 
 _REFUSED = """
-    attention_dropout window_size attn_logit_softcapping qk_clip log_max_attention_logit multi_latent_attention
-    apply_query_key_layer_scaling deterministic_mode batch_invariant_mode
+    attention_dropout attn_logit_softcapping qk_clip log_max_attention_logit apply_query_key_layer_scaling
+    deterministic_mode batch_invariant_mode
 """
+_REFUSED_IN_OTHER_MODELS = "window_size multi_latent_attention"
+"""An architecture that the fused layers do not know may have attention modules of its own for these."""
 
 
 def _unavailable(machine: Machine, config: Config) -> str | None:
@@ -25,6 +29,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         or _needs_heads_divisible_by_cp(model)
         or rules.needs_eager(config)
         or rules.refuses(model, _REFUSED)
+        or (None if architecture.is_known_gpt(model) else rules.refuses(model, _REFUSED_IN_OTHER_MODELS))
     )
 
 
@@ -32,6 +37,11 @@ def _needs_known_heads(model: ModelConfig) -> str | None:
     head_dim = 0
     if model.num_attention_heads:
         head_dim = model.kv_channels or model.hidden_size // model.num_attention_heads
+    if model.multi_latent_attention:
+        latent = cast(Any, model)
+        head_dim = latent.qk_head_dim + latent.qk_pos_emb_head_dim
+        if head_dim != latent.v_head_dim:
+            return "it needs keys and values of one head size"
     if model.softmax_type != "vanilla" or not 0 < head_dim <= 256 or head_dim % 8:
         return "it needs a plain softmax and a head size up to 256 that divides by 8"
     return None
@@ -52,7 +62,7 @@ SPEEDUP = Speedup(
     name="short_attention",
     summary="PyTorch's FlashAttention for rows whose samples have at most 1,024 tokens",
     unavailable=_unavailable,
-    install=lazy("megaplug_fast.layers.short_attention:install"),
-    kernels=lazy("megaplug_fast.layers.short_attention:kernels"),
+    install=lazy("megaplug_fast.branches.short_attention:install"),
+    kernels=lazy("megaplug_fast.branches.short_attention:kernels"),
     bypasses=("attention.softmax",),
 )

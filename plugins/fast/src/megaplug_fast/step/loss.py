@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core_hooks import Chunk, MicroBatch, head_rows
 from megaplug_fast import upstream
-from megaplug_fast.layers import gemms
+from megaplug_fast.branches import gemms
 from megaplug_fast.ops.cross_entropy import losses_and_predictions, recomputed_losses, supervised_losses
 from megaplug_fast.ops.output_head import Head
 from megaplug_fast.rows import upload

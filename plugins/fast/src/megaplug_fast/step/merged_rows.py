@@ -13,10 +13,10 @@ from megaplug_fast import upstream
 def install(chunk: Chunk) -> None:
     """Replace Core's routers, which would take one auxiliary loss over all the merged rows."""
     upstream.check()
-    for layer in upstream.hybrid_layers(chunk, "mlp", "MoELayer"):
-        from megaplug_fast.layers.router import FusedRouter
+    for router in upstream.routers(chunk):
+        from megaplug_fast.branches.router import FusedRouter
 
-        upstream.ROUTER_FORWARD.replace(FusedRouter(layer.mlp.router).megatron_forward, on=layer.mlp.router)
+        upstream.ROUTER_FORWARD.replace(FusedRouter(router).megatron_forward, on=router)
 
 
 def merge(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""SwiGLU and squared ReLU, fused with the two LoRA GEMMs next to them: fc1's `lora_b` and fc2's `lora_a`.
+"""An MLP's activation, fused with the two LoRA GEMMs next to them: fc1's `lora_b` and fc2's `lora_a`.
 
 Each row may also be multiplied by a factor, such as a router's probability. The backward pass needs only the
 activation's input, and can recompute its output on the way.
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.activations import ActivationFunction
 from megaplug_fast.kernels.triton.sizes import cdiv, next_power_of_2
 
 # A tile has ROWS rows and BLOCK columns. One program loops over SPAN columns, loading STAGES tiles ahead.
@@ -50,9 +51,8 @@ class Activation(NamedTuple):
     """
 
     x: Tensor
-    """fc1's output: [rows, 2 * width] with the gate first if `gated`, and otherwise [rows, width]."""
-    gated: bool
-    """The activation is SwiGLU if this is true, and squared ReLU otherwise."""
+    """fc1's output: [rows, 2 * width] with the gate first if the function is gated, and otherwise [rows, width]."""
+    function: ActivationFunction
     probs: Tensor | None = None
     """A factor for each row."""
     lora1: Tensor | None = None
@@ -94,7 +94,7 @@ class Activation(NamedTuple):
         return self.x.new_empty(grid[1], len(self.x), *shape, dtype=torch.float32)
 
     def _launch_config(self, lora_tiles: dict[str, int]) -> tuple[tuple[int, int], dict[str, Any]]:
-        width = self.x.size(1) // 2 if self.gated else self.x.size(1)
+        width = self.x.size(1) // 2 if self.function.gated else self.x.size(1)
         rank = 0
         if self.lora1_b is not None:
             rank = self.lora1_b.size(1)
@@ -102,9 +102,10 @@ class Activation(NamedTuple):
             rank = len(self.lora2_a)
         block = min(512, next_power_of_2(width))
         tiles = lora_tiles if rank else {"ROWS": 2048 // block, "BLOCK": block, "SPAN": width, "STAGES": 1}
-        sizes = {"WIDTH": width, "GATED": self.gated, "RANK": rank, "BLOCK_RANK": max(16, next_power_of_2(rank))}
+        sizes = {"WIDTH": width, "RANK": rank, "BLOCK_RANK": max(16, next_power_of_2(rank))}
+        function = {name.upper(): value for name, value in self.function._asdict().items()}
         grid = (cdiv(len(self.x), tiles["ROWS"]), cdiv(width, tiles["SPAN"]))
-        return grid, sizes | tiles
+        return grid, sizes | function | tiles
 
 
 @triton.jit
@@ -121,6 +122,22 @@ def _add_dot(x: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _clamp(gate: tl.tensor, value: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
+    """Unlike `tl.minimum`, this keeps a NaN, so that the run notices it."""
+    value = tl.where(value > CLAMP, CLAMP, tl.where(value < -CLAMP, -CLAMP, value))
+    return tl.where(gate > CLAMP, CLAMP, gate), value
+
+
+@triton.jit
+def _sigmoid_of_cubic(x: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr) -> tl.tensor:
+    """Return sigmoid(LINEAR * x + CUBIC * x**3), and the derivative of that argument."""
+    if CUBIC == 0:
+        return tl.sigmoid(LINEAR * x), LINEAR
+    else:
+        return tl.sigmoid(x * (LINEAR + CUBIC * x * x)), LINEAR + 3 * CUBIC * x * x
+
+
+@triton.jit
 def _store_amax(amaxes: tl.tensor, amax: tl.tensor) -> None:
     if amaxes is not None:
         tl.store(amaxes + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(amax))
@@ -131,7 +148,7 @@ def _forward(
     inputs: tl.tensor, probs: tl.tensor, lora1s: tl.tensor, lora1_b: tl.tensor, lora2_a: tl.tensor, outputs: tl.tensor,
     lora2s: tl.tensor, amaxes: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
     RANK: tl.constexpr, BLOCK_RANK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, LINEAR: tl.constexpr, CUBIC: tl.constexpr, CLAMP: tl.constexpr, OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     amax = tl.zeros((ROWS, BLOCK), tl.float32)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -153,7 +170,12 @@ def _forward(
             value = tl.load(inputs + offsets + WIDTH, mask, other=0).to(tl.float32)
             if lora1s is not None:
                 value = _add_dot(value, lora1, _load_tile(lora1_b + WIDTH * RANK, columns, ranks, WIDTH, RANK).T)
-            y = x * tl.sigmoid(x) * value
+            if CLAMP is not None:
+                x, value = _clamp(x, value, CLAMP)
+            if OFFSET != 0:
+                value += OFFSET
+            sigmoid, _ = _sigmoid_of_cubic(x, LINEAR, CUBIC)
+            y = x * sigmoid * value
         else:
             y = tl.where(x < 0, 0, x * x)
         if probs is not None:
@@ -176,6 +198,7 @@ def _backward(
     grad_lora2s: tl.tensor, grad_inputs: tl.tensor, grad_lora1s: tl.tensor, grad_probs: tl.tensor, amaxes: tl.tensor,
     num_rows: tl.tensor, RECOMPUTE: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, RANK: tl.constexpr,
     BLOCK_RANK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    LINEAR: tl.constexpr, CUBIC: tl.constexpr, CLAMP: tl.constexpr, OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     ranks = tl.arange(0, BLOCK_RANK)
@@ -203,12 +226,22 @@ def _backward(
             x = _add_dot(x, lora1, b_gate.T)
         if GATED:
             value = tl.load(inputs + offsets + WIDTH, mask, other=0).to(tl.float32)
-            sigmoid = tl.sigmoid(x)
             if lora1s is not None:
                 b_value = _load_tile(lora1_b + WIDTH * RANK, columns, ranks, WIDTH, RANK)
                 value = _add_dot(value, lora1, b_value.T)
-            y = x * sigmoid * value
-            slope = value * sigmoid * (1 + x * (1 - sigmoid))
+            if CLAMP is not None:
+                is_gate_clamped = x > CLAMP
+                is_value_clamped = tl.abs(value) > CLAMP
+                x, value = _clamp(x, value, CLAMP)
+            if OFFSET != 0:
+                value += OFFSET
+            sigmoid, argument_slope = _sigmoid_of_cubic(x, LINEAR, CUBIC)
+            value_slope = x * sigmoid
+            y = value_slope * value
+            slope = value * sigmoid * (1 + x * (1 - sigmoid) * argument_slope)
+            if CLAMP is not None:
+                slope = tl.where(is_gate_clamped, 0, slope)
+                value_slope = tl.where(is_value_clamped, 0, value_slope)
         else:
             y = tl.where(x < 0, 0, x * x)
             slope = tl.where(x < 0, 0, 2 * x)
@@ -225,7 +258,7 @@ def _backward(
         if lora1s is not None:
             grad_lora1 = _add_dot(grad_lora1, grad_x, b_gate)
         if GATED:
-            grad_value = (grad * x * sigmoid).to(inputs.dtype.element_ty)
+            grad_value = (grad * value_slope).to(inputs.dtype.element_ty)
             tl.store(grad_inputs + offsets + WIDTH, grad_value, mask)
             if amaxes is not None:
                 amax = tl.maximum(amax, tl.abs(grad_value.to(tl.float32)))

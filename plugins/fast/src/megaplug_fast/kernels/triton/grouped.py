@@ -61,12 +61,12 @@ class MatrixTable(NamedTuple):
 
 def grouped_gemm(
     x: Tensor, top_k: int, table: MatrixTable, transposed: bool, schedule: Schedule, lora_activation: Tensor | None,
-    lora_weight: Tensor | None, fp8: tuple[Tensor, torch.dtype] | None = None,
+    lora_weight: Tensor | None, bias: Tensor | None = None, fp8: tuple[Tensor, torch.dtype] | None = None,
 ) -> Tensor:  # fmt: skip
     """Multiply each row by its expert's matrix, or by that matrix `transposed`, and add lora_activation @ lora_weight.
 
     `x` is [rows / top_k, K], `lora_activation` is [rows, rank], `lora_weight` is a strided [rank, N], and the result is
-    [rows, N]. If `x` is in FP8, `fp8` holds its scale and the result's dtype.
+    [rows, N]. `bias` is [experts, N]. If `x` is in FP8, `fp8` holds its scale and the result's dtype.
     """
     width = table.first.size(0 if transposed else 1)
     rank = 0 if lora_activation is None else lora_activation.size(1)
@@ -81,7 +81,8 @@ def grouped_gemm(
     lora_strides = (0, 0) if lora_weight is None else lora_weight.stride()
     sizes = (top_k, width, x.size(1), transposed, rank, rank_tile(rank), *lora_strides, TILE_ROWS)
     grid = (len(schedule.tiles) * cdiv(width, tiles["BLOCK_N"]),)
-    _gemm[grid](x, scale, lora_activation, lora_weight, y, schedule.order, schedule.tiles, *table, *sizes, **tiles)
+    tensors = (x, scale, lora_activation, lora_weight, bias, y, schedule.order, schedule.tiles)
+    _gemm[grid](*tensors, *table, *sizes, **tiles)
     return y
 
 
@@ -111,11 +112,11 @@ def _sorted_rows(order: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.c
 
 @triton.jit
 def _gemm(
-    inputs: tl.tensor, scale: tl.tensor, lora_activations: tl.tensor, lora_weight: tl.tensor, outputs: tl.tensor,
-    order: tl.tensor, tiles: tl.tensor, first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, scales: tl.tensor,
-    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr,
-    BLOCK_RANK: tl.constexpr, RANK_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    inputs: tl.tensor, scale: tl.tensor, lora_activations: tl.tensor, lora_weight: tl.tensor, biases: tl.tensor,
+    outputs: tl.tensor, order: tl.tensor, tiles: tl.tensor, first: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr,
+    scales: tl.tensor, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
+    RANK: tl.constexpr, BLOCK_RANK: tl.constexpr, RANK_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_per_row = tl.cdiv(N, BLOCK_N)
     tile = tiles + tl.program_id(0) // tiles_per_row * 4
@@ -157,6 +158,8 @@ def _gemm(
                 mask = (r[:, None] < RANK) & (n < N)
                 lora_right = tl.load(lora_weight + r[:, None] * RANK_STRIDE + n * N_STRIDE, mask, other=0)
                 acc = tl.dot(lora_left, lora_right, acc, input_precision="ieee")
+        if biases is not None:
+            acc += tl.load(biases + expert * N + n, n < N, other=0).to(tl.float32)
         tl.store(outputs + rows * N + n, acc, (tl.arange(0, BLOCK_M)[:, None] < end - start) & (n < N))
 
 

@@ -16,7 +16,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, gamma_offset: float) -> tupl
     """
     normed = torch.empty_like(x)
     rstd = x.new_empty(len(x), dtype=torch.float32)
-    tile = _tile(x.size(1))
+    tile = row_tile(x.size(1))
     _forward[(cdiv(len(x), tile["ROWS"]),)](x, weight, normed, rstd, len(x), eps, gamma_offset, **tile)
     return normed, rstd
 
@@ -26,7 +26,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the input's gradient plus `grad_residual`, and the weight's partial gradients unless it is frozen."""
     tokens, width = normed.shape
-    tile = _tile(width)
+    tile = row_tile(width)
     programs = min(REDUCTION_PROGRAMS, cdiv(tokens, tile["ROWS"]))
     grad_x = torch.empty_like(normed)
     partials = rstd.new_empty(programs, width) if weight.requires_grad else None
@@ -34,7 +34,7 @@ def rms_norm_backward(
     return grad_x, partials
 
 
-def _tile(width: int) -> dict[str, int]:
+def row_tile(width: int) -> dict[str, int]:
     block = next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, 4096 // block), "num_warps": 8}
 

@@ -1,4 +1,4 @@
-"""Gated attention's QK norm and RoPE, in one kernel for each direction."""
+"""Attention's QK norm and RoPE, either or both, in one kernel for each direction."""
 
 import torch
 import triton
@@ -8,14 +8,16 @@ from torch import Tensor
 from megaplug_fast.kernels.triton.norm import norm_backward
 from megaplug_fast.kernels.triton.output_gate import head_offsets
 from megaplug_fast.kernels.triton.partials import REDUCTION_PROGRAMS
-from megaplug_fast.kernels.triton.sizes import cdiv
+from megaplug_fast.kernels.triton.sizes import cdiv, next_power_of_2
 
 
-def norm_and_rotate(x: Tensor, weight: Tensor, eps: float, gamma_offset: float, cos_sin: Tensor) -> Tensor:
+def norm_and_rotate(
+    x: Tensor, weight: Tensor | None, eps: float, gamma_offset: float, cos_sin: Tensor | None
+) -> Tensor:
     """Turn a strided [tokens, groups, heads, head dim] into a contiguous [tokens, groups * heads, head dim].
 
-    `cos_sin` is [tokens, 2, pairs], and holds cosines and sines. Feature i is rotated with feature i + pairs, and the
-    features from 2 * pairs on are not rotated.
+    Without `weight` there is no norm, and without `cos_sin` no rotation. `cos_sin` is [tokens, 2, pairs], and holds
+    cosines and sines. Feature i is rotated with feature i + pairs, and the features from 2 * pairs on are not rotated.
     """
     num_rows, sizes = _layout(x, cos_sin)
     output = x.new_empty(len(x), num_rows // len(x), x.size(3))
@@ -24,27 +26,36 @@ def norm_and_rotate(x: Tensor, weight: Tensor, eps: float, gamma_offset: float, 
 
 
 def norm_and_rotate_backward(
-    x: Tensor, weight: Tensor, eps: float, gamma_offset: float, cos_sin: Tensor, grad: Tensor, grad_x: Tensor
-) -> Tensor:
-    """Fill `grad_x`, which has the strides of `x`, and return the weight's partial gradients."""
-    num_rows, sizes = _layout(x, cos_sin)
-    programs = min(2 * REDUCTION_PROGRAMS, cdiv(num_rows, sizes["ROWS"]))
-    partials = x.new_empty(programs, sizes["HEAD_DIM"], dtype=torch.float32)
+    x: Tensor | None, weight: Tensor | None, eps: float, gamma_offset: float, cos_sin: Tensor | None, grad: Tensor,
+    grad_x: Tensor,
+) -> Tensor | None:  # fmt: skip
+    """Fill `grad_x`, which has the strides of `x`. Return the weight's partial gradients, unless it is frozen.
+
+    Only the norm needs `x`.
+    """
+    num_rows, sizes = _layout(grad_x, cos_sin)
+    programs = cdiv(num_rows, sizes["ROWS"])
+    partials = None
+    if weight is not None and weight.requires_grad:
+        programs = min(2 * REDUCTION_PROGRAMS, programs)
+        partials = grad.new_empty(programs, sizes["HEAD_DIM"], dtype=torch.float32)
     _backward[(programs,)](x, weight, cos_sin, grad, grad_x, partials, num_rows, eps, gamma_offset, **sizes)
     return partials
 
 
-def _layout(x: Tensor, cos_sin: Tensor) -> tuple[int, dict[str, int]]:
+def _layout(x: Tensor, cos_sin: Tensor | None) -> tuple[int, dict[str, int]]:
     """Return the number of rows and the kernels' constants. A row is one head of one token."""
     tokens, groups, heads, head_dim = x.shape
+    block = next_power_of_2(head_dim)
     return tokens * groups * heads, {
         "TOKEN_STRIDE": x.stride(0),
         "GROUP_STRIDE": x.stride(1),
         "GROUPS": groups,
         "HEADS": heads,
         "HEAD_DIM": head_dim,
-        "PAIRS": cos_sin.size(2),
-        "ROWS": 2048 // head_dim,
+        "PAIRS": 0 if cos_sin is None else cos_sin.size(2),
+        "BLOCK": block,
+        "ROWS": 2048 // block,
         "num_warps": 8,
     }
 
@@ -63,7 +74,7 @@ def _load_cos_sin(
     cos_sin: tl.tensor, token: tl.tensor, columns: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr
 ) -> tl.tensor:
     """Return the factors of each feature and of its partner in the rotation. An unrotated feature gets 1 and 0."""
-    cosines = cos_sin + token * (2 * PAIRS)
+    cosines = cos_sin + token.to(tl.int64) * (2 * PAIRS)
     cosine = tl.where(columns < 2 * PAIRS, _load_halves(cosines, cosines - PAIRS, columns, mask, PAIRS), 1)
     sine = _load_halves(cosines + PAIRS, cosines, columns, mask, PAIRS)
     return cosine, tl.where(columns < PAIRS, -sine, sine)
@@ -73,18 +84,25 @@ def _load_cos_sin(
 def _forward(
     inputs: tl.tensor, weight: tl.tensor, cos_sin: tl.tensor, outputs: tl.tensor, num_rows: tl.tensor, eps: tl.tensor,
     gamma_offset: tl.tensor, TOKEN_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr, GROUPS: tl.constexpr,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, HEAD_DIM)[None, :]
+    columns = tl.arange(0, BLOCK)[None, :]
     heads = inputs + head_offsets(rows, TOKEN_STRIDE, GROUP_STRIDE, GROUPS, HEADS, HEAD_DIM)
-    mask = rows < num_rows
+    in_head = columns < HEAD_DIM
+    mask = (rows < num_rows) & in_head
     x = tl.load(heads + columns, mask, other=0).to(tl.float32)
-    partner = _load_halves(heads + PAIRS, heads - PAIRS, columns, mask, PAIRS)
-    partner *= _load_halves(weight + PAIRS, weight - PAIRS, columns, columns < HEAD_DIM, PAIRS) + gamma_offset
-    cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, mask, PAIRS)
-    y = x * (tl.load(weight + columns).to(tl.float32) + gamma_offset) * cosine + partner * sine
-    y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
+    y = x
+    if weight is not None:
+        y *= tl.load(weight + columns, in_head, other=0).to(tl.float32) + gamma_offset
+    if cos_sin is not None:
+        partner = _load_halves(heads + PAIRS, heads - PAIRS, columns, mask, PAIRS)
+        if weight is not None:
+            partner *= _load_halves(weight + PAIRS, weight - PAIRS, columns, in_head, PAIRS) + gamma_offset
+        cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, mask, PAIRS)
+        y = y * cosine + partner * sine
+    if weight is not None:
+        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
     tl.store(outputs + rows.to(tl.int64) * HEAD_DIM + columns, y, mask)
 
 
@@ -93,21 +111,27 @@ def _backward(
     inputs: tl.tensor, weight: tl.tensor, cos_sin: tl.tensor, grads: tl.tensor, grad_inputs: tl.tensor,
     partials: tl.tensor, num_rows: tl.tensor, eps: tl.tensor, gamma_offset: tl.tensor, TOKEN_STRIDE: tl.constexpr,
     GROUP_STRIDE: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    columns = tl.arange(0, HEAD_DIM)[None, :]
-    grad_gamma = tl.zeros((ROWS, HEAD_DIM), tl.float32)
-    gamma = tl.load(weight + columns).to(tl.float32) + gamma_offset
+    columns = tl.arange(0, BLOCK)[None, :]
+    in_head = columns < HEAD_DIM
+    grad_gamma = tl.zeros((ROWS, BLOCK), tl.float32)
+    if weight is not None:
+        gamma = tl.load(weight + columns, in_head, other=0).to(tl.float32) + gamma_offset
     for first in range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
         offsets = head_offsets(rows, TOKEN_STRIDE, GROUP_STRIDE, GROUPS, HEADS, HEAD_DIM) + columns
-        mask = rows < num_rows
-        x = tl.load(inputs + offsets, mask, other=0).to(tl.float32)
+        mask = (rows < num_rows) & in_head
         grad_heads = grads + rows.to(tl.int64) * HEAD_DIM
-        cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, mask, PAIRS)
-        grad = tl.load(grad_heads + columns, mask, other=0).to(tl.float32) * cosine
-        grad -= _load_halves(grad_heads + PAIRS, grad_heads - PAIRS, columns, mask, PAIRS) * sine
-        x_hat, grad_x = norm_backward(x, grad * gamma, eps, HEAD_DIM)
-        grad_gamma += grad * x_hat
-        tl.store(grad_inputs + offsets, grad_x, mask)
-    tl.store(partials + tl.program_id(0) * HEAD_DIM + columns, tl.sum(grad_gamma, 0, keep_dims=True))
+        grad = tl.load(grad_heads + columns, mask, other=0).to(tl.float32)
+        if cos_sin is not None:
+            cosine, sine = _load_cos_sin(cos_sin, rows // (GROUPS * HEADS), columns, mask, PAIRS)
+            grad = grad * cosine - _load_halves(grad_heads + PAIRS, grad_heads - PAIRS, columns, mask, PAIRS) * sine
+        if weight is not None:
+            x = tl.load(inputs + offsets, mask, other=0).to(tl.float32)
+            x_hat, grad_x = norm_backward(x, grad * gamma, eps, HEAD_DIM)
+            grad_gamma += grad * x_hat
+            grad = grad_x
+        tl.store(grad_inputs + offsets, grad, mask)
+    if partials is not None:
+        tl.store(partials + tl.program_id(0) * HEAD_DIM + columns, tl.sum(grad_gamma, 0, keep_dims=True), in_head)

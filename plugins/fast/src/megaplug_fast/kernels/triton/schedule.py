@@ -43,6 +43,14 @@ class Schedule(NamedTuple):
         _build_schedule[(experts + 1,)](counts, merged_order, bounds, tiles, len(tiles), *sizes)
         return cls(num_rows, order if merged_order is None else merged_order, bounds, tiles)
 
+    def one_hot(self, dtype: torch.dtype) -> Tensor:
+        """Return [rows, experts], with a 1 at each row's expert."""
+        sorted_indices = torch.arange(self.num_rows, device=self.bounds.device)
+        if self.order is not None:
+            sorted_indices = torch.empty_like(sorted_indices).scatter_(0, self.order.long(), sorted_indices)
+        indices = sorted_indices[:, None]
+        return ((self.bounds[:-1] <= indices) & (indices < self.bounds[1:])).to(dtype)
+
 
 @triton.jit(do_not_specialize=["max_tiles"], do_not_specialize_on_alignment=["counts"])
 def _build_schedule(

@@ -18,6 +18,10 @@ class Scoring(NamedTuple):
     """Whether a token's top-k scores are divided by their sum."""
     scale: float
     """The probabilities are finally multiplied by this."""
+    groups: int = 1
+    """The experts form this many equal groups. More than one needs `sigmoid`."""
+    top_groups: int = 1
+    """A token's experts all lie in this many groups."""
 
 
 class LoadTracking(NamedTuple):
@@ -38,7 +42,7 @@ def select_experts(logits: Tensor, bias: Tensor | None, scoring: Scoring, tracki
     1. The chosen experts, [tokens, top-k].
     2. Their probabilities, [tokens, top-k].
     3. Each expert's number of tokens, padding included, [experts].
-    4. The number of tokens that each expert would get without `bias`, [sequences, experts].
+    4. The number of tokens that each expert would get without `bias` and groups, [sequences, experts].
     5. The sums of the scores, with each token's normalized to 1, [sequences, experts].
     """
     tokens, num_experts = logits.shape
@@ -49,7 +53,8 @@ def select_experts(logits: Tensor, bias: Tensor | None, scoring: Scoring, tracki
     # The last three results share one buffer, so that one launch zeroes them all.
     totals = logits.new_zeros(1 + 2 * num_sequences, num_experts)
     tensors = (logits, bias, padding, expert_loads, sequence_ids, experts, probs, totals)
-    _select[(cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, num_sequences, scoring.scale, **sizes)
+    groups = {"GROUPS": scoring.groups, "TOP_GROUPS": scoring.top_groups}
+    _select[(cdiv(tokens, sizes["ROWS"]),)](*tensors, tokens, num_sequences, scoring.scale, **sizes, **groups)
     return experts, probs, totals[0], *totals[1:].tensor_split(2)
 
 
@@ -99,12 +104,34 @@ def _top_k_ranks(values: tl.tensor, columns: tl.tensor, EXPERTS: tl.constexpr, T
     return ranks
 
 
+@triton.jit
+def _keep_top_groups(
+    values: tl.tensor, columns: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Give the lowest value to all but the best groups. A group is rated by the sum of its few largest values."""
+    GROUP_SIZE: tl.constexpr = EXPERTS // GROUPS
+    RATED: tl.constexpr = TOP_K // TOP_GROUPS
+    group_ids = columns // GROUP_SIZE
+    # Every expert holds the rating of its group.
+    ratings = tl.full(values.shape, float("-inf"), tl.float32)
+    for group in range(GROUPS):
+        ranks = _top_k_ranks(tl.where(group_ids == group, values, -1e38), columns, EXPERTS, RATED)
+        ratings = tl.where(group_ids == group, tl.sum(tl.where(ranks < RATED, values, 0), 1, keep_dims=True), ratings)
+    kept = tl.full(values.shape, -1e38, tl.float32)
+    for _ in range(TOP_GROUPS):
+        is_best = group_ids == tl.argmax(ratings, 1, keep_dims=True) // GROUP_SIZE
+        kept = tl.where(is_best, values, kept)
+        ratings = tl.where(is_best, float("-inf"), ratings)
+    return kept
+
+
 @triton.jit(do_not_specialize=["tokens", "num_sequences"], do_not_specialize_on_alignment=["padding", "sequence_ids"])
 def _select(
     logits: tl.tensor, bias: tl.tensor, padding: tl.tensor, expert_loads: tl.tensor, sequence_ids: tl.tensor,
     experts: tl.tensor, probs: tl.tensor, totals: tl.tensor, tokens: tl.tensor, num_sequences: tl.tensor,
     scale: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     ids = tl.arange(0, BLOCK)
@@ -112,10 +139,13 @@ def _select(
     valid = rows < tokens
     x = tl.load(logits + rows.to(tl.int64) * EXPERTS + columns, valid & (columns < EXPERTS), other=-1e30)
     scores = _scores(x, SIGMOID)
-    if bias is None:
-        ranks = _top_k_ranks(x, columns, EXPERTS, TOP_K)
-    else:
-        ranks = _top_k_ranks(scores + tl.load(bias + columns, columns < EXPERTS, other=0), columns, EXPERTS, TOP_K)
+    # Logits are in the order of their scores, and still differ where a sigmoid has saturated.
+    values = x if GROUPS == 1 else scores
+    if bias is not None:
+        values = scores + tl.load(bias + columns, columns < EXPERTS, other=0)
+    if GROUPS > 1:
+        values = _keep_top_groups(values, columns, EXPERTS, TOP_K, GROUPS, TOP_GROUPS)
+    ranks = _top_k_ranks(values, columns, EXPERTS, TOP_K)
     chosen = (ranks < TOP_K) & valid
     top_scores = tl.where(chosen, scores, 0)
     if NORMALIZED:
@@ -130,7 +160,7 @@ def _select(
     if expert_loads is not None:
         tl.atomic_add(expert_loads + ids, tl.sum((chosen & valid).to(tl.int32), 0), ids < EXPERTS, sem="relaxed")
     if sequence_ids is not None:
-        if bias is not None:
+        if bias is not None or GROUPS > 1:
             chosen = _top_k_ranks(x, columns, EXPERTS, TOP_K) < TOP_K
         if SIGMOID:
             scores /= tl.sum(scores, 1, keep_dims=True) + 1e-20

@@ -1,5 +1,6 @@
-"""A dense MLP layer."""
+"""A dense MLP branch."""
 
+from functools import partial
 from typing import cast
 
 import torch
@@ -8,16 +9,18 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from core_hooks import Chunk
-from megaplug_fast.layers import gemms
-from megaplug_fast.layers.base import FusedLayer, LayerCall
-from megaplug_fast.layers.modules import ProjectionBuilder, norm_of
+from megaplug_fast.activations import SWIGLU
+from megaplug_fast.branches import gemms
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
+from megaplug_fast.branches.residual import ResidualConnection
 from megaplug_fast.ops.norm import norm_and_residual
 from megaplug_fast.ops.projection import Output
 
 
-class Mlp(FusedLayer):
+class Mlp(Branch):
     attribute = "mlp"
-    class_name = "MLP"
+    class_names = ("MLP",)
 
     def __init__(self, layer: TransformerLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         mlp = cast(MLP, layer.mlp)
@@ -25,9 +28,11 @@ class Mlp(FusedLayer):
         self._chunk = chunk
         self.norm = norm_of(mlp.linear_fc1, layer.config)
         self._block = builder.feed_forward(mlp)
-        fc1, fc2, gated = self._block
+        self._connection = ResidualConnection(mlp.linear_fc2, layer.config)
+        fc1, fc2, function, fc1_bias = self._block
+        is_plain_swiglu = function == SWIGLU and fc1_bias is None and not self._connection.has_post_norm
         has_one_precision = fc1.weights.is_fp8 == fc2.weights.is_fp8
-        self._suits_quack = gated and has_one_precision and not (fc1.adapter or fc2.adapter)
+        self._suits_quack = is_plain_swiglu and has_one_precision and not (fc1.adapter or fc2.adapter)
 
     @property
     def _quack(self) -> gemms.QuackGemms | None:
@@ -37,7 +42,7 @@ class Mlp(FusedLayer):
     def kernels(self) -> list[str]:  # type: ignore[override]
         return ["Triton norm" if self._quack else "Triton norm and activation"]
 
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
         """As the model's last layer, compute only the supervised tokens, since `fused_loss` reads no others."""
         supervised = call.batch.supervised
         if supervised and supervised.last_layer is self._layer and len(supervised.tokens):
@@ -49,4 +54,4 @@ class Mlp(FusedLayer):
         normed, residual = norm_and_residual(x, self.norm)
         if quack := self._quack:
             return quack.swiglu(self._block, normed, residual, use)
-        return self._block(normed, None, residual, use)
+        return self._connection(partial(self._block, normed, None), residual, use)

@@ -1,21 +1,27 @@
 """Bring tokens to their experts and back. Under expert parallelism, the layer's own dispatcher does the sending."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from megaplug_fast import upstream
+from megaplug_fast.branches.base import BranchCall
+from megaplug_fast.branches.router import probs_and_routing_map
 from megaplug_fast.kernels.triton.schedule import Schedule
-from megaplug_fast.layers.base import LayerCall
-from megaplug_fast.layers.router import probs_and_routing_map
 from megaplug_fast.ops import collectives
-from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.permutation import Permutation, permute, unpermute
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.ops.routing import Routing
 from megaplug_fast.rows import upload
+
+
+class RunExperts(Protocol):
+    def __call__(
+        self, schedule: Schedule, top_k: int, x: Tensor, probs: Tensor, residual: Tensor | None, use: Output, /
+    ) -> Tensor:
+        """Run this rank's experts. `top_k` of them read each row of `x`, and their outputs are summed into one row."""
 
 
 class DispatchContext(NamedTuple):
@@ -23,11 +29,10 @@ class DispatchContext(NamedTuple):
 
     moe: Any
     """Megatron's `MoELayer`."""
-    experts: Callable[[Schedule, int], FeedForward]
-    """This builds this rank's experts, from a schedule and the number of experts that read each row of their input."""
+    experts: RunExperts
     add_shared_expert: Callable[[], Tensor]
     """This returns the residual plus the shared expert's output. Call it where the GPU would otherwise be idle."""
-    call: LayerCall
+    call: BranchCall
 
 
 type Dispatch = Callable[[Tensor, Routing, DispatchContext], Tensor]
@@ -52,8 +57,7 @@ def _without_dispatcher(x: Tensor, routing: Routing, context: DispatchContext) -
     """At EP 1 the grouped GEMMs read each token in place. Nothing is permuted, and the CPU never needs a count."""
     top_k = routing.experts.size(1)
     schedule = Schedule.build(routing.tokens_per_expert[None], routing.experts.numel(), _argsort_by_expert(routing))
-    experts = context.experts(schedule, top_k)
-    return experts(x, routing.probs.flatten(), context.add_shared_expert(), context.call.use)
+    return context.experts(schedule, top_k, x, routing.probs.flatten(), context.add_shared_expert(), context.call.use)
 
 
 def _with_all_to_all(x: Tensor, routing: Routing, context: DispatchContext) -> Tensor:
@@ -77,8 +81,8 @@ def _with_all_to_all(x: Tensor, routing: Routing, context: DispatchContext) -> T
     upstream.set_splits(dispatcher, splits[ep_rank].tolist(), splits[:, ep_rank].tolist())
     received, probs = dispatcher.token_dispatch(*outgoing)
     del outgoing
-    experts = context.experts(Schedule.build(counts[:, ep_rank], len(received)), 1)
-    expert_output = experts(received, probs, None, context.call.use)
+    schedule = Schedule.build(counts[:, ep_rank], len(received))
+    expert_output = context.experts(schedule, 1, received, probs, None, context.call.use)
     return unpermute(dispatcher.token_combine(expert_output), permutation, residual)
 
 
@@ -96,6 +100,6 @@ def _with_any_dispatcher(x: Tensor, routing: Routing, context: DispatchContext) 
     del outgoing
     schedule = Schedule.build((counts if counts.is_cuda else upload(counts, x.device))[None], len(received))
     # An unknown dispatcher's backward pass might read the experts' output, so even a recomputation makes it.
-    expert_output = context.experts(schedule, 1)(received.contiguous(), probs.contiguous(), None, Output.NEW)
+    expert_output = context.experts(schedule, 1, received.contiguous(), probs.contiguous(), None, Output.NEW)
     combined = dispatcher.combine_postprocess(moe.combine(dispatcher.combine_preprocess(expert_output)))
     return residual + dispatcher.finalize_layer_output(combined).view_as(residual)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from core_hooks import Chunk
 from megaplug_fast import upstream
-from megaplug_fast.layers.base import FusedLayer, LayerCall
-from megaplug_fast.layers.modules import ProjectionBuilder, norm_of
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
 from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.linear import linear
@@ -32,9 +32,9 @@ class PackedDeltaRule(Protocol):
         """
 
 
-class Gdn(FusedLayer):
+class Gdn(Branch):
     attribute = "self_attention"
-    class_name = "GatedDeltaNet"
+    class_names = ("GatedDeltaNet",)
 
     def __init__(self, layer: TransformerLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         gdn = layer.self_attention
@@ -50,7 +50,7 @@ class Gdn(FusedLayer):
         self._heads = GdnHeads(gdn.num_key_heads // shards, gdn.num_value_heads // shards, gdn.key_head_dim)
         self._has_packed_rule = isinstance(gdn.gated_delta_rule, PackedDeltaRule)
 
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
         normed, residual = norm_and_residual(x, self.norm)
         exchange = call.batch.exchange
         projected = linear(normed, self._in_proj)
@@ -73,7 +73,7 @@ class Gdn(FusedLayer):
             upstream.cp_shard(gdn.dt_bias, cp_group),
         ]
 
-    def _delta_rule(self, inputs: tuple[Tensor, ...], call: LayerCall) -> Tensor:
+    def _delta_rule(self, inputs: tuple[Tensor, ...], call: BranchCall) -> Tensor:
         rule = self._gdn.gated_delta_rule
         q, k, v, g, beta = (each.unflatten(0, (call.batch.batch_size, -1)) for each in inputs)
         cu_seqlens = None

@@ -6,8 +6,8 @@ from megatron.core.ssm.mamba_layer import MambaLayer
 from torch import Tensor
 
 from core_hooks import Chunk
-from megaplug_fast.layers.base import FusedLayer, LayerCall
-from megaplug_fast.layers.modules import ProjectionBuilder, norm_of
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.mamba import Mixer
 from megaplug_fast.ops.norm import norm_and_residual
@@ -27,9 +27,9 @@ def scan_kernels(chunk: Chunk) -> list[str]:
     return ["Triton convolution, scan and gated norm"] if _FUSED_SCAN_USED[chunk] else []
 
 
-class Mamba(FusedLayer):
+class Mamba(Branch):
     attribute = "mixer"
-    class_name = "MambaMixer"
+    class_names = ("MambaMixer",)
 
     def __init__(self, layer: MambaLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         mixer = layer.mixer
@@ -52,7 +52,7 @@ class Mamba(FusedLayer):
             )
             _FUSED_SCAN_USED[chunk] = True
 
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
         normed, residual = norm_and_residual(x, self.norm)
         projected = linear(normed, self._in_proj)
         if self._fused_mixer:
@@ -61,13 +61,13 @@ class Mamba(FusedLayer):
             mixed = self._backend_scan(projected, call)
         return linear(mixed, self._out_proj, residual, call.use)
 
-    def _backend_scan(self, projected: Tensor, call: LayerCall) -> Tensor:
+    def _backend_scan(self, projected: Tensor, call: BranchCall) -> Tensor:
         packing = call.packed_seq_params
         all_tokens = self._mixer.cp.pre_conv_ssm(projected.unflatten(0, (-1, call.batch.batch_size)), packing)
         return self._mixer._ssm_training(all_tokens, packing).flatten(0, 1)
 
 
-def _fused_scan(mixer: Mixer, projected: Tensor, call: LayerCall) -> Tensor:
+def _fused_scan(mixer: Mixer, projected: Tensor, call: BranchCall) -> Tensor:
     row = call.batch.row
     exchange = call.batch.exchange
     # The scan launches a program for each head and segment, so short samples are joined into just enough segments.

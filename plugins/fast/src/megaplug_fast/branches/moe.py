@@ -1,4 +1,4 @@
-"""An MoE layer: the router, the routed experts, and the shared expert if there is one."""
+"""An MoE branch: the router, the routed experts, and the shared expert if there is one."""
 
 from functools import partial
 from typing import Any, cast
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.dispatch import DispatchContext, choose_dispatch
+from megaplug_fast.branches.modules import ProjectionBuilder, expert_biases, norm_of
+from megaplug_fast.branches.router import FusedRouter, MegatronRouter
 from megaplug_fast.kernels.triton.schedule import Schedule
-from megaplug_fast.layers.base import FusedLayer, LayerCall
-from megaplug_fast.layers.dispatch import DispatchContext, choose_dispatch
-from megaplug_fast.layers.modules import ProjectionBuilder, norm_of
-from megaplug_fast.layers.router import FusedRouter, MegatronRouter
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.norm import norm_and_residual
@@ -22,9 +22,9 @@ from megaplug_fast.speedups.fused_experts import unsupported_router_setting
 from megaplug_fast.step import finalize
 
 
-class Moe(FusedLayer):
+class Moe(Branch):
     attribute = "mlp"
-    class_name = "MoELayer"
+    class_names = ("MoELayer",)
 
     def __init__(self, layer: TransformerLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         # Megatron types the layer's parts as protocols, which hide their weights.
@@ -32,7 +32,8 @@ class Moe(FusedLayer):
         config = cast(ModelConfig, layer.config)
         self._moe = moe
         self._tp_group = chunk.pg_collection.tp
-        self._gated = upstream.is_swiglu(config)
+        self._activation = builder.activation
+        self._has_biases = config.add_bias_linear
         self.norm = norm_of(layer.pre_mlp_layernorm, config)
 
         unsupported = unsupported_router_setting(config)
@@ -52,7 +53,7 @@ class Moe(FusedLayer):
             if moe.shared_experts.use_shared_expert_gate:
                 self._shared_expert_gate = Projection(Dense(moe.shared_experts.gate_weight))
 
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
         normed, residual = norm_and_residual(x, self.norm)
         # The mask comes as [batch, sequence], and the tokens as [sequence, batch].
         padding = None if call.padding_mask is None else call.padding_mask.t().bool()
@@ -60,9 +61,21 @@ class Moe(FusedLayer):
         add_shared_expert = partial(self._add_shared_expert, normed, residual, call.use)
         return self._dispatch(normed, routing, DispatchContext(self._moe, self._experts, add_shared_expert, call))
 
-    def _experts(self, schedule: Schedule, top_k: int) -> FeedForward:
-        """fc1 reads each row of its input `top_k` times, and fc2 sums as many rows into each row of its output."""
-        return FeedForward(self._make_fc1(schedule, (top_k, 1)), self._make_fc2(schedule, (1, top_k)), self._gated)
+    def _experts(
+        self, schedule: Schedule, top_k: int, x: Tensor, probs: Tensor, residual: Tensor | None, use: Output
+    ) -> Tensor:
+        """This is a `RunExperts`."""
+        experts = self._moe.experts
+        fc1_biases = None
+        if self._has_biases:
+            fc1_biases = expert_biases(experts.linear_fc1)
+            # Each row gets its expert's second bias times its probability. All those terms are one small GEMM.
+            weights = (schedule.one_hot(probs.dtype) * probs[:, None]).unflatten(0, (-1, top_k)).sum(1).to(x.dtype)
+            bias_terms = weights @ expert_biases(experts.linear_fc2)
+            residual = bias_terms if residual is None else residual + bias_terms
+        fc1 = self._make_fc1(schedule, (top_k, 1))
+        fc2 = self._make_fc2(schedule, (1, top_k))
+        return FeedForward(fc1, fc2, self._activation, fc1_biases)(x, probs, residual, use)
 
     def _add_shared_expert(self, normed: Tensor, residual: Tensor, use: Output) -> Tensor:
         if self._shared_expert is None:

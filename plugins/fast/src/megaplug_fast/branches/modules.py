@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
-from core_hooks import Chunk, MegaplugError
+from core_hooks import Chunk, MegaplugError, ModelConfig
 from megaplug_fast import upstream
+from megaplug_fast.activations import ActivationFunction, activation_of
 from megaplug_fast.kernels.triton.cast import FP8_ALIGNMENT
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops.feed_forward import FeedForward
@@ -27,6 +29,18 @@ def norm_of(module: Any, config: TransformerConfig) -> Norm:
     return Norm(weight, config.layernorm_epsilon, float(config.layernorm_zero_centered_gamma))
 
 
+def bias_of(module: Any) -> Tensor | None:
+    """Transformer Engine's linear layers have an empty tensor for a missing bias."""
+    bias = upstream.unwrap_adapter(module)[0].bias
+    return bias if bias is not None and bias.numel() else None
+
+
+def expert_biases(module: Any) -> Tensor:
+    """Stack the biases of one linear layer of this rank's experts, as [experts, out]."""
+    base, _ = upstream.unwrap_adapter(module)
+    return torch.stack([getattr(base, f"bias{index}") for index in range(base.num_gemms)])
+
+
 class ProjectionBuilder:
     """Builds one layer's projections. Use it inside that layer's first pass: only there is its FP8 context active."""
 
@@ -35,6 +49,12 @@ class ProjectionBuilder:
         self._chunk = chunk
         self.kernels: set[str] = set()
         """If FP8 is asked for, this tells the manifest which precision the GEMMs have."""
+
+    @property
+    def activation(self) -> ActivationFunction:
+        function = activation_of(cast(ModelConfig, self._config))
+        assert function, "A speedup is offered only for a known activation."
+        return function
 
     def linear(self, module: Any, *, is_column_parallel: bool) -> Projection:
         base, adapter = upstream.unwrap_adapter(module)
@@ -49,7 +69,7 @@ class ProjectionBuilder:
     def feed_forward(self, mlp: Any) -> FeedForward:
         fc1 = self.linear(mlp.linear_fc1, is_column_parallel=True)
         fc2 = self.linear(mlp.linear_fc2, is_column_parallel=False)
-        return FeedForward(fc1, fc2, upstream.is_swiglu(self._config))
+        return FeedForward(fc1, fc2, self.activation, bias_of(mlp.linear_fc1))
 
     def experts(self, module: Any) -> Callable[[Schedule, tuple[int, int]], Projection]:
         """Return a function that makes the projection for one micro-batch. It takes what `Experts` takes."""
@@ -98,4 +118,5 @@ def _change_detector(module: Any, weight: Tensor) -> Callable[[], bool]:
 def _adapter_of(module: Any) -> Adapter | None:
     if module is None:
         return None
-    return Adapter(module.linear_in.weight, module.linear_out.weight, module.alpha / module.dim)
+    dropout = module.dropout if getattr(module.dropout, "p", 0) else None
+    return Adapter(module.linear_in.weight, module.linear_out.weight, module.alpha / module.dim, dropout)

@@ -14,6 +14,7 @@ from megaplug_fast.kernels.triton.top_k import LoadTracking, Scoring
 from megaplug_fast.ops import collectives
 from megaplug_fast.ops.routing import Routing, route
 from megaplug_fast.ops.weights import Dense
+from megaplug_fast.speedups.fused_experts import limits_groups
 from megaplug_fast.token_layout import TokenLayout, token_layout
 
 _AUX_LOSS_METRICS = {
@@ -33,6 +34,10 @@ class FusedRouter:
         # A softmax over the top-k logits equals a softmax over all, normalized over the top-k.
         normalized = router.topk > 1 if sigmoid else not config.moe_router_pre_softmax
         self._scoring = Scoring(router.topk, sigmoid, normalized, float(config.moe_router_topk_scaling_factor or 1))
+        if limits_groups(config):
+            self._scoring = self._scoring._replace(
+                groups=config.moe_router_num_groups, top_groups=config.moe_router_group_topk
+            )
         self._aux_loss_type = router.routing_type if router.routing_type in _AUX_LOSS_METRICS else ""
         self._aux_loss_config = AuxLossConfig(
             top_k=router.topk,
@@ -57,13 +62,14 @@ class FusedRouter:
             sequence_ids = batch.row_ids.chunk(self._sequence_shards)[self._sequence_shard]
             tracking = tracking._replace(sequence_ids=sequence_ids, num_sequences=batch.merged_rows * batch.batch_size)
             aux_loss = partial(self._aux_loss, batch.merged_rows)
-        return route(x, Dense(router.weight), upstream.expert_bias(router), self._scoring, tracking, aux_loss)
+        expert_bias = upstream.expert_bias(router)
+        return route(x, Dense(router.weight), expert_bias, self._scoring, tracking, aux_loss, router.bias)
 
     def megatron_forward(
         self, x: Tensor, padding: Tensor | None = None, packed_seq_params: PackedSeqParams | None = None, **unused: Any
     ) -> tuple[Tensor, Tensor]:
         """Stand in for the `forward` of Megatron's router. `x` is [sequence, batch, hidden size]."""
-        upstream.wait_for_parameters([self._router.weight])
+        upstream.wait_for_parameters(list(self._router.parameters()))
         shape = (len(x) * self._sequence_shards, x.size(1))
         batch = token_layout(packed_seq_params, shape, self._router.cp_group, x.device)
         return probs_and_routing_map(self(x.flatten(0, 1), batch, padding))

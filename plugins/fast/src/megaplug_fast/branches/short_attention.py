@@ -4,7 +4,6 @@ cuDNN is faster on long samples, but builds a new plan, for a second or so, when
 reaches a new range.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ def install(chunk: Chunk) -> None:
     upstream.check()
     for attention in upstream.self_attentions(chunk):
         core = attention.core_attention
-        forward = _ShortAttention(core.forward, attention.config.softmax_scale, chunk.pg_collection.cp)
-        upstream.ATTENTION_FORWARD.replace(forward, on=core)
+        upstream.ATTENTION_FORWARD.replace(_ShortAttention(core, chunk.pg_collection.cp), on=core)
 
 
 def kernels(chunk: Chunk) -> list[str]:
@@ -31,20 +29,27 @@ def kernels(chunk: Chunk) -> list[str]:
     return ["PyTorch FlashAttention"] if has_run else []
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | None) -> Tensor:
-    """Compute causal attention within each sample. The inputs and the result are [tokens, heads, head dim]."""
+def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | None, window: int | None) -> Tensor:
+    """Compute causal attention within each sample. The inputs and the result are [tokens, heads, head dim].
+
+    A query sees itself and the `window` tokens before it. With None, it sees all earlier tokens of its sample.
+    """
+    options: dict[str, Any] = {"scale": scale}
+    if window is not None and window < row.max_seqlen - 1:
+        options |= {"window_size_left": window, "window_size_right": 0}
     lengths = (row.cu_seqlens, row.cu_seqlens, row.max_seqlen, row.max_seqlen)
     # The three constants are the dropout, `is_causal` and `return_debug_mask`.
-    return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, 0.0, True, False, scale=scale)[0]
+    return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, 0.0, True, False, **options)[0]
 
 
 class _ShortAttention:
     """Stands in for the `forward` of `core_attention`, and calls the original unless all samples are short."""
 
-    def __init__(self, original: Callable[..., Tensor], scale: float | None, cp_group: ProcessGroup) -> None:
+    def __init__(self, core_attention: Any, cp_group: ProcessGroup) -> None:
         self.has_run = False
-        self._original = original
-        self._scale = scale
+        self._original = core_attention.forward
+        self._scale = core_attention.softmax_scale
+        self._window = upstream.sliding_window(core_attention)
         self._cp_group = cp_group
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -54,9 +59,9 @@ class _ShortAttention:
             return self._original(query, key, value, *args, **kwargs)
         self.has_run = True
         if batch.exchange is None:
-            return attend(query, key, value, batch.row, self._scale).flatten(1)
+            return attend(query, key, value, batch.row, self._scale, self._window).flatten(1)
         query, key, value = _shard_by_heads(batch.exchange, query, key, value)
-        context = attend(query, key, value, batch.row, self._scale)
+        context = attend(query, key, value, batch.row, self._scale, self._window)
         return batch.exchange.to_tokens(context.flatten(1))
 
 

@@ -1,5 +1,9 @@
-"""A softmax attention layer around the backend's kernel: with Qwen's gate, QK norm and RoPE, or with none of them."""
+"""A softmax attention branch. Biases, QK norm, RoPE, the output gate and a post-norm are each optional.
 
+The attention kernel is the backend's, and so are sliding windows and sinks.
+"""
+
+from functools import partial
 from typing import cast
 
 import torch
@@ -8,8 +12,9 @@ from torch import Tensor
 
 from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
-from megaplug_fast.layers.base import FusedLayer, LayerCall
-from megaplug_fast.layers.modules import ProjectionBuilder, norm_of
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.modules import ProjectionBuilder, bias_of, norm_of
+from megaplug_fast.branches.residual import ResidualConnection
 from megaplug_fast.ops.attention_inputs import AttentionHeads, attention_inputs
 from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.linear import linear
@@ -17,47 +22,51 @@ from megaplug_fast.ops.norm import norm_and_residual
 from megaplug_fast.ops.output_gate import gate_heads
 
 
-class Attention(FusedLayer):
+class Attention(Branch):
     attribute = "self_attention"
-    class_name = "SelfAttention"
+    class_names = ("SelfAttention", "Gemma3SelfAttention")
 
     def __init__(self, layer: TransformerLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         attention = layer.self_attention
         config = cast(ModelConfig, layer.config)
         self._attention = attention
         self._tp_group = chunk.pg_collection.tp
-        self._gated = bool(config.attention_output_gate)
         self.norm = norm_of(attention.linear_qkv, config)
         self._linear_qkv = builder.linear(attention.linear_qkv, is_column_parallel=True)
         self._linear_proj = builder.linear(attention.linear_proj, is_column_parallel=False)
+        self._qkv_bias = bias_of(attention.linear_qkv)
+        self._connection = ResidualConnection(attention.linear_proj, config)
 
         tp_size = self._tp_group.size()
         query_groups = max(config.num_query_groups // tp_size, 1)
         queries_per_group = config.num_attention_heads // tp_size // query_groups
-        self._heads = AttentionHeads(query_groups, queries_per_group, config.kv_channels)
+        self._heads = AttentionHeads(query_groups, queries_per_group, config.kv_channels, config.attention_output_gate)
         self._ranks_per_group = max(tp_size // config.num_query_groups, 1)
 
-        self.kernels = ["Triton norms, rotation and gate" if self._gated else "Triton norm"]
-        if self._gated:
+        self.kernels = ["Triton norms, rotation and gate" if self._heads.gated else "Triton norms and rotation"]
+        self._qk_norms = None
+        if config.qk_layernorm:
             self._qk_norms = (norm_of(attention.q_layernorm, config), norm_of(attention.k_layernorm, config))
 
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
-        heads = self._heads
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
         normed, residual = norm_and_residual(x, self.norm)
         projected = linear(normed, self._linear_qkv)
+        if self._qkv_bias is not None:
+            projected += self._qkv_bias
         if self._ranks_per_group > 1:
             projected = self._gather_own_heads(projected)
-        if self._gated:
-            assert call.rotary_pos_emb is not None
-            shared = SharedGradient(projected)
-            cos_sin = call.batch.cos_sin(call.rotary_pos_emb, bool(call.packed_seq_params))
-            context = self._core_attention(attention_inputs(projected, shared, self._qk_norms, cos_sin, heads), call)
-            context = gate_heads(context, projected, shared, heads.gate)
-        else:
-            by_group = projected.unflatten(1, (heads.query_groups, -1, heads.head_dim))
-            qkv = by_group.split([heads.queries_per_group, 1, 1], dim=2)
-            context = self._core_attention(tuple(part.flatten(1, 2).contiguous() for part in qkv), call)
-        return linear(context, self._linear_proj, residual, call.use)
+        shared = SharedGradient(projected)
+        qkv = attention_inputs(projected, shared, self._qk_norms, self._cos_sin(call), self._heads)
+        context = self._core_attention(qkv, call)
+        if self._heads.gated:
+            context = gate_heads(context, projected, shared, self._heads.gate)
+        return self._connection(partial(linear, context, self._linear_proj), residual, call.use)
+
+    def _cos_sin(self, call: BranchCall) -> Tensor | None:
+        if call.rotary_pos_emb is None:
+            return None
+        angles, scale = upstream.rotary_angles(self._attention, call.rotary_pos_emb)
+        return call.batch.cos_sin(angles, bool(call.packed_seq_params), scale)
 
     def _gather_own_heads(self, projected: Tensor) -> Tensor:
         """Return this rank's query heads and gates, followed by the key and the value of their query group.
@@ -70,12 +79,12 @@ class Attention(FusedLayer):
         num_groups = self._tp_group.size() // ranks_per_group
         group_columns = upstream.gather_columns(projected, self._tp_group).chunk(num_groups, dim=1)[group_index]
         query_width = self._heads.queries_per_group * self._heads.head_dim
-        num_sections = 2 * ranks_per_group if self._gated else ranks_per_group
+        num_sections = 2 * ranks_per_group if self._heads.gated else ranks_per_group
         widths = [query_width] * num_sections + [2 * self._heads.head_dim]
         *queries_and_gates, key_and_value = group_columns.split(widths, dim=1)
         return torch.cat([*queries_and_gates[rank_in_group::ranks_per_group], key_and_value], dim=1)
 
-    def _core_attention(self, qkv: tuple[Tensor, ...], call: LayerCall) -> Tensor:
+    def _core_attention(self, qkv: tuple[Tensor, ...], call: BranchCall) -> Tensor:
         """Turn the query, key and value, each [tokens, heads, head dim], into [tokens, heads * head dim]."""
         attention = self._attention
         tokens = len(qkv[0])

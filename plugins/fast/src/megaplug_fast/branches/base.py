@@ -1,21 +1,22 @@
-"""The interface of a fused layer, which computes x + branch(norm(x))."""
+"""The interface of a fused branch, which computes x + f(norm(x)): attention, an MLP, an MoE, GDN or Mamba."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from core_hooks import Chunk
-from megaplug_fast.layers.modules import ProjectionBuilder
+from megaplug_fast import upstream
+from megaplug_fast.branches.modules import ProjectionBuilder
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.token_layout import TokenLayout
 
 
-class LayerCall(NamedTuple):
-    """The arguments of one pass through one layer. All but the first two are those that Megatron gives its layer."""
+class BranchCall(NamedTuple):
+    """The arguments of one pass through a branch. All but the first two are those that Megatron gives its layer."""
 
     batch: TokenLayout
     use: Output
@@ -25,20 +26,24 @@ class LayerCall(NamedTuple):
     padding_mask: Tensor | None = None
 
 
-class FusedLayer(ABC):
+class Branch(ABC):
     """It is built from Megatron's layer in the first pass, once the adapters are added and DDP has made its buffers."""
 
     attribute: ClassVar[str]
     """The attribute of Megatron's layer that holds the branch, such as "mlp"."""
-    class_name: ClassVar[str]
-    """The exact class of that attribute. Subclasses are left alone."""
+    class_names: ClassVar[tuple[str, ...]]
+    """The exact classes that this attribute may have. Other subclasses are left alone."""
     norm: Norm
     kernels: list[str]
-    """What the run's manifest lists for this layer."""
+    """What the run's manifest lists for this branch."""
+
+    @classmethod
+    def can_replace(cls, module: Any) -> bool:
+        return type(module).__name__ in cls.class_names and not upstream.has_post_norm_before_adapter(module)
 
     @abstractmethod
     def __init__(self, layer: MegatronModule, chunk: Chunk, builder: ProjectionBuilder) -> None: ...
 
     @abstractmethod
-    def __call__(self, x: Tensor, call: LayerCall) -> Tensor:
-        """Return the layer's output. It and `x` are [tokens, hidden size]."""
+    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
+        """Return the branch's output. It and `x` are [tokens, hidden size]."""

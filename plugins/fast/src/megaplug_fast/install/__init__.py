@@ -1,0 +1,1 @@
+"""Put the fused branches into Core's models. `hybrid` and `gpt` say where, and `forward` runs a branch there."""

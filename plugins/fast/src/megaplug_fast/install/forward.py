@@ -1,0 +1,83 @@
+"""Run a fused branch in place of Megatron's, with its recompute."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core_hooks import Chunk
+from megaplug_fast import upstream
+from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.modules import ProjectionBuilder
+from megaplug_fast.install.site import Site
+from megaplug_fast.ops.projection import Output
+from megaplug_fast.token_layout import TokenLayout, token_layout
+
+
+class FusedForward:
+    """Stands in for the method of Megatron's layer that computes the branch."""
+
+    def __init__(self, branch_class: type[Branch], site: Site, chunk: Chunk, recomputes: bool) -> None:
+        layer = site.layer
+        config = layer.config
+        self.has_run = False
+        self._branch_class = branch_class
+        self._site = site
+        self._layer = layer
+        self._chunk = chunk
+        self._recomputes = recomputes
+        self._cp_group = chunk.pg_collection.cp
+        self._sequence_shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+        self._builder = ProjectionBuilder(config, chunk)
+        # Nothing reads the recomputed output of the last branch in a checkpoint. In a GPT layer the MLP reads
+        # attention's. MTP's layers, which are not in the decoder, always compute their output.
+        is_layer_checkpointed_alone = config.recompute_method == "block" or config.recompute_num_layers == 1
+        ends_checkpoint = recomputes or (is_layer_checkpointed_alone and site.ends_layer)
+        self._ends_recomputation = ends_checkpoint and layer in chunk.decoder.layers
+
+    @cached_property
+    def branch(self) -> Branch:
+        return self._branch_class(self._layer, self._chunk, self._builder)
+
+    @property
+    def kernels(self) -> list[str]:
+        return [*self.branch.kernels, *self._builder.kernels]
+
+    @cached_property
+    def _trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self._layer.parameters() if parameter.requires_grad]
+
+    def __call__(self, hidden_states: Tensor, *unused: Any, **inputs: Any) -> Tensor | tuple[Tensor, None]:
+        """`hidden_states` is [sequence, batch, hidden size]."""
+        self.has_run = True
+        upstream.wait_for_parameters(self._trainable)
+        packing = inputs.get("packed_seq_params")
+        shape = (len(hidden_states) * self._sequence_shards, hidden_states.size(1))
+        batch = token_layout(packing, shape, self._cp_group, hidden_states.device)
+
+        def run(x: Tensor) -> Tensor:
+            call = BranchCall(
+                batch,
+                self._output_use(batch, x),
+                packing,
+                inputs.get("attention_mask"),
+                inputs.get("rotary_pos_emb"),
+                inputs.get("padding_mask"),
+            )
+            return self.branch(x.flatten(0, 1), call).view_as(x)
+
+        if self._recomputes and self._layer.training:
+            output = upstream.checkpoint(run, hidden_states)
+        else:
+            output = run(hidden_states)
+        batch.release(output)
+        if self._site.ends_stage:
+            output = upstream.viewless(output)
+        return (output, None) if self._site.returns_context else output
+
+    def _output_use(self, batch: TokenLayout, hidden_states: Tensor) -> Output:
+        # A checkpoint keeps its input, so that is never overwritten. Only its second pass has gradients enabled.
+        if upstream.is_checkpointing(self._layer.config):
+            return Output.UNREAD if self._ends_recomputation and torch.is_grad_enabled() else Output.NEW
+        return Output.IN_PLACE if batch.may_overwrite(hidden_states) else Output.NEW

@@ -1,1 +1,0 @@
-"""Replacements for the `forward` of a whole layer. They compute on the parameters that Megatron built."""
