@@ -17,6 +17,11 @@ SMALL_35B, SMALL_NANO = (f"{job} base_weights=fp8 {FP8}" for job in (f"{QWEN_35B
 NO_RECOMPUTE = "model.recompute_granularity=null model.recompute_method=null model.recompute_num_layers=null"
 GDN_RECOMPUTE = """model.recompute_granularity=selective model.recompute_modules=[gdn]
     model.recompute_method=null model.recompute_num_layers=null"""
+DENSE_LORA = "hf_peft_config train.global_batch_size=8"
+QWEN3_8B = f"{DENSE_LORA} model=qwen3_8b"
+QWEN3_SMALL = "hf_sft_config model=qwen3_1p7b train.global_batch_size=8 model.seq_length=8192"
+MOE_LORA = "hf_peft_config train.global_batch_size=2 model.seq_length=8192"
+BOTH_ROWS = "max_tokens_per_gpu=16384"
 
 
 class Job(NamedTuple):
@@ -77,4 +82,15 @@ JOBS = {
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 GEMMs", f"{QWEN_2B} {FP8}"),
     "2b-fp8-merged": Job("The same, two rows at once", f"{QWEN_2B} {FP8} max_tokens_per_gpu=16384", for_stock=None),
     "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 GEMMs", f"{QWEN_9B} {FP8}", for_stock=None),
+    "qwen3-8b": Job("Qwen3-8B LoRA", QWEN3_8B),
+    "qwen3-8b-128": Job("The same at rank 128", f"{QWEN3_8B} peft.dim=128", for_stock=None),
+    "qwen3-8b-dropout": Job("The same at rank 32, with LoRA dropout", f"{QWEN3_8B} peft.dropout=0.05", for_stock=None),
+    "qwen3-8b-fp8": Job("Qwen3-8B LoRA, FP8 GEMMs", f"{QWEN3_8B} {FP8}", for_stock=None),
+    "llama-8b": Job("Llama-3.1-8B LoRA", f"{DENSE_LORA} model=llama31_8b"),
+    "gemma3-12b": Job("Gemma 3 12B LoRA", f"{DENSE_LORA} model=gemma3_12b"),
+    "qwen3-1.7b": Job("Qwen3-1.7B SFT", QWEN3_SMALL),
+    "qwen3-1.7b-fp8": Job("Qwen3-1.7B SFT, FP8 GEMMs", f"{QWEN3_SMALL} {FP8}", for_stock=None),
+    "qwen3-30b": Job("Qwen3-30B-A3B LoRA", f"{MOE_LORA} model=qwen3_30b_a3b {FULL_RECOMPUTE}"),
+    "gpt-oss-20b": Job("gpt-oss-20b LoRA", f"{MOE_LORA} model=gpt_oss_20b", for_stock=FULL_RECOMPUTE),
+    "glm-4.7-flash": Job("GLM-4.7-Flash LoRA", f"{MOE_LORA} model=glm47_flash {FULL_RECOMPUTE}"),
 }

@@ -59,7 +59,8 @@ def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
         texts["checkpoint.pretrained_checkpoint"] = options.out / "base"
     words += [f"{key}={json.dumps(str(text))}" for key, text in texts.items()]
     words += [f"train.train_iters={options.steps}", "scheduler.lr_warmup_iters=2", "validation.eval_iters=0"]
-    words += ["checkpoint.save=null", "--plugin", str(HERE / "stage.py"), "--out", str(options.out / f"{name}-{side}")]
+    words += ["checkpoint.save=null", "--out", str(options.out / f"{name}-{side}")]
+    words += ["--plugin", str(HERE / "stage.py"), "--plugin", str(HERE / "families.py")]
     return [sys.executable, str(HERE / "in_turn.py"), str(job.ranks), "run", *words]
 
 

@@ -73,7 +73,6 @@ OTHERS = {
     "GLM-4.5 with MTP": ("full", Layout("toy_glm45", 1, 1, "model.mtp_num_layers=1")),
     "expert biases without a dispatcher": ("full", Layout("toy_gpt_oss", 1, 1, FULL_RECOMPUTE)),
     "expert biases with another dispatcher": ("full", Layout("toy_gpt_oss", 2, 2, "-ep 2 dispatcher=allgather")),
-    "LoRA dropout, recomputed": ("lora", Layout("toy_llama", 1, 1, f"peft.dropout=0.25 {FULL_RECOMPUTE}")),
 }
 
 
@@ -84,6 +83,14 @@ def test_other_settings(same_step, name):
 
 def test_a_rank_that_the_activations_kernels_do_not_take(same_step):
     same_step("lora", Layout("moe", 2, 1, f"-tp 2 -ep 2 {SP} {FULL_RECOMPUTE} peft.dim=70"))
+
+
+def test_lora_dropout_draws_megatrons_masks_and_the_same_in_a_recomputation(same_step):
+    """With `fused_loss`, the last MLP would draw masks only for the supervised tokens."""
+    layout = Layout("toy_llama", 1, 1, "peft.dropout=0.25")
+    speedups = "[probe,fused_attention,fused_mlp]"
+    *_, manifest = same_step("lora", layout, speedups, only_fast=FULL_RECOMPUTE.split())
+    assert manifest["kernels"]["speedup.fused_attention"] and manifest["kernels"]["speedup.fused_mlp"]
 
 
 def test_selective_recompute_behind_frozen_embeddings(same_step):
