@@ -160,7 +160,7 @@ def has_post_norm_before_adapter(branch: Any) -> bool:
 
     The host replaces that layer's `forward`, except in a run that began without this correction.
     """
-    linears = [module for module in branch.modules() if "post_layernorm" in dict(module.named_children())]
+    linears = [module for module in branch.modules() if type(module).__name__ == "TERowParallelLinearLayerNorm"]
     return any("forward" not in vars(linear) for linear in linears)
 
 
