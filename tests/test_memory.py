@@ -31,6 +31,14 @@ PUBLISHED = {
     "nemotron_3_nano": "31.6",
 }
 
+# Bridge builds these and transformers does not: V where it equals K, and K, V and the norm of K where they are shared.
+UNUSED_WEIGHTS = {
+    **dict.fromkeys(("deepseek_v3_671b", "glm47_flash", "gpt_oss_20b", "gemma3_12b"), 0),
+    "gemma4_e2b": (16 * 256 + 4 * 512) * (2 * 1536 + 1),
+    "gemma4_31b": 10 * 4 * 512 * 5376,
+    "gemma4_26b_a4b": 5 * 2 * 512 * 2816,
+}
+
 PER_TOKEN = {"model.calculate_per_token_loss": True}
 FULL = {"model.recompute_granularity": "full", "model.recompute_method": "uniform", "model.recompute_num_layers": 1}
 BF16_GRADIENTS = {"mixed_precision.grad_reduce_in_fp32": False}
@@ -96,6 +104,32 @@ BUILT = {
     "explicit layout": ("llama", 2, {"pp": 2, "model.pipeline_model_parallel_layout": "Et|t|t|tttL", **WIDE}),
 }
 
+LORA = {"lora": {"dim": 4}}
+TP = {"tp": 2, "sp": True}
+PER_LAYER = ["per_layer_model_proj", "per_layer_input_gate", "per_layer_projection"]
+SPARSE_FAMILIES = ("deepseek", "deepseek_plain_query", "glm47", "gpt_oss", "gemma4_moe")
+FAMILIES = (*SPARSE_FAMILIES, "gemma3", "gemma4_small", "gemma4", "gemma4_wide_heads")
+for family in FAMILIES:
+    layout = TP | ({"ep": 2, "etp": 1} if family in SPARSE_FAMILIES else {})
+    BUILT[family] = (family, 1, {})
+    BUILT[f"{family}, sharded, lora"] = (family, 2, layout | LORA)
+BUILT["latent attention, last stage, with mtp"] = ("deepseek", 4, TP | {"pp": 2, "mtp": 1, **WIDE})
+BUILT["gemma4_moe, last stage"] = ("gemma4_moe", 4, TP | {"pp": 2, "train.global_batch_size": 1, **WIDE})
+BUILT["lora on per-layer inputs"] = (
+    "gemma4_small",
+    2,
+    TP | {"lora": {"dim": 4, "target_modules": PER_LAYER}},
+)
+
+PACKED = {"data": "packed", "mtp": None}
+SAVING = {name: (name, 1, PACKED) for name in ("llama", *FAMILIES)}
+SAVING |= {f"{name}, lora": (name, 1, PACKED | LORA) for name in ("llama", *FAMILIES)}
+SAVING["latent attention, padded batch"] = ("deepseek", 1, {"mtp": None})
+SAVING["gpt_oss, unfused"] = ("gpt_oss", 1, PACKED | {"model.bias_activation_fusion": False})
+SAVING["gemma3, mlp recomputed"] = ("gemma3", 1, PACKED | selective("mlp"))
+SAVING["gemma4, mlp not recomputed"] = ("gemma4", 1, PACKED | selective("mlp"))
+SAVING["latent attention, sharded"] = ("deepseek", 2, PACKED | TP | LORA | {"model.moe_layer_freq": [0] * 4})
+
 VALIDATED = {
     "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config": "h20:16",
     "qwen35_text_9b_pretrain_config": "gb200:8",
@@ -116,10 +150,11 @@ def estimates(megaplug, tmp_path_factory):
     tokens = {"model": {"vocab": {str(i): i for i in range(1024)}}, "added_tokens": [{"id": 0}, {"id": 1024}]}
     (folder / "tokenizer.json").write_text(json.dumps(tokens))
     tokenizer = {"tokenizer.tokenizer_model": str(folder), "tokenizer.use_tokenizer_vocab_size": True}
-    cases = {name: (name, 1, {"mtp": None}) for name in PUBLISHED}
+    cases = {name: (name, 1, {"mtp": None}) for name in (*PUBLISHED, *UNUSED_WEIGHTS)}
     cases |= {name: (name, 1, settings) for name, (settings, _) in MEASURED.items()}
     cases |= {name: ("qwen35_2b", world, QWEN | changes) for name, (world, changes) in DENSE.items()}
     cases |= {name: ("qwen35_slice", world, QWEN | changes) for name, (world, changes) in SPARSE.items()}
+    cases["no soft cap"] = ("gemma4_31b", 1, {"model.final_logit_softcapping": None})
     cases["tokenizer"] = ("qwen35_2b", 1, tokenizer | {"model.make_vocab_size_divisible_by": 128})
     return dict(zip(cases, megaplug.call(SUPPORT / "answers.py", "estimates", cases=[*cases.values()]), strict=True))
 
@@ -127,6 +162,12 @@ def estimates(megaplug, tmp_path_factory):
 @pytest.fixture(scope="module")
 def built(megaplug):
     return dict(zip(BUILT, megaplug.call(SUPPORT / "against_core.py", "counts", cases=[*BUILT.values()]), strict=True))
+
+
+@pytest.fixture(scope="module")
+def saved(megaplug):
+    results = megaplug.call(SUPPORT / "saved_tensors.py", "activations", cases=[*SAVING.values()])
+    return dict(zip(SAVING, results, strict=True))
 
 
 @pytest.fixture
@@ -147,9 +188,9 @@ def test_real_models_have_their_published_size(estimates, name, billions):
 
 
 def test_real_models_have_as_many_parameters_as_in_transformers(megaplug, estimates):
-    names = ["qwen35_2b", "qwen35_35b_a3b", "nemotron_3_nano"]
+    names = ["qwen35_2b", "qwen35_35b_a3b", "nemotron_3_nano", *UNUSED_WEIGHTS]
     expected = megaplug.call(SUPPORT / "answers.py", "transformers_counts", names=names)
-    assert {name: estimates[name]["parameters"] for name in names} == expected
+    assert {name: estimates[name]["parameters"] - UNUSED_WEIGHTS.get(name, 0) for name in names} == expected
 
 
 @pytest.mark.parametrize("name", BUILT)
@@ -159,6 +200,16 @@ def test_parameters_are_those_that_core_builds(built, name):
     assert (estimate["weights"] * GIB / 4, estimate["gradients"] * GIB / 4) == max(counts)  # a CPU trains in FP32
     if BUILT[name][1] == 1:
         assert [(estimate["parameters"], estimate["trainable_parameters"])] == counts
+
+
+@pytest.mark.parametrize("name", SAVING)
+def test_activations_are_those_that_the_layers_save(saved, name):
+    estimated, measured = saved[name]
+    assert estimated == pytest.approx(measured, rel=0.04)  # Most of the rest is the cosines and sines of unfused RoPE.
+
+
+def test_a_soft_cap_keeps_one_more_copy_of_the_logits(ratio):
+    assert ratio("gemma4_31b", "logits", "no soft cap") == pytest.approx(8 / 6)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from core_hooks.api.config import is_packed
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.layout import Parallel
 from core_hooks.api.records import ModelProvider
@@ -20,6 +21,7 @@ from core_hooks.upstream.tree import read
 _UNSUPPORTED_SETTINGS = (
     "model.enable_mhc_connections",
     "model.wide_residual",
+    "model.mla_down_proj_fusion",
     "model.moe_latent_size",
     "model.moe_shortcut_connection",
     "model.heterogeneous_block_specs",
@@ -80,7 +82,7 @@ def read_job(config: Config, world_size: int, revise: ReviseFootprint, provider:
 
     row_length = _row_length(config)
     tokens = revise(Footprint("micro_batch", row_length * config.train.micro_batch_size / parallel.cp)).tokens
-    activations = Activations(shape, config.peft, parallel, revise, tokens, row_length)
+    activations = Activations(shape, config.peft, parallel, revise, tokens, row_length, is_packed(config))
     return Job(config, shape, parallel, vocab_size, row_length, activations, stages)
 
 
@@ -123,10 +125,8 @@ def _row_length(config: Config) -> int:
 
 
 def why_not_estimable(config: Config, provider: ModelProvider | None) -> str | None:
-    """Name a feature of the job that the estimates do not model, as in "it has latent attention"."""
+    """Name a feature of the job that the estimates do not model, as in "its optimizer is muon"."""
     model = config.model
-    if getattr(model, "multi_latent_attention", False):
-        return "it has latent attention"
     shape = read_shape(model, provider)
     if shape is None or not shape.is_known:
         return "it has layers of its own kind"

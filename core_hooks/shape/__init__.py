@@ -1,1 +1,1 @@
-"""Describe the layers, linear layers, vocabulary and pipeline stages of a model from its config."""
+"""Describe the layers, linear layers, norms, vocabulary and pipeline stages of a model from its config."""

@@ -3,20 +3,25 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from core_hooks.shape.model import ATTENTION, MLP, MOE, Shape
+from core_hooks.api.layout import Parallel
+from core_hooks.shape.heads import Heads, attention_heads
+from core_hooks.shape.model import ATTENTION, MLP, MOE, PER_LAYER_INPUT, LayerKind, Shape
+from core_hooks.shape.variants import Variant
 
 if TYPE_CHECKING:
     from megatron.bridge.peft.lora import LoRA
 
 
 class Block(NamedTuple):
-    """A token mixer (attention, for example) or an MLP, together with its norm."""
+    """A token mixer (attention, for example) or an MLP, together with its norms."""
 
     symbol: str
     layer_path: str
     """This is the module path of the layer that holds the block, such as "decoder.layers.3"."""
+
+    variant: Variant
 
 
 @dataclass(frozen=True)
@@ -33,20 +38,33 @@ class Linear:
     num_experts: int = 0
     """This many routed experts each have such a layer. It is 0 outside the routed experts."""
 
+    is_replicated: bool = False
+    """Every TP rank holds the whole layer and its adapter, and applies them to its own tokens."""
+
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
+
+    def shards(self, parallel: Parallel) -> int:
+        """Return the number of ranks over which one such weight is split."""
+        if self.is_replicated:
+            return 1
+        return parallel.etp if self.num_experts else parallel.tp
 
 
 type Layer = Sequence[Block]
 
 
-def decoder_layers(layers: Sequence[str]) -> list[list[Block]]:
+def decoder_layers(layers: Sequence[LayerKind]) -> list[list[Block]]:
     """Return the blocks of each layer in one model chunk. Every chunk numbers its layers from 0."""
-    return [[Block(symbol, f"decoder.layers.{i}") for symbol in layer] for i, layer in enumerate(layers)]
+    return [_blocks(layer, f"decoder.layers.{i}") for i, layer in enumerate(layers)]
 
 
-def deduplicated_layers(layers: Sequence[str], peft: "LoRA | None") -> Sequence[Layer]:
+def _blocks(layer: LayerKind, path: str) -> list[Block]:
+    return [Block(symbol, path, layer.variant) for symbol in layer.symbols]
+
+
+def deduplicated_layers(layers: Sequence[LayerKind], peft: "LoRA | None") -> Sequence[Layer]:
     """Like `decoder_layers`, but give equal layers equal blocks, so that each kind of block is sized only once."""
     if not all(target.isidentifier() for target in getattr(peft, "target_modules", ())):
         # A target with a path or a wildcard may adapt one layer and not its neighbour.
@@ -61,7 +79,7 @@ def mtp_layers(shape: Shape, depth: int) -> list[list[Block]]:
     layers = []
     for index, layer in enumerate(shape.mtp_layers):
         path = f"{parent}.layers.{index}" if shape.pattern else parent
-        layers.append([Block(symbol, path) for symbol in layer])
+        layers.append(_blocks(layer, path))
     return layers
 
 
@@ -70,10 +88,20 @@ def all_linears(shape: Shape) -> Iterator[Linear]:
     for layer in decoder_layers(shape.layers) + mtp_layers(shape, 0):
         for block in layer:
             yield from block_linears(shape, block)
+    if shape.per_layer_width:
+        yield per_layer_model_projection(shape)
+
+
+def per_layer_model_projection(shape: Shape) -> Linear:
+    """Return the layer with which a small Gemma 4 adds the token's main embedding to those of all its layers."""
+    return Linear("per_layer_model_proj", shape.model.hidden_size, len(shape.layers) * shape.per_layer_width, True)
 
 
 def block_linears(shape: Shape, block: Block) -> list[Linear]:
-    """Return a block's linear layers in pairs. The first projects to the inner width, and the second back."""
+    """Return a block's linear layers in pairs. The first projects to the inner width, and the second back.
+
+    Latent attention has several layers in place of the first.
+    """
     model = shape.model
     hidden_size = model.hidden_size
     has_bias = model.add_bias_linear
@@ -95,18 +123,43 @@ def block_linears(shape: Shape, block: Block) -> list[Linear]:
         ]
     if block.symbol == ATTENTION:
         path = f"{block.layer_path}.self_attention"
-        return [
-            Linear(f"{path}.linear_qkv", hidden_size, shape.qkv_width, True, has_bias or model.add_qkv_bias),
-            Linear(f"{path}.linear_proj", shape.query_width, hidden_size, False, has_bias),
-        ]
+        heads = attention_heads(shape, block.variant)
+        linear_proj = Linear(f"{path}.linear_proj", heads.query_heads * heads.value_dim, hidden_size, False, has_bias)
+        if shape.has_latent_attention:
+            return [*_latent_linears(model, path, heads), linear_proj]
+        qkv_width = shape.qkv_width_with(heads.kv_groups, heads.key_dim)
+        return [Linear(f"{path}.linear_qkv", hidden_size, qkv_width, True, has_bias or model.add_qkv_bias), linear_proj]
     if block.symbol == MLP:
-        return mlp_linears("mlp", shape.mlp_width)
+        is_double_wide = block.variant.shares_kv and getattr(model, "use_double_wide_mlp", False)
+        return mlp_linears("mlp", 2 * shape.mlp_width if is_double_wide else shape.mlp_width)
+    if block.symbol == PER_LAYER_INPUT:
+        width = shape.per_layer_width
+        return [
+            Linear(f"{block.layer_path}.per_layer_input_gate", hidden_size, width, False, is_replicated=True),
+            Linear(f"{block.layer_path}.per_layer_projection", width, hidden_size, False, is_replicated=True),
+        ]
     if block.symbol == MOE:
         linears = mlp_linears("mlp.experts", shape.expert_width, model.num_moe_experts)
         if shape.shared_expert_width:
             linears += mlp_linears("mlp.shared_experts", shape.shared_expert_width)
         return linears
     return []
+
+
+def _latent_linears(model: Any, path: str, heads: Heads) -> Iterator[Linear]:
+    """Yield the projections down to the latents and up to the heads. The queries may go without a latent."""
+    hidden_size = model.hidden_size
+    query_width = heads.query_heads * heads.key_dim
+    if model.q_lora_rank:
+        yield Linear(f"{path}.linear_q_down_proj", hidden_size, model.q_lora_rank, False, is_replicated=True)
+        yield Linear(f"{path}.linear_q_up_proj", model.q_lora_rank, query_width, True)
+    else:
+        yield Linear(f"{path}.linear_q_proj", hidden_size, query_width, True)
+    # The keys' rotary channels bypass the latent, and all heads share them.
+    down_width = model.kv_lora_rank + model.qk_pos_emb_head_dim
+    yield Linear(f"{path}.linear_kv_down_proj", hidden_size, down_width, False, is_replicated=True)
+    up_width = heads.query_heads * (model.qk_head_dim + heads.value_dim)
+    yield Linear(f"{path}.linear_kv_up_proj", model.kv_lora_rank, up_width, True)
 
 
 def is_lora(peft: object) -> bool:

@@ -2,17 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from core_hooks.api.mixer import Mixer
 from core_hooks.api.records import ModelProvider
 from core_hooks.api.types import ModelConfig
 from core_hooks.builtin.mixers import CORE_MIXERS
+from core_hooks.shape.variants import Variant, layer_variants
 
 # These are Core's symbols for the kinds of layer in a hybrid pattern.
 ATTENTION = "*"
 MLP = "-"
 MOE = "E"
 _GDN = "G"
+
+PER_LAYER_INPUT = "#"
+"""A small Gemma 4 ends each layer with a block that mixes in that layer's own embedding. Core has no symbol for it."""
+
+_DENSE_GEMMA4_BUILDER = "Gemma4DenseModelBuilder"
+_GEMMA4_BUILDERS = (_DENSE_GEMMA4_BUILDER, "Gemma4ModelBuilder")
 
 # Other builders arrange their layers in ways of their own.
 _STANDARD_BUILDERS = {
@@ -21,21 +30,25 @@ _STANDARD_BUILDERS = {
     "BridgeHybridModelBuilder",
     "MambaModelBuilder",
     "Qwen35HybridModelBuilder",
+    *_GEMMA4_BUILDERS,
 }
 GDN_VARIANTS = ("gdn", "gated_delta_net")
 
 
+class LayerKind(NamedTuple):
+    symbols: str
+    """A hybrid model has one of Core's symbols per layer. A GPT has one for the token mixer and one for the MLP."""
+
+    variant: Variant = Variant()
+
+
 @dataclass(frozen=True)
 class Shape:
-    """A model's layers and widths.
-
-    Each layer is a string of Core's hybrid symbols. A hybrid model has one symbol per layer. A GPT has two, one for
-    the token mixer and one for the MLP.
-    """
+    """A model's layers and widths."""
 
     model: ModelConfig
-    layers: tuple[str, ...]
-    mtp_layers: tuple[str, ...]
+    layers: tuple[LayerKind, ...]
+    mtp_layers: tuple[LayerKind, ...]
     """Each depth of multi-token prediction has these layers."""
 
     mixers: Mapping[str, Mixer]
@@ -43,7 +56,7 @@ class Shape:
 
     @property
     def symbols(self) -> set[str]:
-        return set("".join(self.layers + self.mtp_layers))
+        return set("".join(layer.symbols for layer in self.layers + self.mtp_layers))
 
     @property
     def used_mixers(self) -> list[Mixer]:
@@ -52,7 +65,34 @@ class Shape:
     @property
     def is_known(self) -> bool:
         """Whether the shapes of all the layers' weights are known."""
-        return self.symbols <= {ATTENTION, MLP, MOE, *self.mixers} and not self.model.multi_latent_attention
+        model = self.model
+        is_plain_latent = self.has_latent_attention and not (self.pattern or model.experimental_attention_variant)
+        if model.multi_latent_attention and not is_plain_latent:
+            return False
+        return self.symbols <= {ATTENTION, MLP, MOE, PER_LAYER_INPUT, *self.mixers}
+
+    @cached_property
+    def has_latent_attention(self) -> bool:
+        # Only Core's config for latent attention has the latents' widths.
+        return self.model.multi_latent_attention and hasattr(self.model, "kv_lora_rank")
+
+    @cached_property
+    def is_gemma4(self) -> bool:
+        return builder_name(self.model) in _GEMMA4_BUILDERS
+
+    @cached_property
+    def is_dense_gemma4(self) -> bool:
+        return builder_name(self.model) == _DENSE_GEMMA4_BUILDER
+
+    @cached_property
+    def has_post_norms(self) -> bool:
+        """Whether each block normalizes its output before adding it to the residual."""
+        return self.is_gemma4 or any(cls.__name__ == "Gemma3ModelProvider" for cls in type(self.model).__mro__)
+
+    @property
+    def per_layer_width(self) -> int:
+        """The width of the embedding that a small Gemma 4 has for each layer, or 0."""
+        return _per_layer_width(self.model)
 
     @property
     def pattern(self) -> str | None:
@@ -78,13 +118,14 @@ class Shape:
         return self.model.num_query_groups or self.model.num_attention_heads
 
     @property
-    def query_width(self) -> int:
-        return self.model.num_attention_heads * self.head_dim
-
-    @property
     def qkv_width(self) -> int:
-        gate_width = self.query_width if self.model.attention_output_gate else 0
-        return self.query_width + gate_width + 2 * self.kv_groups * self.head_dim
+        """The width of the QKV projection. That of Gemma 4's global layers differs."""
+        return self.qkv_width_with(self.kv_groups, self.head_dim)
+
+    def qkv_width_with(self, kv_groups: int, head_dim: int) -> int:
+        query_heads = self.model.num_attention_heads
+        gate_heads = query_heads if self.model.attention_output_gate else 0
+        return (query_heads + gate_heads + 2 * kv_groups) * head_dim
 
     @property
     def mlp_width(self) -> int:
@@ -118,8 +159,8 @@ def read_shape(model: ModelConfig, provider: ModelProvider | None = None) -> Sha
             return None
         decoder_pattern, *mtp_patterns = pattern.split("/")
         mtp_pattern = model.mtp_hybrid_override_pattern or "".join(mtp_patterns[:1])
-        layers = tuple(decoder_pattern.replace("|", ""))
-        return Shape(model, layers, tuple(mtp_pattern) if model.mtp_num_layers else (), mixers)
+        layers = tuple(map(LayerKind, decoder_pattern.replace("|", "")))
+        return Shape(model, layers, tuple(map(LayerKind, mtp_pattern)) if model.mtp_num_layers else (), mixers)
 
     layers = _gpt_layers(model) if hasattr(model, "transformer_layer_spec") else ()
     if not layers:
@@ -137,7 +178,11 @@ def _hybrid_pattern(model: ModelConfig) -> str | None:
     return getattr(model, "hybrid_layer_pattern", None) or getattr(model, "hybrid_override_pattern", None)
 
 
-def _gpt_layers(model: ModelConfig) -> tuple[str, ...]:
+def _per_layer_width(model: ModelConfig) -> int:
+    return getattr(model, "per_layer_embed_dim", None) or 0
+
+
+def _gpt_layers(model: ModelConfig) -> tuple[LayerKind, ...]:
     """Spell out each layer of a GPT. Return no layers if a frequency in the config is invalid."""
     indices = range(model.num_layers)
     # Each frequency is a list with a flag for every layer, or a period, which is turned into such a list.
@@ -153,8 +198,9 @@ def _gpt_layers(model: ModelConfig) -> tuple[str, ...]:
         return ()
 
     layers = []
-    for index in indices:
+    last_block = PER_LAYER_INPUT if _per_layer_width(model) else ""
+    for index, variant in enumerate(layer_variants(model)):
         mixer = _GDN if is_gdn[index] else ATTENTION
         mlp = MOE if is_moe[index] else MLP
-        layers.append(mixer + mlp)
+        layers.append(LayerKind(mixer + mlp + last_block, variant))
     return tuple(layers)

@@ -37,21 +37,25 @@ def as_rank(rank, world, model):
         torch.distributed.destroy_process_group()
 
 
+def build_stage(model, stage):
+    pp, vp = model.pipeline_model_parallel_size, model.virtual_pipeline_model_parallel_size
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    if hasattr(model, "provide"):
+        model._pg_collection = groups
+        return [model.provide(pre_process=stage == 0, post_process=stage == pp - 1)]
+    builder = model.get_builder_cls()(model)
+    return [builder.build_model(groups, vp_stage=each) for each in (range(vp) if vp else [None])]
+
+
 def build(config, world):
     """For each pipeline stage, the (size, trainable) of every parameter on one of its ranks."""
     build_without_fla()
     build_without_mamba_ssm()
     model, stages = config.model, []
-    pp, vp = model.pipeline_model_parallel_size, model.virtual_pipeline_model_parallel_size
+    pp = model.pipeline_model_parallel_size
     for stage in range(pp):
         with as_rank(stage * world // pp, world, model):
-            groups = ProcessGroupCollection.use_mpu_process_groups()
-            if hasattr(model, "provide"):
-                model._pg_collection = groups
-                chunks = [model.provide(pre_process=stage == 0, post_process=stage == pp - 1)]
-            else:
-                builder = model.get_builder_cls()(model)
-                chunks = [builder.build_model(groups, vp_stage=each) for each in (range(vp) if vp else [None])]
+            chunks = build_stage(model, stage)
             chunks = config.peft(chunks) if config.peft else chunks
             stages.append([(each.numel(), each.requires_grad) for chunk in chunks for each in chunk.parameters()])
     return stages

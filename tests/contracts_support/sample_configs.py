@@ -6,6 +6,7 @@ import os
 
 import torch
 import transformers
+from family_configs import FAMILIES
 from megatron.bridge import AutoBridge
 from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
 from megatron.bridge.data.packing.config import PackedSequenceSpecs
@@ -18,6 +19,7 @@ from core_hooks import upstream
 from core_hooks.api.layout import SIZE_FIELDS
 from core_hooks.api.machine import Hardware
 from core_hooks.builtin.datasets import pretraining_config
+from core_hooks.builtin.huggingface import config_of
 from core_hooks.config.defaults import default_config
 from core_hooks.upstream.tree import read
 from megaplug_nemotron.model import hf_config as nemotron
@@ -26,6 +28,7 @@ from megaplug_qwen35.model import text_config as qwen35
 SHORT = {name.removeprefix("given_"): f"model.{field}" for name, field in SIZE_FIELDS.items()}
 SHORT |= {"sp": "model.sequence_parallel", "mtp": "model.mtp_num_layers"}
 TARGETS = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj"]
+TARGETS += [f"linear_{name}_proj" for name in ("q", "q_down", "q_up", "kv_down", "kv_up")]
 GPT = {"vocab_size": 120, "hidden_size": 48, "num_hidden_layers": 6, "num_attention_heads": 12, "head_dim": 8}
 GPT |= {"num_key_value_heads": 2, "intermediate_size": 40, "dtype": "bfloat16"}
 
@@ -44,6 +47,7 @@ MODELS = {
         architectures=["Qwen3MoeForCausalLM"], num_experts=6, num_experts_per_tok=2, moe_intermediate_size=18, **GPT
     ),
     "qwen35_slice": qwen35_slice,
+    **FAMILIES,
 }
 
 
@@ -61,7 +65,7 @@ def hf_config(name):
 
 @functools.cache
 def model_config(name):
-    return PROVIDERS[name]() if name in PROVIDERS else AutoBridge.from_hf_config(hf_config(name)).get_model_config()
+    return PROVIDERS[name]() if name in PROVIDERS else config_of(AutoBridge.from_hf_config(hf_config(name)))
 
 
 def make(model, settings):

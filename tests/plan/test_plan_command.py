@@ -70,9 +70,26 @@ def test_refusals(megaplug, words, message):
     assert message in result.error() and not result.stdout
 
 
-def test_latent_attention_cannot_be_sized(megaplug, tmp_path):
-    folder = folder_with(tmp_path / "mla", {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]})
-    assert "cannot be sized, since it has latent attention" in megaplug("plan", folder, "--on", "h100:8").error()
+def test_latent_attention_and_gemma_4_get_layouts_that_they_can_run(megaplug, tmp_path):
+    glm = {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"]}
+    gemma = {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]}
+    words = [[f"hf_model={folder_with(tmp_path / each['model_type'], each)}"] for each in (glm, gemma)]
+    # With a single row, only PP and CP could use more GPUs than Gemma's eight heads do.
+    one_row = [*words[1], "train.global_batch_size=1"]
+    cases = [["hf_sft_config", *each] for each in ((words[0], "h100:8"), (words[1], "h100:2"), (one_row, "h100:16"))]
+    latent, dense, too_many = megaplug.call(SEARCHES, "searches", cases=cases)
+    for found in (latent, dense):
+        assert found["check"]["ok"] and found["check"]["memory"]["total"] == found["memory_gib"]
+    assert "Of your 16, it can use 8" in too_many["refusal"]
+
+
+def test_a_sliding_window_makes_long_rows_faster(megaplug, tmp_path):
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "num_hidden_layers": 2}
+    folders = [folder_with(tmp_path / str(size), mistral | {"sliding_window": size}) for size in (None, 32768, 512)]
+    words = ["model.seq_length=32768", "dataset=mock", "train.num_epochs=null", "train.train_iters=10"]
+    cases = [["hf_sft_config", [f"hf_model={folder}", *words], "h100:1"] for folder in folders]
+    none, whole, short = (each["tokens_per_second"] for each in megaplug.call(SEARCHES, "searches", cases=cases))
+    assert none == whole < 0.8 * short
 
 
 def test_a_component_states_its_effect_on_speed(megaplug, tmp_path):

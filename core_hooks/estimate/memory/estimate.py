@@ -8,7 +8,7 @@ from core_hooks.api.types import Config
 from core_hooks.estimate.job import Job, PipelineStage, blocks_of, read_job
 from core_hooks.estimate.memory.activations import ReviseFootprint
 from core_hooks.estimate.memory.parameters import SINGLE_RANK, ParameterCounter
-from core_hooks.estimate.memory.passes import chunk_activations, head_activations, logit_bytes
+from core_hooks.estimate.memory.passes import chunk_activations, embedding_bytes, head_activations, logit_bytes
 from core_hooks.estimate.memory.state import state_bytes
 from core_hooks.shape.linears import block_linears, deduplicated_layers
 from core_hooks.shape.model import MOE
@@ -87,6 +87,8 @@ def _stage_peak_bytes(job: Job, stage: PipelineStage) -> dict[str, float]:
     # `kept`, `working`, `logits` and `dummy_gradient` are bytes per token.
     chunks = [chunk_activations(activations, chunk) for chunk in stage.chunks]
     kept = sum(chunk.kept for chunk in chunks) / len(chunks) * _passes_in_flight(job, stage)
+    if stage.rank == 0:
+        kept += embedding_bytes(activations)
     working = max(chunk.working for chunk in chunks)
     loss_terms = activations.revise(Footprint("loss", tokens, _loss_terms(job))).kept
     dummy_gradient = loss_terms.get("weight_gradient", 0)
@@ -142,7 +144,7 @@ def _workspace_bytes(job: Job, stage: PipelineStage) -> float:
     if job.config.peft is not None:
         return workspaces
     weight_shapes = {
-        (linear.in_features, linear.out_features, parallel.etp if linear.num_experts else parallel.tp)
+        (linear.in_features, linear.out_features, linear.shards(parallel))
         for block in set(blocks_of(stage.chunks))
         for linear in block_linears(shape, block)
     }

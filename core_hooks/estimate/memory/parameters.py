@@ -3,13 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from core_hooks.api.layout import Parallel
 from core_hooks.api.records import ModelProvider
 from core_hooks.api.types import Config
-from core_hooks.shape.linears import Block, Linear, block_linears, decoder_layers, is_adapted, mtp_layers
+from core_hooks.shape.linears import (
+    Block,
+    Linear,
+    block_linears,
+    decoder_layers,
+    is_adapted,
+    mtp_layers,
+    per_layer_model_projection,
+)
 from core_hooks.shape.model import ATTENTION, MOE, Shape, read_shape
+from core_hooks.shape.norms import block_norms
 
 if TYPE_CHECKING:
     from megatron.bridge.peft.lora import LoRA
@@ -53,6 +62,8 @@ class ParameterCounter:
             groups.append(self._base_group(embedding))
             if model.position_embedding_type == "learned_absolute":
                 groups.append(self._base_group(model.seq_length * model.hidden_size))
+        if is_first and shape.per_layer_width:
+            groups += self._count_per_layer_embeddings()
         if is_last:
             # A tied output layer on a later stage than the embedding has its own copy of the weight.
             shares_embedding = model.share_embeddings_and_output_weights and is_first
@@ -62,6 +73,13 @@ class ParameterCounter:
             for depth in range(distinct_depths):
                 groups += self._count_mtp_depth(depth)
         return groups
+
+    def _count_per_layer_embeddings(self) -> Iterator[ParameterGroup]:
+        model: Any = self.shape.model
+        projection = per_layer_model_projection(self.shape)
+        embedding = model.per_layer_embed_vocab_size * projection.out_features // self.parallel.tp
+        yield self._base_group(embedding + self._norm_size(self.shape.per_layer_width))
+        yield from self._count_linear(projection)
 
     def _count_mtp_depth(self, depth: int) -> Iterator[ParameterGroup]:
         hidden_size = self.shape.model.hidden_size
@@ -78,20 +96,20 @@ class ParameterCounter:
         model = shape.model
         # Outside its linear layers, a block has parameters that TP shards and others that each rank holds in full.
         sharded = 0
-        replicated = self._norm_size(model.hidden_size)
+        replicated = sum(self._norm_size(norm.width) for norm in block_norms(shape, block) if norm.has_weight)
         if mixer := shape.mixers.get(block.symbol):
             sharded, replicated_in_mixer = mixer.parameters(model)
             replicated += replicated_in_mixer
-        elif block.symbol == ATTENTION:
-            if model.qk_layernorm:
-                replicated += 2 * self._norm_size(shape.head_dim)
-            if model.softmax_type == "learnable":
-                sharded = model.num_attention_heads
+        elif block.symbol == ATTENTION and model.softmax_type == "learnable":
+            sharded = model.num_attention_heads
         elif block.symbol == MOE:
             router_bias = 1 if model.add_bias_linear else 0
             replicated += model.num_moe_experts * (model.hidden_size + router_bias)
             if shape.shared_expert_width and model.moe_shared_expert_gate:
                 replicated += model.hidden_size
+            if shape.is_gemma4:
+                # Its router has a scale for each expert.
+                replicated += model.num_moe_experts
         yield self._base_group(replicated + sharded // self.parallel.tp)
         for linear in block_linears(shape, block):
             yield from self._count_linear(linear, self.bytes_per_weight)
@@ -99,7 +117,7 @@ class ParameterCounter:
     def _count_linear(self, linear: Linear, bytes_per_weight: float | None = None) -> Iterator[ParameterGroup]:
         is_expert = bool(linear.num_experts)
         is_trainable = self.peft is None
-        shards = self.parallel.etp if is_expert else self.parallel.tp
+        shards = linear.shards(self.parallel)
         local_copies = linear.num_experts // self.parallel.ep or 1
         weight = linear.in_features * linear.out_features // shards
         yield ParameterGroup(local_copies * weight, is_trainable, is_expert, bytes_per_weight)

@@ -1,10 +1,23 @@
-"""Add up the activations of one micro-batch in a model chunk, in the MTP layers and at the loss."""
+"""Add up the activations of one micro-batch at the embedding, in a model chunk, in the MTP layers and at the loss."""
 
 from collections.abc import Sequence
 
 from core_hooks.api.footprint import FP32
 from core_hooks.estimate.memory.activations import ActivationBytes, Activations
 from core_hooks.shape.linears import Layer, mtp_layers
+from core_hooks.shape.norms import Norm
+
+
+def embedding_bytes(activations: Activations) -> float:
+    """Size the inputs that a small Gemma 4 computes for all its layers at once. No recompute frees them."""
+    shape = activations.shape
+    if not shape.per_layer_width:
+        return 0
+    norm = Norm("input", shape.per_layer_width, is_eager=True, rows=len(shape.layers))
+    inputs = activations.norm_elements(norm) * activations.element_size
+    if activations.peft is not None:
+        return inputs
+    return inputs + activations.hidden_bytes + activations.norm_bytes(norm)
 
 
 def chunk_activations(activations: Activations, layers: Sequence[Layer]) -> ActivationBytes:
@@ -53,6 +66,9 @@ def logit_bytes(activations: Activations, vocab_size: int) -> float:
     else:
         # Core's own loss keeps an FP32 softmax, fused or not. 16-bit logits, and later their gradient, come on top.
         per_logit = heads * FP32 + (logit_size if logit_size < FP32 else 0)
+    if getattr(model, "final_logit_softcapping", None):
+        # The soft cap saves its tanh. While it runs, it holds three tensors of that size.
+        per_logit = max(per_logit + heads * logit_size, 3 * logit_size)
     return per_logit * vocab_size / activations.parallel.tp
 
 

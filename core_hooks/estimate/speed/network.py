@@ -12,8 +12,9 @@ from core_hooks.api.types import Config
 from core_hooks.estimate.memory.activations import Activations
 from core_hooks.estimate.memory.parameters import ParameterGroup
 from core_hooks.estimate.speed.cards import GpuSpec
+from core_hooks.shape.heads import attention_heads
 from core_hooks.shape.linears import Block, block_linears
-from core_hooks.shape.model import ATTENTION, MOE
+from core_hooks.shape.model import ATTENTION, MOE, PER_LAYER_INPUT
 
 _BASE_LATENCY_SECONDS = 20e-6
 _LATENCY_SECONDS_PER_RANK = 3e-6
@@ -58,6 +59,8 @@ def _possible_block_collectives(activations: Activations, block: Block) -> Itera
     cp = parallel.cp
     bytes_per_feature = activations.tokens * activations.element_size
     hidden_states = bytes_per_feature * shape.model.hidden_size
+    if block.symbol == PER_LAYER_INPUT:
+        return
     if block.symbol != MOE or shape.shared_expert_width:
         # TP gathers the input and reduces the output, in each of the two passes.
         yield Collective(4, hidden_states, tp, span=tp)
@@ -68,7 +71,8 @@ def _possible_block_collectives(activations: Activations, block: Block) -> Itera
         yield Collective(4, routed * parallel.etp, parallel.etp, span=parallel.etp)
     elif block.symbol == ATTENTION:
         # The keys and values go around the CP ring in both passes, and their gradients in the backward pass.
-        kv_width = 2 * max(shape.kv_groups / tp, 1) * shape.head_dim
+        heads = attention_heads(shape, block.variant)
+        kv_width = heads.local_kv_groups(tp) * (heads.key_dim + heads.value_dim)
         yield Collective(3, bytes_per_feature * kv_width * cp, cp, span=tp * cp)
     elif block.symbol in shape.mixers:
         # An all-to-all turns shards of the sequence into shards of the heads, and another turns them back.

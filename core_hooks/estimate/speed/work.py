@@ -7,14 +7,19 @@ from core_hooks.api.work import Work
 from core_hooks.estimate.memory.activations import Activations
 from core_hooks.estimate.memory.passes import logit_bytes
 from core_hooks.estimate.speed.rates import Rates
+from core_hooks.shape.heads import attention_heads
 from core_hooks.shape.linears import Block, Linear, block_linears, is_adapted
 from core_hooks.shape.model import ATTENTION, MOE
+from core_hooks.shape.norms import block_norms
 
 OPTIMIZER_WORK = Work("optimizer", 0, {"update": 30, "unfused": 26})
 """Adam reads and writes its state once. Megatron makes further passes to scale, clip and copy."""
 
 _ATTENTION_PASSES = 3.5
 """Attention's backward pass has five GEMMs and its forward pass two, so both together cost 3.5 forward passes."""
+
+_EAGER_NORM_PASSES = 32
+"""Gemma 4's norms read or write about this many FP32 tensors of their input's size, a third in the forward pass."""
 
 _MIXING_MODULES = 3
 """A recurrent mixer runs a convolution, the recurrence and a norm between its projections."""
@@ -47,9 +52,11 @@ class WorkCounter:
             "unfused": rates.unfused_passes * sum(map(self._activation_bytes, linears + adapted)),
         }
         cpu_ms = {"layer": rates.layer_ms, "unfused": rates.module_ms * len(linears + adapted)}
+        if eager_norms := [norm for norm in block_norms(shape, block) if norm.is_eager]:
+            traffic["eager_norms"] = _EAGER_NORM_PASSES * FP32 * sum(map(activations.norm_elements, eager_norms))
+            cpu_ms["eager_norms"] = rates.module_ms * len(eager_norms)
         if block.symbol == ATTENTION:
-            # A causal query attends to half of its sample on average, in two GEMMs.
-            flops += _ATTENTION_PASSES * 2 * self.sample_length * shape.query_width / parallel.tp
+            flops += self._attention_flops(block)
         elif block.symbol == MOE:
             num_experts = shape.model.num_moe_experts
             flops += 2 * self.gemms_per_weight * shape.model.hidden_size * num_experts / parallel.sp
@@ -75,12 +82,29 @@ class WorkCounter:
         cpu_seconds = {"layer": (1 + heads) * self.rates.layer_ms / 1000}
         return Work("loss", flops, traffic, cpu_seconds, supervised_share)
 
+    def _attention_flops(self, block: Block) -> float:
+        activations = self.activations
+        heads = attention_heads(activations.shape, block.variant)
+        # In a packed row, latent attention pads its values to the keys' width.
+        value_dim = heads.key_dim if activations.is_packed else heads.value_dim
+        # The first queries of a sample see less than a window. Without one, a query sees half the sample on average.
+        window = min(block.variant.window or self.sample_length, self.sample_length)
+        mean_keys = window * (1 - window / (2 * self.sample_length))
+        return (
+            _ATTENTION_PASSES
+            * 2
+            * mean_keys
+            * heads.query_heads
+            * (heads.key_dim + value_dim)
+            / activations.parallel.tp
+        )
+
     def _rank_share(self, linear: Linear) -> float:
         """Return how many full-size multiplications with this weight the rank does per token."""
         parallel = self.activations.parallel
         if linear.num_experts:
             return self.activations.shape.model.moe_router_topk / parallel.sp
-        return 1 / parallel.tp
+        return 1 / (parallel.sp if linear.is_replicated else parallel.tp)
 
     def _linear_flops(self, linear: Linear) -> float:
         return 2 * self.gemms_per_weight * linear.in_features * linear.out_features * self._rank_share(linear)
@@ -99,7 +123,7 @@ class WorkCounter:
         """Return the bytes per token. Even a small micro-batch reads a weight twice and adds to its gradient."""
         activations = self.activations
         parallel = activations.parallel
-        local_copies = linear.num_experts / (parallel.ep * parallel.etp) if linear.num_experts else 1 / parallel.tp
+        local_copies = (linear.num_experts / parallel.ep or 1) / linear.shards(parallel)
         bytes_per_weight = 2 * activations.element_size
         if activations.peft is None:
             bytes_per_weight += 2 * FP32
