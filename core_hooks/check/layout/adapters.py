@@ -17,7 +17,7 @@ def lora_rank_problems(config: Config, shape: Shape, parallel: Parallel) -> Iter
     """An adapter on a column-parallel linear layer shards its LoRA rank over TP."""
     peft = config.peft
     tp = parallel.tp
-    if not is_lora(peft) or peft.dim < 1 or peft.dim % tp == 0 or shape.model.multi_latent_attention:
+    if not is_lora(peft) or peft.dim < 1 or peft.dim % tp == 0:
         return
     if any(each.is_column_parallel and not each.num_experts and is_adapted(peft, each) for each in all_linears(shape)):
         yield f"peft.dim ({peft.dim}) does not divide by TP {tp}. Set it to {nearest_multiples(peft.dim, tp)}."
