@@ -18,7 +18,9 @@ from core_hooks.api.secrets import hide_secrets
 from core_hooks.api.types import Config, ForwardStep
 from core_hooks.config.recipe import expand_names
 from core_hooks.config.speedups import choose_speedups
+from core_hooks.launch.loopback import script_rendezvous
 from core_hooks.plan.base_weights import weight_format
+from core_hooks.plan.corrected_fields import require_fields_of_checkpoint
 from core_hooks.plan.data import prepare_data
 from core_hooks.plan.inputs import check_inputs
 from core_hooks.plan.learning_rate import set_warmup_start_lr
@@ -34,6 +36,7 @@ from core_hooks.runs.resume import read_saved_settings
 from core_hooks.search.fit_speedups import request_with_fitted_speedups
 from core_hooks.stack.probe import this_machine
 from core_hooks.upstream.code_caches import use_own_code_caches
+from core_hooks.upstream.vocabulary import around_setup
 from core_hooks.weights.folder import WeightFolder
 
 if TYPE_CHECKING:
@@ -63,13 +66,14 @@ def load_recipe(
     from core_hooks.training.deferred import DeferredBackends
     from core_hooks.training.gpu_memory import configure_allocator
     from core_hooks.training.install import objective_step
-    from core_hooks.training.vocabulary import fit_vocabulary_in_scripts
+    from core_hooks.training.scripted import fit_vocabulary_in_scripts
 
     warnings = [f"warning: {warning}" for warning in plan.warnings]
     _print_on_rank_0([*plan.request.all_notices(), *plan.notices, *plan.data.report, *warnings])
     upstream.skip_compiling_helpers()
     fit_vocabulary_in_scripts()
     _PERMANENT_PATCHES.enter_context(upstream.reading_hf_weights(WeightFolder))
+    _PERMANENT_PATCHES.enter_context(around_setup(script_rendezvous))
     # The length of the warm-up is known only once Bridge has resolved the config.
     earlier_run = read_saved_settings(plan.config.checkpoint, request.out)
     upstream.before_wrapping(plan.config, lambda chunks: set_warmup_start_lr(plan.config, request.given, earlier_run))
@@ -117,6 +121,7 @@ def _plan_script(request: Request) -> Plan:
     # Only resolving shows whether every override holds, so a first config is resolved and then thrown away.
     resolved = settle_config(select_components(request, this_machine()), ranks=ranks)
     _require_script_support(resolved)
+    require_fields_of_checkpoint(resolved)
     request = request_with_fitted_speedups(resolved) or request
 
     selection = select_components(request, this_machine(), download=True)

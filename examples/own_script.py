@@ -1,8 +1,7 @@
 """Call Bridge's `finetune` from your own script, with megaplug's data blend and speedups but without its CLI.
 
-python own_script.py OUT                                   # This trains a toy model on any machine.
-torchrun --nproc-per-node 1 own_script.py OUT qwen35_text_2b_sft_thd_1gpu_h100_bf16_config chats.jsonl \\
-    hf_model=Qwen/Qwen3.5-2B
+python own_script.py OUT    # This trains a toy model on any machine.
+python own_script.py OUT qwen35_text_2b_sft_thd_1gpu_h100_bf16_config chats.jsonl hf_model=Qwen/Qwen3.5-2B
 """
 
 import sys

@@ -24,6 +24,27 @@ _SINGLE_ROPE_TYPES = (
 _DEEPSEEK_LATENT_EPSILON = 1e-6
 """DeepSeek's code gives its latent norms this epsilon, whatever `rms_norm_eps` is."""
 
+CORRECTED_FIELDS = (
+    "position_embedding_type",
+    "seq_len_interpolation_factor",
+    "rope_scaling",
+    "rope_scaling_factor",
+    "yarn_rotary_scaling_factor",
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_correction_range_round_to_int",
+    "yarn_mscale",
+    "yarn_mscale_all_dim",
+    "window_size",
+    "window_attn_skip_freq",
+    "interleaved_attn_pattern",
+    "moe_shared_expert_intermediate_size",
+    "activation_func_clamp_value",
+    "attention_latent_norm_epsilon",
+)
+"""Of the model's fields that this module may set, these change what it computes."""
+
 
 def carry_settings(model: ModelConfig, hf: Any) -> None:
     """Edit Bridge's config `model`. Families other than those of docs/models.md stay as Bridge has them."""

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.builtin.hf_settings import carry_settings
+from core_hooks.upstream.mends import mend_layer_specs
 from core_hooks.upstream.mends.conversion import mend_conversion
 from core_hooks.upstream.text_only import allow_text_only
 
@@ -48,6 +49,7 @@ def config_of(bridge: Any) -> Any:
     """
     # Every run and export that converts weights gets its config here, so this is where the converter is patched.
     mend_conversion()
+    mend_layer_specs()
     try:
         model = bridge.get_model_config()
     except ModelConfigNotSupportedError:

@@ -10,7 +10,8 @@ import socket
 from collections.abc import Iterator, Mapping
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.launch.ranks import LOOPBACK
+from core_hooks.api.types import Config
+from core_hooks.launch.ranks import LOOPBACK, external_rank_variables, local_ranks
 
 
 def is_one_machine(variables: Mapping[str, str]) -> bool:
@@ -35,6 +36,22 @@ def rendezvous_on_loopback() -> Iterator[None]:
                 if os.environ["RANK"] == "0":
                     stack.enter_context(_serving_the_store(int(os.environ["MASTER_PORT"])))
         yield
+
+
+def script_rendezvous(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Do the same around Bridge's setup in a user's script, unless the script has its own process group or store."""
+    import torch
+    from megatron.bridge.utils.common_utils import get_world_size_safe
+
+    has_own_store = config.inprocess_restart and config.inprocess_restart.enabled
+    if torch.distributed.is_initialized() or has_own_store:
+        return contextlib.nullcontext()
+    variables = local_ranks(1)[0] if get_world_size_safe() == 1 else external_rank_variables()
+    if not (variables and is_one_machine({**variables, **os.environ})):
+        return contextlib.nullcontext()
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        os.environ.setdefault(name, variables[name])
+    return rendezvous_on_loopback()
 
 
 @contextlib.contextmanager

@@ -36,7 +36,9 @@ def _torchrun_variables(environment: Mapping[str, str]) -> dict[str, str] | None
     variables = {**defaults, **environment}
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in variables]
     if missing:
-        raise MegaplugError(f"RANK is set but {' and '.join(missing)} is not. Start with torchrun, or unset RANK.")
+        raise MegaplugError(
+            f"RANK is set but {' and '.join(missing)} is not. On one machine, unset RANK. On several, use torchrun."
+        )
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
     return {name: variables[name] for name in names}
 

@@ -8,8 +8,8 @@ from core_hooks.contracts.architecture import changed_architecture
 from core_hooks.registry.discovery import BRIDGE
 from core_hooks.request.request import Request
 from core_hooks.runs.checkpoints import checkpoint_in
-from core_hooks.runs.folder import resumable_manifest
 from core_hooks.runs.migrations import restore_mamba_lora_target, updates_router_bias_under_lora
+from core_hooks.runs.provenance import continued_run
 
 _BIAS_RATE = "model.moe_router_bias_update_rate"
 _CORE_DEFAULT_BIAS_RATE = 1e-3
@@ -20,7 +20,7 @@ def apply_adapter_defaults(request: Request, config: Config) -> None:
     """Freeze the routers' expert biases under LoRA. Call it after the overrides, which may add or remove LoRA."""
     if config.peft is None:
         return
-    manifest = resumable_manifest(request.out)
+    manifest = continued_run(config.checkpoint, request.out)
     restore_mamba_lora_target(manifest, config, request.given)
     if updates_router_bias_under_lora(manifest):
         return

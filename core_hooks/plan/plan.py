@@ -29,6 +29,9 @@ class Start:
     changes: dict[str, list[Any]] = field(default_factory=dict)
     """These convergence settings differ from the resumed run's, with the user's permission."""
 
+    continued: Mapping[str, Any] | None = None
+    """This is `earlier`, or else the `first_release` and `config` of another run's checkpoint that is continued."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

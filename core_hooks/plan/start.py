@@ -5,12 +5,14 @@ from typing import Any
 
 from core_hooks.contracts import split_differences
 from core_hooks.plan.base_weights import BASE_WEIGHTS_SLOT
+from core_hooks.plan.corrected_fields import require_fields_of_checkpoint
 from core_hooks.plan.findings import Findings
 from core_hooks.plan.pinned_base import require_pinned_base
 from core_hooks.plan.plan import Plan, Start
 from core_hooks.runs import resume
 from core_hooks.runs.folder import names_by_slot
 from core_hooks.runs.migrations import add_missing_objective
+from core_hooks.runs.provenance import continued_run
 from core_hooks.upstream.tree import flatten, plain
 
 type _Changes = dict[str, list[Any]]
@@ -35,6 +37,8 @@ def _checked_start(plan: Plan) -> Start:
     if earlier:
         add_missing_objective(earlier)
         changes = _compare_with_earlier_run(plan, earlier)
+    else:
+        require_fields_of_checkpoint(plan)
 
     step = resume.starting_step(config.checkpoint)
     is_complete = not config.validation.skip_train and 0 < (config.train.train_iters or 0) <= step
@@ -44,7 +48,7 @@ def _checked_start(plan: Plan) -> Start:
             # A key with a space, such as "optimizer state", names what the checkpoint lacks. A finished run needs none.
             refused = {key: change for key, change in changes.items() if " " not in key}
         resume.refuse_changes(refused, plan.folder)
-    return Start(step, is_complete, earlier, changes)
+    return Start(step, is_complete, earlier, changes, earlier or continued_run(config.checkpoint, None))
 
 
 def _compare_with_earlier_run(plan: Plan, earlier: dict[str, Any]) -> _Changes:

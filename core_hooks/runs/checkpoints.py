@@ -16,6 +16,7 @@ from typing import Any
 from core_hooks.runs.disk import reporting_full_disk
 
 CHECKSUMS = "checksums.json"
+PROVENANCE = "provenance.json"
 
 READER_THREADS = 8
 """A rank verifies a checkpoint's files in this many threads."""
@@ -48,6 +49,18 @@ def checkpoint_in(path: str | None, step: int | None = None) -> Path | None:
         return Path(path)
     step = step or saved_step(path)
     return Checkpoints(Path(path)).folder(step) if step else None
+
+
+def step_of(checkpoint: Path) -> int:
+    """Return the step of one checkpoint, which the user may have renamed. A converter's checkpoint has step 0."""
+    if named := re.fullmatch(r"iter_(\d+)", checkpoint.name):
+        return int(named[1])
+    import torch
+
+    try:
+        return int(torch.load(checkpoint / _TRAIN_STATE, map_location="cpu", weights_only=True)["step"])
+    except Exception:  # noqa: BLE001 - A pickle can raise any exception. The checkpoint's verification reports it.
+        return 0
 
 
 def writer_rank(file_name: str) -> int:
@@ -89,12 +102,9 @@ class Checkpoints:
         latest = self.latest()
         return [step for step in self._steps_with_prefix("iter_") if step <= latest]
 
-    def config(self, step: int) -> dict[str, Any]:
-        """Return the config that Bridge saved with that step. It is empty if the checkpoint has none."""
-        return self.config_in(self.folder(step))
-
     @staticmethod
     def config_in(folder: Path) -> dict[str, Any]:
+        """Return the config that Bridge saved with one checkpoint. It is empty if the checkpoint has none."""
         import yaml
 
         file = folder / "run_config.yaml"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from core_hooks.api.errors import one_line
-from core_hooks.runs.checkpoints import READER_THREADS, Checkpoints, writer_rank
+from core_hooks.runs.checkpoints import PROVENANCE, READER_THREADS, Checkpoints, writer_rank
 from core_hooks.upstream.pickles import read_metadata
 
 
@@ -36,9 +36,9 @@ def find_crc_damage(folder: Path, rank: int, world_size: int) -> str | None:
         name = "train_state.pt"
         if (folder / name).exists():
             _verify_archive(folder / name)
-        name = "metadata.json"
-        if (folder / name).exists():
-            json.loads((folder / name).read_bytes())
+        for name in ("metadata.json", PROVENANCE):
+            if (folder / name).exists():
+                json.loads((folder / name).read_bytes())
         name = "run_config.yaml"
         if (folder / name).exists() and _is_truncated(Checkpoints.config_in(folder)):
             return f"{name} is cut off"

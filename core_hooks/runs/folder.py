@@ -108,17 +108,6 @@ def is_finished(manifest: dict[str, Any], step: int) -> bool:
     return step >= (manifest["config"]["train"]["train_iters"] or 0) or "stopped" in manifest
 
 
-def manifest_of_checkpoint(checkpoint: Path) -> dict[str, Any] | None:
-    """Return the manifest of the run that saved RUN/checkpoints/iter_N, or None if there is no readable one.
-
-    A checkpoint of plain Bridge may lie anywhere, even below another tool's manifest.json.
-    """
-    try:
-        return RunFolder(checkpoint.parent.parent).read_manifest()
-    except MegaplugError:
-        return None
-
-
 def _hide_manifest_secrets(manifest: dict[str, Any]) -> dict[str, Any]:
     hidden = {key: without_secrets(value) if key in _KEYS_WITH_SECRETS else value for key, value in manifest.items()}
     if "overrides" in hidden:

@@ -24,17 +24,29 @@ from core_hooks.builtin.plugin import DEFAULT_OBJECTIVE
 from core_hooks.runs.checkpoints import CHECKSUMS
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import last_recorded_step
+from core_hooks.version import __version__
 from core_hooks.weights.folder import WeightFolder, read_config
 
 type Manifest = Mapping[str, Any]
 
+UNKNOWN_RELEASE = "0"
+"""This is the first release of a run that plain Bridge began, or some release before 0.6. It precedes all others."""
 
-def first_release(manifest: Manifest) -> str:
-    """Return the release that the run began with.
+
+def first_release(manifest: Manifest | None) -> str:
+    """Return the release that the run began with. A new run has no manifest yet, and begins with this release.
 
     Releases before 0.6 stored only `megaplug`, which is the release of the run's latest start.
     """
-    return manifest.get("first_release", manifest["megaplug"])
+    if not manifest:
+        return __version__
+    return manifest.get("first_release") or manifest["megaplug"]
+
+
+def first_trainer(manifest: Manifest) -> str:
+    """Name what the run began with, for a message."""
+    release = first_release(manifest)
+    return "plain Bridge or a megaplug before 0.6" if release == UNKNOWN_RELEASE else f"megaplug {release}"
 
 
 def began_before(manifest: Manifest | None, release: str) -> bool:
@@ -93,6 +105,22 @@ def fields_of_absent_layers(saved: Mapping[str, Any], current: Mapping[str, Any]
 
 
 # These cases are of releases before 0.6.
+
+
+def unmarked_checkpoint_run(checkpoint: Path) -> tuple[str, RunFolder | None]:
+    """Return the first release of a checkpoint that has no provenance.json, and its run folder if that is known.
+
+    Releases before 0.6 wrote no such file, and neither does plain Bridge. Both trained the uncorrected model. Only as
+    RUN/checkpoints/iter_N does the checkpoint lead to its run. It may also lie below another tool's manifest.json.
+    """
+    run = RunFolder(checkpoint.absolute().parent.parent)
+    try:
+        manifest = run.read_manifest()
+    except MegaplugError:
+        manifest = None
+    if manifest and began_before(manifest, "0.6.0"):
+        return first_release(manifest), run
+    return UNKNOWN_RELEASE, None
 
 
 def predates_model_corrections(manifest: Manifest | None) -> bool:
@@ -161,7 +189,7 @@ def adapted_raw_fp8_codes(manifest: Manifest | None, base: str | Path) -> bool:
 
 def raw_fp8_codes_error(manifest: Manifest) -> MegaplugError:
     return MegaplugError(
-        f"The adapter was trained with megaplug {first_release(manifest)}, which read its base's FP8 codes without "
+        f"The adapter was trained with {first_trainer(manifest)}, which read its base's FP8 codes without "
         "their scales. So it does not fit the real weights. Train again from the base, with a new --out."
     )
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import xxhash
 
@@ -47,6 +47,10 @@ class Pin:
     """If LoRA adapted a Megatron checkpoint, this has one entry, under that checkpoint's path."""
 
     @classmethod
+    def from_parts(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{part: dict(by_name) for part, by_name in stored.items()})
+
+    @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
         """Return None if the run has no base.json."""
         file = folder.path / _NAME
@@ -59,7 +63,7 @@ class Pin:
                 raise MegaplugError(
                     f"{file} has format {version}, and this megaplug reads up to {FORMAT_VERSION}. Upgrade megaplug."
                 )
-            return cls(**{part: dict(by_name) for part, by_name in stored.items()})
+            return cls.from_parts(stored)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise MegaplugError(
                 f"{file} is damaged. Restore it, or delete it to take the base as it is now, unchecked."

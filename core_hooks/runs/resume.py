@@ -11,7 +11,7 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.secrets import without_secrets
 from core_hooks.contracts import split_differences
-from core_hooks.runs.checkpoints import Checkpoints, checkpoint_in, saved_step
+from core_hooks.runs.checkpoints import Checkpoints, checkpoint_in, saved_step, step_of
 from core_hooks.runs.folder import RunFolder, resumable_manifest
 from core_hooks.runs.metrics import last_recorded_step
 from core_hooks.runs.migrations import fields_of_absent_layers, has_ever_saved
@@ -196,7 +196,8 @@ def starting_step(checkpoint: Any) -> int:
     """Return the step that training continues from, which is 0 for a new run."""
     if checkpoint.finetune:
         return 0
-    return checkpoint.ckpt_step or saved_step(checkpoint.load)
+    folder = checkpoint_in(checkpoint.load, checkpoint.ckpt_step)
+    return step_of(folder) if folder else checkpoint.ckpt_step or 0
 
 
 def resume_changes(earlier: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, list[Any]]:

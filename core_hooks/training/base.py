@@ -13,7 +13,6 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.plan.pinned_base import adapted_checkpoint, hf_base, pin_check, tokenizer_folder
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.starting_adapter import starting_adapter
-from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.pin import (
     CONFIG_FILES,
     TOKENIZER_FILES,
@@ -24,6 +23,7 @@ from core_hooks.runs.pin import (
     file_checksums,
     tensor_checksum,
 )
+from core_hooks.runs.provenance import Provenance, loaded_checkpoint
 from core_hooks.training.collectives import gather
 from core_hooks.training.integrity import compute_checksums_on_all_ranks
 from core_hooks.weights.folder import WeightFolder
@@ -36,7 +36,7 @@ class BasePinning:
         self._plan = plan
         self._folder = hf_base(plan.config)
         self._resume_check = pin_check(plan.folder) if plan.start.earlier else None
-        self._adapter_check = _starting_adapter_check(plan)
+        self._check = self._resume_check or _loaded_adapter_check(plan)
         self._checksums: dict[str, str] = {}
 
     @contextlib.contextmanager
@@ -54,19 +54,19 @@ class BasePinning:
         if name in self._checksums:
             return
         self._checksums[name] = tensor_checksum(tensor)
-        for check in (self._resume_check, self._adapter_check):
-            if check:
-                check.tensor(path, name, self._checksums[name])
+        if self._check:
+            self._check.tensor(path, name, self._checksums[name])
 
     def _write_or_check_pin(self) -> None:
-        """A resume checks only an adapted Megatron checkpoint here, since tensors were checked as they were read."""
+        """Only an adapted Megatron checkpoint is checked here, since tensors were checked as they were read."""
         adapted = adapted_checkpoint(self._plan.config)
         checkpoint = {}
         if adapted:
             checkpoint[str(adapted.absolute())] = checkpoint_checksum(adapted, compute_checksums_on_all_ranks)
-        if self._resume_check:
+        if self._check:
             for path, checksum in checkpoint.items():
-                self._resume_check.checkpoint(path, checksum)
+                self._check.checkpoint(path, checksum)
+        if self._resume_check:
             return
         tensors = self._all_tensor_checksums()
         if torch.distributed.get_rank() == 0:
@@ -101,13 +101,14 @@ class BasePinning:
         return merged
 
 
-def _starting_adapter_check(plan: Plan) -> PinCheck | None:
-    """An adapter fits only the weights that its run began with. One that megaplug exported carries their pin."""
+def _loaded_adapter_check(plan: Plan) -> PinCheck | None:
+    """An adapter fits only the weights that its run began with. Its checkpoint or its export carries their pin."""
     start = starting_adapter(plan)
-    if not start:
-        return None
-    if start.is_peft:
+    if start and start.is_peft:
         return adapter_pin_check(start.path, "Name an identical copy with hf_model.")
-    pin = Pin.read(RunFolder(start.path.parent.parent))
-    remedy = "The adapter that this run goes on from needs those. Name an identical copy with hf_model."
-    return PinCheck(pin, remedy) if pin else None
+    checkpoint = loaded_checkpoint(plan.config.checkpoint) if plan.config.peft else None
+    pin = Provenance.read(checkpoint).base if checkpoint else None
+    if not pin:
+        return None
+    key = "checkpoint.pretrained_checkpoint" if pin.checkpoint else "hf_model"
+    return PinCheck(pin, f"The adapter in {checkpoint} fits no other base. Name an identical copy with {key}.")

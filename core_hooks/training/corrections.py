@@ -5,44 +5,48 @@ from typing import TextIO
 import torch
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.api.types import Chunk
+from core_hooks.api.types import Chunk, Config
 from core_hooks.plan.pinned_base import hf_base
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.starting_adapter import starting_adapter
-from core_hooks.runs.folder import manifest_of_checkpoint
 from core_hooks.runs.migrations import (
     Manifest,
     adapted_raw_fp8_codes,
     adapts_head,
-    first_release,
+    first_trainer,
     predates_model_corrections,
     raw_fp8_codes_error,
 )
+from core_hooks.runs.provenance import manifest_of_checkpoint
 from core_hooks.upstream import mends
 from core_hooks.upstream.tied_head import adapts_tied_head_twice
 
 
 def apply_model_corrections(plan: Plan, terminal: TextIO, chunks: list[Chunk]) -> None:
-    manifest = plan.start.earlier
-    _require_real_base_weights(plan, manifest)
     _require_compatible_starting_adapter(plan, chunks)
-    if not predates_model_corrections(manifest):
+    warning = correct_model(plan.config, plan.start.continued, chunks)
+    if warning and torch.distributed.get_rank() == 0:
+        print(warning, file=terminal, flush=True)
+
+
+def correct_model(config: Config, continued: Manifest | None, chunks: list[Chunk]) -> str | None:
+    """Return a warning if the `continued` run keeps a fault that rules out an export."""
+    _require_real_base_weights(config, continued)
+    if not (continued and predates_model_corrections(continued)):
         mends.mend_model(chunks)
-        return
-    if torch.distributed.get_rank() != 0:
-        return
-    if fault := mends.unmended_fault(chunks, plan.config.peft):
-        print(
-            f"warning: This run began with megaplug {first_release(manifest)}, which {fault}. It goes on as it began, "
-            "so it cannot be exported. Train again with a new --out.",
-            file=terminal,
-            flush=True,
+        return None
+    mends.complete_model(chunks)
+    if fault := mends.unmended_fault(chunks, config.peft):
+        return (
+            f"warning: This run began with {first_trainer(continued)}, which {fault}. It goes on as it began, "
+            "so it cannot be exported. Train again from the base, in a new folder."
         )
+    return None
 
 
-def _require_real_base_weights(plan: Plan, adapters_manifest: Manifest) -> None:
-    base = hf_base(plan.config)
-    if base and adapted_raw_fp8_codes(adapters_manifest, base):
+def _require_real_base_weights(config: Config, adapters_manifest: Manifest | None) -> None:
+    base = hf_base(config)
+    if base and adapters_manifest and adapted_raw_fp8_codes(adapters_manifest, base):
         raise raw_fp8_codes_error(adapters_manifest)
 
 
@@ -52,9 +56,9 @@ def _require_compatible_starting_adapter(plan: Plan, chunks: list[Chunk]) -> Non
     if not start or start.is_peft:
         return
     manifest = manifest_of_checkpoint(start.path)
-    if not (manifest and predates_model_corrections(manifest)):
+    if not predates_model_corrections(manifest):
         return
-    _require_real_base_weights(plan, manifest)
+    _require_real_base_weights(plan.config, manifest)
 
     model = manifest["config"]["model"]
     if fault := mends.unmended_fault(chunks, plan.config.peft):
@@ -65,6 +69,6 @@ def _require_compatible_starting_adapter(plan: Plan, chunks: list[Chunk]) -> Non
     else:
         return
     raise MegaplugError(
-        f"The adapter in {start.path} was trained with megaplug {first_release(manifest)}, which {fault}. "
+        f"The adapter in {start.path} was trained with {first_trainer(manifest)}, which {fault}. "
         f"This run would start from another model than that one. {remedy}."
     )

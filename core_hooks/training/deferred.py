@@ -14,7 +14,8 @@ from core_hooks.api.types import Chunk, Config, ForwardStep
 from core_hooks.config.components import Backends
 from core_hooks.config.speedups import recheck_speedups
 from core_hooks.training.install import into_model, into_optimizer, into_step
-from core_hooks.upstream.mends import mend_model
+from core_hooks.training.scripted import correct_script_model, follow_setups
+from core_hooks.upstream.mends import mend_layer_specs
 
 
 class DeferredBackends:
@@ -33,6 +34,8 @@ class DeferredBackends:
         self._set_backends(backends)
         upstream.before_wrapping(config, self._install)
         upstream.keep_adapter_gradients()
+        mend_layer_specs()
+        follow_setups()
 
     @property
     def has_speedups(self) -> bool:
@@ -61,6 +64,6 @@ class DeferredBackends:
         if notices:
             self._print_notices(notices)
             self._set_backends(backends)
-        mend_model(chunks)
+        correct_script_model(self.config, chunks, self._print_notices)
         into_model(backends, chunks)
         upstream.before_training(partial(into_optimizer, backends))

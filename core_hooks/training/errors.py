@@ -10,6 +10,7 @@ import re
 from torch.distributed.checkpoint.api import CheckpointException
 
 from core_hooks.api.errors import MegaplugError
+from core_hooks.check.packed_rows import TRAIN_PADDED
 from core_hooks.estimate.components import uses_token_budget
 from core_hooks.estimate.memory.estimate import ways_to_save_memory
 from core_hooks.plan.plan import Plan
@@ -26,6 +27,10 @@ _OUT_OF_MEMORY = re.compile(
 )
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _OTHER_PARALLEL_SIZES = re.compile(r"mismatch after resume \(.* vs (.*) from checkpoint\): not supported")
+_NO_PACKED_ROWS = re.compile(
+    r"[^.\n]*[Pp]acked sequences? (is |does )?not support[^.\n]*|unexpected keyword argument 'packed_seq_params'"
+)
+_NOT_INSTALLED = re.compile(r"[\w-]+ is not installed")
 _OTHER_MODEL = re.compile(r"([\w.]+) from model not in state dict|Global shape mismatch .* for key ([\w.]+)")
 
 
@@ -60,6 +65,13 @@ def explain_error(error: BaseException, plan: Plan, saver: Saver, watchdog: Watc
         return MegaplugError(
             f"The checkpoint {cause}, so it is of another model. Use the recipe and the model settings that saved it, "
             "or name another in checkpoint.pretrained_checkpoint or checkpoint.load."
+        )
+    if found := _NO_PACKED_ROWS.search(text):
+        return MegaplugError(f"Megatron cannot run this model on packed rows ({found[0].strip()}). {TRAIN_PADDED}")
+    if isinstance(error, ImportError) and (found := _NOT_INSTALLED.search(text)):
+        return MegaplugError(
+            f"Megatron cannot build this model, because {found[0]}. Install it, or give a model of a family in "
+            "docs/models.md. `megaplug doctor` lists the packages."
         )
     if fault := hf_tensor_fault(error):
         return MegaplugError(

@@ -25,7 +25,7 @@ def build_manifest(plan: Plan) -> dict[str, Any]:
     this_resume = [_describe_resume(plan)] if previous else []
     return {
         "megaplug": __version__,
-        "first_release": first_release(previous) if previous else __version__,
+        "first_release": first_release(plan.start.continued),
         **request.identity(),
         "out": str(plan.folder.path),
         "directory": str(Path.cwd()),

@@ -20,8 +20,10 @@ from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
-from core_hooks.runs.folder import locked, names_by_slot, resumable_manifest
-from core_hooks.runs.migrations import predates_tied_head_fix
+from core_hooks.runs.folder import locked, names_by_slot
+from core_hooks.runs.migrations import first_release, predates_tied_head_fix
+from core_hooks.runs.pin import Pin
+from core_hooks.runs.provenance import Provenance, loaded_checkpoint
 from core_hooks.runs.scores import Scores
 from core_hooks.step.meter import Meter
 from core_hooks.step.reference import Reference
@@ -45,7 +47,7 @@ from core_hooks.training.starting_adapter import with_starting_adapter
 from core_hooks.training.token_rows import with_token_rows
 from core_hooks.training.vocabulary import fitting_vocabulary
 from core_hooks.training.watchdog import Watchdog
-from core_hooks.upstream import tied_head
+from core_hooks.upstream import mends, tied_head
 from core_hooks.upstream.tree import plain
 
 
@@ -145,6 +147,7 @@ def _register_setup_hooks(plan: Plan, watchdog: Watchdog, terminal: TextIO) -> N
     upstream.before_wrapping(plan.config, lambda chunks: _require_identical_ranks(plan))
     upstream.before_wrapping(plan.config, partial(apply_model_corrections, plan, terminal))
     upstream.before_wrapping(plan.config, partial(install.into_model, backends))
+    mends.mend_layer_specs()
     upstream.keep_adapter_gradients()
     upstream.before_training(partial(install.into_optimizer, backends))
 
@@ -167,7 +170,7 @@ def _require_identical_ranks(plan: Plan) -> None:
 
 
 def _prepare_checkpoints(stack: contextlib.ExitStack, plan: Plan, saver: Saver) -> None:
-    """Lock and repair the folder that the run saves to, and arrange to verify what it loads."""
+    """Lock and repair the folder that the run saves to. Arrange to verify what it loads and to mark what it saves."""
     if checkpoints := saver.checkpoints:
         # The run folder's lock already covers a folder inside it.
         if not checkpoints.path.absolute().is_relative_to(plan.folder.path):
@@ -176,6 +179,12 @@ def _prepare_checkpoints(stack: contextlib.ExitStack, plan: Plan, saver: Saver) 
         # The other ranks load nothing until this one has joined the process group.
         checkpoints.repair()
     upstream.before_wrapping(plan.config, lambda chunks: _before_loading_checkpoint(stack, plan, saver))
+    stack.enter_context(upstream.before_committing(partial(_write_provenance, plan)))
+
+
+def _write_provenance(plan: Plan, checkpoint: Path) -> None:
+    base = Pin.read(plan.folder) if plan.config.peft else None
+    Provenance(first_release(plan.start.continued), base).write(checkpoint)
 
 
 def _before_loading_checkpoint(stack: contextlib.ExitStack, plan: Plan, saver: Saver) -> None:
@@ -184,8 +193,8 @@ def _before_loading_checkpoint(stack: contextlib.ExitStack, plan: Plan, saver: S
         if saver.checkpoints:
             saver.checkpoints.restore_trackers(plan.start.step)
         torch.distributed.barrier()
-    if plan.start.step:
-        saved_config = Checkpoints(Path(plan.config.checkpoint.load)).config(plan.start.step)
+    if plan.start.step and (folder := loaded_checkpoint(plan.config.checkpoint)):
+        saved_config = Checkpoints.config_in(folder)
         stack.enter_context(
             upstream.allowing_changed_learning_rates(saved_config.get("optimizer", {}), plan.config.optimizer)
         )
@@ -193,11 +202,11 @@ def _before_loading_checkpoint(stack: contextlib.ExitStack, plan: Plan, saver: S
 
 def _patch_model_loading(stack: contextlib.ExitStack, plan: Plan, recorder: Recorder, terminal: TextIO) -> None:
     """Change how Bridge's setup builds and loads the vocabulary, the adapters and the base weights."""
-    stack.enter_context(fitting_vocabulary(plan.config, plan.folder.path))
+    stack.enter_context(fitting_vocabulary(plan.config, plan.start.continued))
     if plan.config.peft:
         stack.enter_context(with_token_rows(plan, terminal, recorder.manifest))
         stack.enter_context(upstream.resuming_adapters_at_any_tp())
-        if not predates_tied_head_fix(resumable_manifest(plan.request.out)):
+        if not predates_tied_head_fix(plan.start.continued):
             stack.enter_context(tied_head.adapting_tied_head_once())
         stack.enter_context(with_starting_adapter(plan, terminal))
     if base_format := weight_format(plan.components.backends):

@@ -2,15 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 
 from core_hooks.api.types import Chunk, Config
-from core_hooks.runs.folder import resumable_manifest
-from core_hooks.runs.migrations import predates_masked_padding
+from core_hooks.runs.migrations import Manifest, predates_masked_padding
 from core_hooks.upstream import before_wrapping
 from core_hooks.upstream.vocabulary import (
-    around_setup,
     growing_checkpoints,
     growing_hf_weights,
     hide_padding,
@@ -21,9 +17,9 @@ from core_hooks.upstream.vocabulary import (
 
 
 @contextlib.contextmanager
-def fitting_vocabulary(config: Config, out: str | Path | None = None) -> Iterator[None]:
-    """Enter this before Bridge builds the model. `out` is the run folder."""
-    is_old_run = predates_masked_padding(resumable_manifest(out))
+def fitting_vocabulary(config: Config, continued: Manifest | None) -> Iterator[None]:
+    """Enter this before Bridge builds the model. `continued` describes the run whose steps this one continues."""
+    is_old_run = predates_masked_padding(continued)
     sized_by_tokenizer = config.tokenizer.use_tokenizer_vocab_size or config.model.vocab_size is None
     with contextlib.ExitStack() as stack:
 
@@ -40,9 +36,3 @@ def fitting_vocabulary(config: Config, out: str | Path | None = None) -> Iterato
         stack.enter_context(growing_checkpoints(config))
         stack.enter_context(loading_any_padding())
         yield
-
-
-@cache
-def fit_vocabulary_in_scripts() -> None:
-    """Apply `fitting_vocabulary` to every model that Bridge sets up in this process from now on."""
-    around_setup(fitting_vocabulary).__enter__()

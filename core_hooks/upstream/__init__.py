@@ -37,6 +37,7 @@ from core_hooks.upstream.model import (
     supply_missing_apex,
 )
 from core_hooks.upstream.passes import GlobalBatch, Passes
+from core_hooks.upstream.saved_config import before_committing
 from core_hooks.upstream.seams import check
 from core_hooks.upstream.start import after_setup, before_resuming, on_hf_load
 from core_hooks.upstream.stored_weights import storing_base_weights
@@ -50,6 +51,7 @@ __all__ = [
     "allowing_changed_learning_rates",
     "apply_precision",
     "attention_kernels",
+    "before_committing",
     "before_resuming",
     "before_training",
     "before_wrapping",

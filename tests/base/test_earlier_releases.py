@@ -1,11 +1,14 @@
 """What releases before 0.6 got wrong is not handed on, to an export or to a new run."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from core_hooks.runs.folder import RunFolder, manifest_of_checkpoint
+from core_hooks import MegaplugError
+from core_hooks.runs.folder import RunFolder
+from core_hooks.runs.provenance import Provenance
 from core_hooks.verbs.export.record import find_damage
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -14,6 +17,9 @@ SUPPORT = Path(__file__).parents[1] / "support"
 def as_released(run):
     folder = RunFolder(run)
     folder.write_manifest(folder.read_manifest() | {"first_release": "0.5.2"})
+    for checkpoint in run.glob("checkpoints/iter_*"):
+        (checkpoint / "provenance.json").unlink()
+        (checkpoint / "checksums.json").unlink()
     return run
 
 
@@ -40,9 +46,15 @@ def test_an_adapter_that_learned_on_raw_fp8_codes_is_refused(megaplug, toy, shor
 @pytest.mark.slow
 def test_no_run_goes_on_from_an_adapter_that_followed_the_post_norms(megaplug, toy, short, tmp_path):
     base = toy("gemma3_text")
-    run = as_released(megaplug.train(*short(base, lora=True)).path)
-    result = megaplug("run", *short(base, *going_on_from(run), lora=True), "--out", tmp_path / "next")
-    assert "after their post-norms" in result.error()
+    run = megaplug.train(*short(base, lora=True)).path
+
+    def going_on_from_a_copy(name):
+        shutil.copytree(run / "checkpoints", tmp_path / name / "checkpoints")
+        return megaplug("run", *short(base, *going_on_from(tmp_path / name), lora=True), "--out", tmp_path / f"{name}2")
+
+    assert going_on_from_a_copy("new").status == 0
+    as_released(run)
+    assert "after their post-norms" in going_on_from_a_copy("old").error()
 
 
 @pytest.mark.slow
@@ -70,8 +82,27 @@ def test_an_export_with_a_known_fault_is_not_used(toy, tmp_path, family, config,
 
 
 @pytest.mark.parametrize(
-    ("manifest", "is_ours"), [({"format_version": 1, "megaplug": "0.5.2"}, True), ({"files": []}, False)]
+    ("manifest", "release"),
+    [
+        ({"format_version": 1, "megaplug": "0.5.2"}, "0.5.2"),
+        ({"format_version": 1, "megaplug": "0.6.0"}, "0"),
+        ({"files": []}, "0"),
+    ],
 )
-def test_another_tools_manifest_above_a_checkpoint_is_ignored(tmp_path, manifest, is_ours):
+def test_only_an_old_runs_manifest_speaks_for_an_unmarked_checkpoint(tmp_path, manifest, release):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    assert manifest_of_checkpoint(tmp_path / "checkpoints/iter_0000001") == (manifest if is_ours else None)
+    assert Provenance.read(tmp_path / "checkpoints/iter_0000001") == Provenance(release)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format_version": 2}', "Upgrade megaplug"),
+        ('{"format_version": 1, "first_release": "new", "base": null}', "is damaged"),
+        ('{"format_ver', "is damaged"),
+    ],
+)
+def test_an_unreadable_provenance_is_refused(tmp_path, text, cause):
+    (tmp_path / "provenance.json").write_text(text)
+    with pytest.raises(MegaplugError, match=cause):
+        Provenance.read(tmp_path)

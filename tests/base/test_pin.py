@@ -77,6 +77,8 @@ def test_lora_stays_on_its_checkpoint_when_that_run_gains_a_step(megaplug, tmp_p
     assert "is not the one that the run began with" in refusal and "iter_0000001" in refusal
     assert megaplug("export", run, "--out", tmp_path / "late").status == 0
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("early", "late")}) == 1
+    going_on = [f"checkpoint.load={run}/checkpoints", "checkpoint.finetune=true", "--out", tmp_path / "next"]
+    assert "iter_0000001" in megaplug("run", *lora, *going_on).error()
     megaplug.train(*lora[:-1], f"{lora[-1]}/iter_0000001", out=run)
 
 
@@ -115,6 +117,18 @@ def test_an_exported_adapter_refuses_another_base(megaplug, toy, short, tmp_path
     assert f"{UP} differs" in megaplug("run", *going_on, "--out", tmp_path / "next").error()
     (adapter / "base.json").unlink()
     assert megaplug(*generate).status == 0
+
+
+def test_an_adapters_checkpoint_refuses_another_base_wherever_it_lies(megaplug, toy, short, tmp_path):
+    base, saved = toy("qwen3"), tmp_path / "saved"
+    unbroken = megaplug.train(*short(base, f"checkpoint.save={saved}", "checkpoint.save_interval=1", lora=True))
+    load = f"checkpoint.load={shutil.copytree(saved / 'iter_0000001', tmp_path / 'renamed')}"
+    assert megaplug.train(*short(base, load, lora=True)).column("loss") == unbroken.column("loss")[1:]
+
+    change_weight(base)
+    for finetune in ("true", "false"):
+        words = short(base, load, f"checkpoint.finetune={finetune}", lora=True)
+        assert f"{UP} differs" in megaplug("run", *words, "--out", tmp_path / finetune).error()
 
 
 def test_an_export_fetches_a_hub_base_at_its_recorded_commit(megaplug, toy, short, tmp_path):

@@ -19,8 +19,14 @@ class Trained:
 
     @property
     def validations(self):
-        rows = map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
-        return [row["validation"]["loss"] for row in rows if row.get("validation")]
+        return [row["validation"]["loss"] for row in self._rows() if row.get("validation")]
+
+    @property
+    def losses(self):
+        return [row["loss"] for row in self._rows() if row["step"]]
+
+    def _rows(self):
+        return map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
 
 
 class Bench:

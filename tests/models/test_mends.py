@@ -1,11 +1,13 @@
 """Where Bridge or Core would compute another model than transformers, megaplug computes transformers' or refuses."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from core_hooks import MegaplugError
 from megaplug_qwen35.sizes import SAMPLE
 
 pytestmark = pytest.mark.slow
@@ -99,6 +101,9 @@ def as_released(run):
     manifest = json.loads((run.path / "manifest.json").read_text())
     del manifest["first_release"]
     (run.path / "manifest.json").write_text(json.dumps(manifest | {"megaplug": "0.5.2"}))
+    for checkpoint in run.path.glob("checkpoints/iter_*"):
+        (checkpoint / "provenance.json").unlink()
+        (checkpoint / "checksums.json").unlink()
     return run
 
 
@@ -106,7 +111,18 @@ def as_released(run):
 def test_a_run_of_an_earlier_release_keeps_its_function_and_is_not_exported(bench, name, fault):
     toy, unmended = bench.toy(name), ["upstream.mends:mend_model", "training.proof:Proof._run"]
     whole = bench.run("hf_peft_config", toy, *LORA, without=unmended)
-    stopped = as_released(bench.run("hf_peft_config", toy, *LORA, "train.exit_interval=2", without=unmended))
+    stopped = as_released(bench.run("hf_peft_config", toy, *LORA, "train.exit_interval=1", without=unmended))
+
+    # A copy has no manifest above it. The script stops after one step, and a new run continues its checkpoint.
+    copy = bench.new_path()
+    shutil.copytree(stopped.path / "checkpoints", copy / "checkpoints")
+    words = bench.run_words(toy, *LORA, "train.exit_interval=2")
+    (losses,) = bench.megaplug.call(__file__, "scripted", on_ranks=1, out=copy, words=words)
+    assert losses == pytest.approx(whole.losses[1:2], rel=1e-5)
+    continued = bench.run("hf_peft_config", toy, *LORA, f"checkpoint.load={copy}/checkpoints")
+    assert continued.validations[-1] == pytest.approx(whole.validations[-1], **CLOSE)
+    assert fault in bench.megaplug("export", continued.path, "--out", bench.new_path()).error()
+
     resumed = bench.run("hf_peft_config", toy, *LORA, out=stopped.path)
     assert resumed.validations[-1] == whole.validations[-1]
     assert fault in resumed.stderr and "cannot be exported" in resumed.stderr
@@ -136,7 +152,8 @@ def scripted(out, words):
 
     from core_hooks.script import load_recipe
 
-    with mock.patch.object(train, "training_log", wraps=train.training_log) as log:
+    # Bridge exits at `train.exit_interval`.
+    with mock.patch.object(train, "training_log", wraps=train.training_log) as log, contextlib.suppress(SystemExit):
         finetune(*load_recipe("hf_peft_config", words, out=out))
     return [float(call.args[0]["lm loss"]) for call in log.call_args_list]
 
@@ -144,8 +161,44 @@ def scripted(out, words):
 def test_a_script_trains_the_mended_model(bench):
     toy = bench.toy("gemma3")
     words = bench.run_words(toy, *LORA)
-    (losses,) = bench.megaplug.call(__file__, "scripted", on_ranks=1, out=bench.new_path(), words=words)
-    assert losses == pytest.approx(bench.megaplug.train("hf_peft_config", *words).column("loss"), rel=1e-5)
+    out, losses = bench.new_path(), []
+    for pause in (["train.exit_interval=2"], []):
+        losses += bench.megaplug.call(__file__, "scripted", on_ranks=1, out=out, words=words + pause)[0]
+    run = bench.run("hf_peft_config", toy, *LORA)
+    assert losses == pytest.approx(run.losses, rel=1e-5)
+
+    # The same words resume a run that began from another checkpoint, and do not start it over.
+    going_on = (*LORA, f"checkpoint.load={run.path}/checkpoints", "checkpoint.finetune=true")
+    stopped = bench.run("hf_peft_config", toy, *going_on, "train.exit_interval=2")
+    (losses,) = bench.megaplug.call(
+        __file__, "scripted", on_ranks=1, out=stopped.path, words=bench.run_words(toy, *going_on)
+    )
+    assert losses == pytest.approx(bench.run("hf_peft_config", toy, *going_on).losses[2:], rel=1e-5)
+
+
+def refusal_of_script(out, words):
+    from core_hooks.script import load_recipe
+
+    with pytest.raises(MegaplugError) as refusal:
+        load_recipe("hf_sft_config", words, out=out)
+    return str(refusal.value)
+
+
+def test_a_config_is_not_corrected_in_mid_run(bench):
+    toy, unmended = bench.toy("mistral", rope_parameters=LINEAR), [ROPE, "training.proof:Proof._run"]
+    old = as_released(bench.run("hf_sft_config", toy, "checkpoint.save_interval=2", without=unmended))
+    load = f"checkpoint.load={old.path}/checkpoints/iter_0000002"
+    keep = "model.seq_len_interpolation_factor=null"
+    assert bench.try_run("hf_sft_config", toy, load, out=bench.new_path()).error().strip().endswith(f"add {keep}")
+    refusal = bench.megaplug.call(__file__, "refusal_of_script", out=old.path, words=bench.run_words(toy))
+    assert refusal.endswith(f"add {keep}")
+    assert bench.run("hf_sft_config", toy, load, keep).validations[-1] == old.validations[-1]
+
+
+def test_exaone_4_trains_on_packed_rows(bench):
+    toy = bench.toy("exaone4")
+    run = bench.train(toy, "--lora", 8)
+    assert bench.judge(toy, run.path / "model") == pytest.approx([run.validations[0], run.validations[-1]], **CLOSE)
 
 
 def edited(bench, name, **changes):
@@ -213,6 +266,28 @@ def test_an_architecture_that_bridge_lacks_is_refused_in_one_line(bench, model_t
 )
 def test_a_layout_that_the_attention_lacks_is_refused(bench, name, override, cause):
     assert any(cause in each for each in problems(bench, bench.toy(name), override))
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "cause"),
+    [
+        ("falcon_h1", [], "Falcon-H1 takes no packed rows"),
+        ("qwen3_moe", ["peft=lora", "peft.experts_shared_outer_loras=true"], "Bridge cannot save the adapters"),
+    ],
+)
+def test_what_bridge_would_crash_on_is_refused(bench, name, overrides, cause):
+    (line,) = problems(bench, bench.toy(name), *overrides)
+    assert cause in line
+
+
+def test_a_layer_that_rejects_packed_rows_stops_the_run_in_one_line(bench):
+    unmended = ["upstream.mends.exaone4:use_te_attention"]
+    (line,) = (
+        bench.try_run("hf_sft_config", bench.toy("exaone4"), out=bench.new_path(), without=unmended)
+        .error()
+        .splitlines()
+    )
+    assert "cannot run this model on packed rows" in line
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gpt_oss"])

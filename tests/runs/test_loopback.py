@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import runpy
 import socket
 import threading
 from pathlib import Path
@@ -67,6 +68,18 @@ def test_rehearse(megaplug):
 def test_the_conformance_kit():
     with listening_only_on_loopback(), Conformance() as kit:
         kit.train(TINY, SHORT)
+
+
+def run_example(out):
+    """No launcher has set this process's variables."""
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/own_script.py"))
+    example["main"](out, TINY, example["SAMPLE"], *SHORT)
+
+
+@pytest.mark.slow
+def test_a_script_that_loads_a_recipe(megaplug, tmp_path):
+    with listening_only_on_loopback():
+        megaplug.call(__file__, "run_example", out=tmp_path)
 
 
 @pytest.mark.slow

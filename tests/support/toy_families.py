@@ -152,6 +152,12 @@ TOYS = {
 }
 """Each toy's `model_type`, and the fields of its text model."""
 
+_OTHER_TOYS = {
+    "exaone4": ("exaone4", {"num_hidden_layers": 4, "sliding_window": 8}),
+    "falcon_h1": ("falcon_h1", {"mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}),
+}
+"""These families are outside the table of docs/models.md."""
+
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN_TOWER = _TOWER | {
     "depth": 1,
@@ -172,7 +178,7 @@ _WRAPPERS = {
 
 def write(name, folder, **changes):
     """Write the toy `name` of `TOYS`, in FP32 and with a tokenizer. `changes` are fields of its text model."""
-    model_type, fields = TOYS[name]
+    model_type, fields = (TOYS | _OTHER_TOYS)[name]
     model = _random_model(model_type, json.loads(json.dumps(_COMMON | fields | changes)))
     shutil.copytree(SAMPLE / "tokenizer", folder)
     # transformers saves a tensor for each expert, but Qwen3.5 is released with a layer's experts stacked.

@@ -73,6 +73,18 @@ def moe_adapter_problems(config: Config, parallel: Parallel) -> Iterator[str]:
         )
 
 
+def shared_outer_problems(config: Config) -> Iterator[str]:
+    """Bridge raises a TypeError when it describes such an adapter for a checkpoint, which is after the training."""
+    model = config.model
+    if not (getattr(config.peft, "experts_shared_outer_loras", False) and config.checkpoint.save):
+        return
+    if model.num_moe_experts and model.moe_grouped_gemm and _adapts(config, "mlp.experts", "linear_fc1", "linear_fc2"):
+        yield (
+            "Bridge cannot save the adapters of peft.experts_shared_outer_loras=true. Drop it. "
+            "For an adapter on each expert, set peft.share_expert_adapters=false."
+        )
+
+
 def _adapts(config: Config, parent: str, *names: str) -> bool:
     """Ask Bridge whether it would adapt a module with one of these names under `parent`, in any decoder layer."""
     # Bridge records each match in the PEFT object, so the question goes to a copy.

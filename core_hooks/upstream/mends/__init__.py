@@ -4,7 +4,12 @@ Each mend leaves alone a model that lacks its fault. None changes a parameter, s
 """
 
 from core_hooks.api.types import Chunk
-from core_hooks.upstream.mends import gemma4, norms, yarn
+from core_hooks.upstream.mends import exaone4, gemma4, norms, yarn
+
+
+def mend_layer_specs() -> None:
+    """Call this before the model is built. It leaves the model's function as it is."""
+    exaone4.use_te_attention()
 
 
 def mend_model(chunks: list[Chunk]) -> None:
@@ -15,6 +20,12 @@ def mend_model(chunks: list[Chunk]) -> None:
         norms.set_latent_norm_epsilon(chunk)
         norms.set_mamba_norm_epsilon(chunk)
         yarn.rotate_only_rotary_channels(chunk)
+    complete_model(chunks)
+
+
+def complete_model(chunks: list[Chunk]) -> None:
+    """Apply only the mends that leave the model's function as it is, and that any run can therefore take."""
+    for chunk in chunks:
         gemma4.attend_within_packed_samples(chunk)
         gemma4.attend_with_wide_heads(chunk)
         gemma4.name_checkpoint_entries_as_parameters(chunk)

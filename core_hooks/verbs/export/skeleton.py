@@ -15,7 +15,7 @@ from core_hooks.config.defaults import default_config
 from core_hooks.launch.loopback import rendezvous_on_loopback
 from core_hooks.launch.ranks import local_ranks
 from core_hooks.registry.catalog import Catalog
-from core_hooks.runs.migrations import first_release, predates_model_corrections
+from core_hooks.runs.migrations import first_trainer, predates_model_corrections
 from core_hooks.upstream import mends
 from core_hooks.upstream.pickles import saved_adapter
 from core_hooks.upstream.tree import declared_fields
@@ -87,9 +87,11 @@ def apply_fixes_of_run(chunk: Chunk, manifest: dict[str, Any], saved: dict[str, 
     """Apply the same fixes of Megatron's model that the run trained with. `saved` is the checkpoint's config."""
     if not predates_model_corrections(manifest):
         mends.mend_model([chunk])
-    elif fault := mends.unmended_fault([chunk], saved_adapter(saved["peft"]) if saved.get("peft") else None):
+        return
+    mends.complete_model([chunk])
+    if fault := mends.unmended_fault([chunk], saved_adapter(saved["peft"]) if saved.get("peft") else None):
         raise MegaplugError(
-            f"This run began with megaplug {first_release(manifest)}, which {fault}. Any export would be another "
+            f"This run began with {first_trainer(manifest)}, which {fault}. Any export would be another "
             "model than the one trained. Train again with a new --out; the checkpoints still load in Bridge."
         )
 
