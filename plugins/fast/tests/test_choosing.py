@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from core_hooks import MegaplugError
-from megaplug_fast.speedups import rules
+from core_hooks import Hardware, Machine, MegaplugError
+from megaplug_fast.base_weights import FP8
+from megaplug_fast.speedups import layer, rules
 
 TWO_B, NANO = "qwen35_text_2b_sft_thd_1gpu_h100_bf16_config", "nemotron_3_nano_sft_config"
 ANYWHERE = {"fused_loss", "host_batch", "short_attention", "fused_adam"}
@@ -95,15 +96,18 @@ def test_the_fused_products_are_for_hopper(megaplug):
     assert "Running without fused_products: its tiles are sized for Hopper alone." in checked["notices"]
 
 
-def test_kernels_that_exceed_the_shared_memory_are_left_out(megaplug):
-    def checked(card):
-        return megaplug("check", NANO, "dispatcher=auto", "--on", f"{card}:8", "--json")
+@pytest.mark.parametrize("card", ["a100", "l40s", "rtx5090", "b200"])
+def test_every_card_from_ampere_on_has_the_fused_layers(megaplug, card):
+    checked = megaplug("check", NANO, "dispatcher=auto", "--on", f"{card}:8", "--json")
+    assert speedups(json.loads(checked.stdout)) >= NANO_LAYERS  # where the model does not fit, the status is 1
 
-    small = json.loads(checked("rtx5090").stdout)  # the model does not fit there, so the status is 1
-    assert speedups(small) & NANO_LAYERS == {"fused_mamba", "fused_attention"}
-    notice = "Running without fused_experts: its tiles need 144 KiB of shared memory, and rtx5090 has 99."
-    assert notice in small["notices"]
-    assert speedups(checked("b200").json()) >= NANO_LAYERS
+
+def test_what_older_cards_lack_is_refused():
+    turing = Machine.described(Hardware("t4", 1, (7, 5), 15))
+    mlp_only = SimpleNamespace(model=SimpleNamespace(hybrid_layer_pattern="-", mtp_num_layers=None))
+    assert layer.needs_branch_kernels(turing, mlp_only, "-") == "it needs Ampere or a later GPU, and this is t4"
+    assert FP8.unavailable(Machine.described(Hardware.parse("a100")), mlp_only).startswith("it needs Ada or a later")
+    assert FP8.unavailable(Machine.described(Hardware.parse("l40s")), mlp_only) is None
 
 
 def test_without_the_plugin_auto_says_so(megaplug):

@@ -1,4 +1,4 @@
-"""At real widths, every kernel that depends on an adapter's rank fits the GPU. Triton compiles without one."""
+"""At real widths, the kernels compile for every card and fit its shared memory. Triton compiles without a GPU."""
 
 import json
 import os
@@ -6,76 +6,109 @@ import subprocess
 import sys
 
 import pytest
+from fast_cards import SHARED_KIB
 from fast_layouts import HERE
 
-from megaplug_fast.activations import SQUARED_RELU, SWIGLU
-from megaplug_fast.speedups import fused_experts, fused_scan
+from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU, ActivationFunction
 
 pytestmark = pytest.mark.slow
-HOPPER, SM_120 = (90, 232_448), (120, 101_376)
-"""A compute capability, and the bytes of shared memory that one program can have there."""
+FP32 = {"dtype": "float32", "grad_dtype": "float32"}
+GPT_OSS = ActivationFunction(gated=True, linear=1.702, clamp=7.0, offset=1.0)
 
 
 def setting(hidden, **more):
-    """Meta tensors have no GEMM with a wider result, so the gradients stay in BF16. No adapter's kernel sees them."""
+    """Meta tensors have no GEMM with a wider result, so the gradients stay in BF16."""
     return {"dtype": "bfloat16", "grad_dtype": "bfloat16", "trains_base": False, "hidden_size": hidden, **more}
 
 
-def qwen_mlp(rank, **precision):
-    sizes = {"width": 12288, "activation": SWIGLU, "ranks": [rank, rank], "weighted": False}
-    return "dense:feed_forward", {"setting": setting(4096, **precision), **sizes}
+def mlp(rank, hidden=4096, width=12288, activation=SWIGLU, **precision):
+    sizes = {"width": width, "activation": activation, "ranks": [rank, rank], "weighted": False}
+    return "dense:feed_forward", {"setting": setting(hidden, **precision), **sizes}
 
 
-def qwen_experts(rank, **precision):
-    sizes = {"experts": 256, "top_k": 8, "ep_size": 1, "width": 512, "activation": SWIGLU, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(2048, **precision), "biases": False, **sizes}
+def experts(rank, hidden=2048, width=768, activation=SWIGLU, top_k=8, **precision):
+    """By default, those of Qwen3-30B-A3B. No kernel with tiles depends on their number."""
+    sizes = {"experts": 16, "top_k": top_k, "ep_size": 1, "width": width, "activation": activation}
+    more = {"ranks": [rank, rank], "biases": activation == GPT_OSS}
+    return "experts:without_dispatcher", {"setting": setting(hidden, **precision), **sizes, **more}
 
 
 def nano_experts(rank, **precision):
-    sizes = {"experts": 128, "top_k": 6, "ep_size": 1, "width": 1856, "activation": SQUARED_RELU, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(2688, **precision), "biases": False, **sizes}
+    return experts(rank, 2688, 1856, SQUARED_RELU, 6, **precision)
 
 
-def small_experts(rank):
-    sizes = {"experts": 8, "top_k": 2, "ep_size": 1, "width": 32, "activation": SWIGLU, "ranks": [rank, rank]}
-    return "experts:without_dispatcher", {"setting": setting(64), "biases": False, **sizes}
+def mamba(**precision):
+    sizes = {"heads": 64, "head_dim": 64, "groups": 8, "state_dim": 128}
+    return "mixers:mamba", {"setting": setting(2688, **precision), **sizes}
 
 
-def needed_bytes(tmp_path, card, jobs):
+ATTENTION = {"query_groups": 2, "queries_per_group": 8, "head_dim": 256, "rotary_pairs": 32}
+GDN = {"key_heads": 16, "value_heads": 32, "head_dim": 128}
+ROUTER = {"experts": 256, "top_k": 8, "sigmoid": True, "normalized": True, "expert_bias": True, "groups": 8}
+ROUTER |= {"top_groups": 4, "aux_loss_type": "seq_aux_loss", "per_token_loss": True}
+TRAINED = setting(4096, trains_base=True)
+JOBS = {
+    **{f"MLP {rank}": mlp(rank) for rank in (8, 32, 64, 256)},
+    "Gemma's MLP 8": mlp(8, 3840, 15360, GEGLU),
+    **{f"experts {rank}": experts(rank) for rank in (8, 256)},
+    "experts, trained": experts(0, trains_base=True),
+    "gpt-oss's experts 256": experts(256, 2880, 2880, GPT_OSS, 4),
+    "experts 256, with inputs of one block": experts(256, 64, 32),
+    "Mamba": mamba(),
+    "GDN": ("mixers:gdn", {"setting": TRAINED, **GDN}),
+    "attention": ("mixers:attention", {"setting": TRAINED, "gated": True, "qk_norm": True, **ATTENTION}),
+    "norms": ("dense:residual_branch", {"setting": TRAINED, "rank": 0, "has_post_norm": True}),
+    "router": ("router:fused_router", {"setting": setting(7168, **FP32), **ROUTER}),
+    "MLP 32, in FP32": mlp(32, **FP32),
+    "experts 256, in FP32": experts(256, trains_base=True, **FP32),
+    "Mamba, in FP32": mamba(**FP32),
+}
+FROM_ADA_ON = {
+    "MLP 32, in FP8": mlp(32, fp8_gemms=True),
+    "experts 8, on FP8 weights": experts(8, fp8_storage=True),
+    "Nano's experts 256, in FP8": nano_experts(256, fp8_gemms=True, fp8_storage=True),
+}
+HOPPER_ALONE = {
+    **{f"MLP {rank}": mlp(rank) for rank in (1, 12, 48, 128, 200, 1024)},
+    "MLP 64, in FP8": mlp(64, fp8_gemms=True),
+    "experts 200": experts(200),
+    "experts 1024, on FP8 weights": experts(1024, fp8_storage=True),
+}
+WHOLE = {
+    80: {"experts, trained"},
+    86: {"experts 8"},
+    89: {"Nano's experts 256, in FP8"},
+    90: {"MLP 256"},
+    100: {"experts 256"},
+    120: {"Mamba"},
+}
+"""These jobs also go through LLVM and ptxas, which know what instructions a card lacks."""
+
+
+def needed_kib(tmp_path, capability, jobs):
     """By job, and in it by kernel."""
-    command = [sys.executable, HERE / "fast_shared_memory.py", *map(str, card), json.dumps(list(jobs.values()))]
-    variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    return dict(zip(jobs, json.loads(subprocess.check_output(command, env=os.environ | variables)), strict=True))
-
-
-def too_large(needed, card):
-    return {(job, kernel): size for job in needed for kernel, size in needed[job].items() if size > card[1]}
-
-
-def test_every_rank_fits_hopper(tmp_path):
-    """64 is the largest rank inside the activation's kernels. The others sum over a larger one in tiles of 64."""
-    jobs = {f"MLP {rank}": qwen_mlp(rank) for rank in (1, 12, 32, 48, 64, 128, 200, 256, 1024)}
-    jobs["MLP 64, in FP8"] = qwen_mlp(64, fp8_gemms=True)
-    jobs["Qwen's experts 200"] = qwen_experts(200)
-    jobs["Qwen's experts 1024, on FP8 weights"] = qwen_experts(1024, fp8_storage=True)
-    jobs["Nano's experts 256, in FP8"] = nano_experts(256, fp8_gemms=True, fp8_storage=True)
-    jobs["Experts 256, with inputs of one block"] = small_experts(256)
-    needed = needed_bytes(tmp_path, HOPPER, jobs)
-    assert not too_large(needed, HOPPER)
-    kernels = {"activation._forward", "activation._backward", "lora._add_lora", "grouped._gemm"}
-    assert kernels <= {kernel for each in needed.values() for kernel, size in each.items() if size}
-    assert needed["MLP 32"]["activation._backward"] == 81_920, "rank 32 should keep the tiles that were timed"
-    assert needed["MLP 64"]["activation._backward"] == 133_120
-
-
-def test_sm_120_fits_all_but_the_speedups_that_it_leaves_out(tmp_path):
-    jobs = {f"MLP {rank}": qwen_mlp(rank) for rank in (32, 64, 256)}
-    jobs["experts"] = qwen_experts(0)
-    jobs["Mamba"] = (
-        "mixers:mamba",
-        {"setting": setting(2688), "heads": 64, "head_dim": 64, "groups": 8, "state_dim": 128},
+    given = json.dumps([[capability, name in WHOLE[capability], *job] for name, job in jobs.items()])
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output(
+        [sys.executable, HERE / "fast_shared_memory.py"], input=given, text=True, env=variables
     )
-    assert too_large(needed_bytes(tmp_path, SM_120, jobs), SM_120) == {
-        ("experts", "grouped._gemm"): fused_experts.SHARED_KIB * 1024,
-        ("Mamba", "scan._backward"): fused_scan.SHARED_KIB * 1024,
-    }
+    needs = dict(zip(jobs, json.loads(output), strict=True))
+    return {(job, kernel): size / 1024 for job in needs for kernel, size in needs[job].items()}
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_kernels_fit_the_card(tmp_path, capability):
+    jobs = JOBS | (FROM_ADA_ON if capability >= 89 else {}) | (HOPPER_ALONE if capability == 90 else {})
+    needed = needed_kib(tmp_path, capability, jobs)
+    assert not {key: kib for key, kib in needed.items() if kib > SHARED_KIB[capability]}
+    with_tiles = "activation._forward activation._backward lora._add_lora grouped._gemm grouped._wgrad scan._backward"
+    assert set(with_tiles.split()) <= {kernel for (_, kernel), kib in needed.items() if kib}
+    if capability == 90:
+        timed = {
+            ("MLP 32", "activation._backward"): 80,
+            ("MLP 64", "activation._backward"): 130,
+            ("experts 8", "grouped._gemm"): 192,
+            ("experts, trained", "grouped._wgrad"): 96,
+            ("Mamba", "scan._backward"): 88,
+        }
+        assert {key: needed[key] for key in timed} == timed, "Hopper should keep the tiles that were timed"

@@ -1,6 +1,7 @@
 """The weight format `fp8`."""
 
 from core_hooks import Config, Machine, WeightFormat, lazy
+from megaplug_fast.speedups import rules
 
 _SPEEDUPS = {"-": "fused_mlp", "G": "fused_gdn", "*": "fused_attention", "M": "fused_mamba", "E": "fused_experts"}
 """For each symbol of a hybrid layer pattern, the speedup that can read that layer's weights in FP8."""
@@ -11,7 +12,8 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         return "it needs one of Core's hybrid models, such as Qwen3.5 or Nemotron 3 Nano"
     if unknown := _layer_symbols(config) - _SPEEDUPS.keys():
         return f"it does not know the layers {min(unknown)} of model.hybrid_layer_pattern"
-    return None
+    # Before Ada, Triton has no E4M3 type to read.
+    return rules.needs_capability(machine, (8, 9), "Ada")
 
 
 def _layer_symbols(config: Config) -> set[str]:

@@ -5,9 +5,6 @@ from dataclasses import replace
 from core_hooks import Config, Footprint, ModelConfig, lazy
 from megaplug_fast.speedups import fp8, layer, rules
 
-SHARED_KIB = 144
-"""The shared memory of the grouped GEMM as it compiles for sm_120. For Hopper it has one more stage, in 192 KiB."""
-
 _REFUSED = """
     moe_latent_size moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_apply_probs_on_input
     moe_single_grouped_weight moe_num_hash_layers moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
@@ -83,7 +80,6 @@ SPEEDUP = layer.LayerKind(
     recomputed_by={"moe", "shared_experts"},
     memory=_memory,
     removed_work={"experts"},
-    shared_kib=SHARED_KIB,
 ).speedup(
     "fused_experts",
     "MoE layers with routing, grouped GEMMs, activation and adapters fused around the dispatcher",

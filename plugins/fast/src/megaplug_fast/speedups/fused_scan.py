@@ -5,9 +5,6 @@ from dataclasses import replace
 from core_hooks import Config, Footprint, Machine, Speedup, lazy
 from megaplug_fast.speedups import layer, rules
 
-SHARED_KIB = 100
-"""The shared memory of the scan's backward kernel at its largest sizes, which are Nano's, as it compiles for sm_120."""
-
 
 def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
@@ -18,7 +15,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
     are_valid_tiles = all(size >= 16 and size.bit_count() == 1 for size in tile_sizes)
     if not are_valid_tiles or model.mamba_head_dim > 64 or model.mamba_state_dim > 128:
         return "it needs heads of 16 to 64, states of 16 to 128, and groups whose widths are all powers of two"
-    return rules.needs_shared_memory(machine, SHARED_KIB) or rules.refuses(model, "mamba_training_ssm_states_dtype")
+    return rules.refuses(model, "mamba_training_ssm_states_dtype")
 
 
 def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:

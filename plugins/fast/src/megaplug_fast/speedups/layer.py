@@ -37,8 +37,6 @@ class LayerKind:
     """This removes what Megatron's layer saves and the fused one does not. `_memory` deals with the layer's input."""
     removed_work: Collection[str] = ()
     """The terms of the speed estimate that the fused layer avoids, beside "unfused"."""
-    shared_kib: int = 0
-    """The shared memory that its largest kernel needs, where that is more than some GPUs have."""
 
     def speedup(self, name: str, summary: str, **fields: Any) -> Speedup:
         return Speedup(
@@ -53,11 +51,7 @@ class LayerKind:
         )
 
     def _unavailable(self, machine: Machine, config: Config) -> str | None:
-        return (
-            _common_requirements(machine, config, self.symbol)
-            or rules.needs_shared_memory(machine, self.shared_kib)
-            or self.unavailable(config)
-        )
+        return _common_requirements(machine, config, self.symbol) or self.unavailable(config)
 
     def _memory(self, machine: Machine, config: Config, footprint: Footprint) -> Footprint:
         if footprint.part != self.part:
@@ -95,9 +89,7 @@ def needs_branch_kernels(machine: Machine, config: Config, symbol: str) -> str |
         return "it does not know latent attention"
     if symbol not in symbols:
         return f"it needs a model with {_LAYER_NAMES[symbol]} layers"
-    if machine.hardware.is_gpu and (machine.hardware.capability or (0, 0)) < (9, 0):
-        return "its tiles are sized for Hopper and later"
-    return rules.needs_gpu(machine) or rules.needs_triton(machine)
+    return rules.needs_gpu(machine) or rules.needs_capability(machine, (8, 0), "Ampere") or rules.needs_triton(machine)
 
 
 def _common_requirements(machine: Machine, config: Config, symbol: str) -> str | None:

@@ -18,8 +18,6 @@ _OWNERS = {
     "mixed_precision": "megatron.bridge.training.mixed_precision:MixedPrecisionConfig",
     "peft": "megatron.bridge.peft.lora:LoRA",
 }
-_SHARED_KIB = {9: 227, 10: 227, 11: 227, 12: 99}
-"""The shared memory that one program of a kernel can have, by the major number of the compute capability."""
 
 
 def precision(config: Config) -> Any:
@@ -38,13 +36,10 @@ def needs_triton(machine: Machine) -> str | None:
     return "it needs Triton 3.4 and torch 2.8; run `megaplug setup`"
 
 
-def needs_shared_memory(machine: Machine, kib: int) -> str | None:
-    """Require `kib` KiB for one program. A GPU that is not listed is assumed to have the least of those that are."""
-    if machine.hardware.capability is None:
-        return None
-    available = _SHARED_KIB.get(machine.hardware.capability[0], min(_SHARED_KIB.values()))
-    if kib > available:
-        return f"its tiles need {kib} KiB of shared memory, and {machine.hardware.name} has {available}"
+def needs_capability(machine: Machine, oldest: tuple[int, int], generation: str) -> str | None:
+    """Require a GPU to have at least that compute capability. Triton's interpreter has none, and passes."""
+    if (machine.hardware.capability or oldest) < oldest:
+        return f"it needs {generation} or a later GPU, and this is {machine.hardware.name}"
     return None
 
 

@@ -4,8 +4,6 @@ Each row may also be multiplied by a factor, such as a router's probability. The
 activation's input, and can recompute its output on the way.
 """
 
-import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from megaplug_fast.activations import ActivationFunction
+from megaplug_fast.kernels.triton import cards
 from megaplug_fast.kernels.triton.sizes import cdiv, next_power_of_2
 
 # A tile has ROWS rows and BLOCK columns. One program loops over SPAN columns, loading STAGES tiles ahead.
 _LORA_FORWARD_TILES = {"ROWS": 64, "BLOCK": 64, "SPAN": 1024, "num_warps": 4, "STAGES": 3}
 _LORA_BACKWARD_TILES = {"ROWS": 16, "BLOCK": 128, "SPAN": 2048, "num_warps": 4, "STAGES": 3}
 
-_SHARED_BYTES = {16: 61_440, 32: 81_920, 64: 133_120}
-"""The shared memory that those tiles take in BF16, by the adapters' padded rank. They hold the whole rank, and at 128
-they would fit no GPU."""
+_SHARED_BYTES = {16: 61_440, 32: 83_968, 64: 135_168}
+"""The most shared memory that those tiles take in BF16 on any card, by the adapters' padded rank. They hold the whole
+rank, and at 128 they would fit no GPU."""
 
 
 def can_fuse_lora(rank: int, x: Tensor) -> bool:
@@ -33,15 +32,7 @@ def can_fuse_lora(rank: int, x: Tensor) -> bool:
     needed = _SHARED_BYTES.get(max(16, next_power_of_2(rank)))
     if needed is None or rank % 8:
         return False
-    return needed * x.element_size() // 2 <= shared_memory(x.device)
-
-
-@cache
-def shared_memory(device: torch.device) -> float:
-    """Return the bytes that one program can have. Triton's interpreter has no limit."""
-    if device.type != "cuda":
-        return math.inf
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return needed * x.element_size() // 2 <= cards.card_of(x.device).shared_bytes
 
 
 class Activation(NamedTuple):

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaplug_fast.kernels.triton import cards
 from megaplug_fast.kernels.triton.schedule import TILE_ROWS, Schedule
 from megaplug_fast.kernels.triton.sizes import cdiv, rank_tile
 
@@ -19,6 +20,8 @@ _FP8_GEMM_TILES = {"BLOCK_N": 256, "BLOCK_K": 128, "num_warps": 8, "num_stages":
 _WGRAD_TILES = {"BLOCK_N": 128, "BLOCK_K": 128, "BLOCK_M": 64, "num_warps": 4, "num_stages": 3}
 # In FP32, the tiles above would not fit into shared memory.
 _FP32_TILES = {"BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 8, "num_stages": 2}
+# Those GEMM tiles take 192 KiB on Hopper. Ampere, Ada and sm_120 buffer one stage less: 144 KiB, or 96 at this width.
+_SMALL_CARD_GEMM_TILES = {"BLOCK_N": 128}
 
 
 class MatrixTable(NamedTuple):
@@ -72,18 +75,21 @@ def grouped_gemm(
     rank = 0 if lora_activation is None else lora_activation.size(1)
     scale, dtype = fp8 or (None, x.dtype)
     y = x.new_empty(schedule.num_rows, width, dtype=dtype)
-    if dtype == torch.float32:
-        tiles = _FP32_TILES
-    elif fp8 and x.size(1) % _FP8_GEMM_TILES["BLOCK_K"] == 0:
-        tiles = _FP8_GEMM_TILES
-    else:
-        tiles = _GEMM_TILES
+    tiles = _gemm_tiles(x, dtype)
     lora_strides = (0, 0) if lora_weight is None else lora_weight.stride()
     sizes = (top_k, width, x.size(1), transposed, rank, rank_tile(rank), *lora_strides, TILE_ROWS)
     grid = (len(schedule.tiles) * cdiv(width, tiles["BLOCK_N"]),)
     tensors = (x, scale, lora_activation, lora_weight, bias, y, schedule.order, schedule.tiles)
     _gemm[grid](*tensors, *table, *sizes, **tiles)
     return y
+
+
+def _gemm_tiles(x: Tensor, output_dtype: torch.dtype) -> dict[str, int]:
+    if output_dtype == torch.float32:
+        return _FP32_TILES
+    is_fp8 = x.element_size() == 1
+    tiles = _FP8_GEMM_TILES if is_fp8 and x.size(1) % _FP8_GEMM_TILES["BLOCK_K"] == 0 else _GEMM_TILES
+    return tiles | _SMALL_CARD_GEMM_TILES if cards.card_of(x.device).has_little_shared_memory else tiles
 
 
 def add_grouped_wgrad(
@@ -98,7 +104,9 @@ def add_grouped_wgrad(
     tiles = _WGRAD_TILES | _FP32_TILES if x.dtype == torch.float32 else _WGRAD_TILES
     grid = (cdiv(in_features, tiles["BLOCK_K"]), cdiv(out_features, tiles["BLOCK_N"]), main_grads.num_matrices)
     sizes = (grad_top_k, x_top_k, out_features, in_features)
-    _wgrad[grid](grad, x, schedule.order, schedule.bounds, first, offsets, unit, *sizes, **tiles)
+    # Before Hopper, an atomic addition in BF16 is a loop of compare-and-swap.
+    is_atomic = first.dtype == torch.float32 or cards.card_of(x.device).capability >= (9, 0)
+    _wgrad[grid](grad, x, schedule.order, schedule.bounds, first, offsets, unit, *sizes, is_atomic, **tiles)
 
 
 @triton.jit
@@ -167,7 +175,7 @@ def _gemm(
 def _wgrad(
     grads: tl.tensor, inputs: tl.tensor, order: tl.tensor, bounds: tl.tensor, first: tl.tensor, offsets: tl.tensor,
     UNIT: tl.constexpr, GRAD_TOP_K: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ATOMIC: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     expert = tl.program_id(2)
     start = tl.load(bounds + expert)
@@ -186,5 +194,9 @@ def _wgrad(
             x = tl.load(inputs + (rows // TOP_K).to(tl.int64) * K + k[None, :], mask & (k[None, :] < K), other=0)
             acc = tl.dot(grad.T, x, acc, input_precision="ieee")
         pointers = first + tl.load(offsets + expert) * UNIT + (n[:, None] * K + k[None, :])
+        is_inside = (n[:, None] < N) & (k[None, :] < K)
         # No other program adds here. The atomic only spares the registers that the old values would take.
-        tl.atomic_add(pointers, acc.to(first.dtype.element_ty), (n[:, None] < N) & (k[None, :] < K), sem="relaxed")
+        if ATOMIC:
+            tl.atomic_add(pointers, acc.to(first.dtype.element_ty), is_inside, sem="relaxed")
+        else:
+            tl.store(pointers, tl.load(pointers, is_inside) + acc.to(first.dtype.element_ty), is_inside)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_CHUNK = 64
+from megaplug_fast.kernels.triton import cards
 
 
 class Scan(NamedTuple):
@@ -52,7 +52,7 @@ class Scan(NamedTuple):
         sizes = self._sizes
         tokens = len(grad)
         # Each segment may end in a partial chunk. This bound needs no look at `segments`, which is on the GPU.
-        chunks = tokens // _CHUNK + num_segments
+        chunks = tokens // sizes["CHUNK"] + num_segments
         states = grad.new_empty(chunks, heads, 2, sizes["STATE_DIM"], self.head_dim)
         chunk_bounds = self.segments.new_zeros(chunks, 2)
         _chunk_states[heads, num_segments, 2](*inputs, self.segments, grad, states, chunk_bounds, **sizes)
@@ -82,10 +82,22 @@ class Scan(NamedTuple):
             "GROUPS": self.groups,
             "HEAD_DIM": self.head_dim,
             "STATE_DIM": (self.xbc.size(1) - heads * self.head_dim) // (2 * self.groups),
-            "CHUNK": _CHUNK,
+            "CHUNK": _chunk_tokens(self.xbc),
             "num_warps": 4,
             "num_stages": 2,
         }
+
+
+def _chunk_tokens(x: Tensor) -> int:
+    """Choose the chunk so that the backward kernel fits the card at the largest heads and states.
+
+    For 64 tokens it takes up to 100 KiB of shared memory in BF16, and 208 in FP32. On an A100 it would also spill
+    registers. For 32 tokens it takes 52 and 125 KiB.
+    """
+    card = cards.card_of(x.device)
+    if card.shared_bytes >= 208 * 1024:
+        return 64
+    return 16 if card.has_little_shared_memory and x.dtype == torch.float32 else 32
 
 
 @triton.jit
