@@ -23,6 +23,10 @@ def install_scan(chunk: Chunk) -> None:
     _FUSED_SCAN_USED[chunk] = False
 
 
+def has_fused_scan(chunk: Chunk) -> bool:
+    return chunk in _FUSED_SCAN_USED
+
+
 def scan_kernels(chunk: Chunk) -> list[str]:
     return ["Triton convolution, scan and gated norm"] if _FUSED_SCAN_USED[chunk] else []
 

@@ -101,7 +101,9 @@ def guard_fp8_modules(chunk: Chunk) -> None:
     """
 
     def refuse(name: str, module: Any, inputs: Any) -> None:
-        raise MegaplugError(f"No fused layer takes {name}, so it cannot be held in FP8. Set base_weights=none.")
+        # The comparison on an untested card lends the module a dequantized copy.
+        if any(map(stored, module.parameters(recurse=False))):
+            raise MegaplugError(f"No fused layer takes {name}, so it cannot be held in FP8. Set base_weights=none.")
 
     for name, module in chunk.named_modules():
         if any(map(stored, module.parameters(recurse=False))):

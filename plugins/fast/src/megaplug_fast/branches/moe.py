@@ -37,7 +37,7 @@ class Moe(Branch):
         self.norm = norm_of(layer.pre_mlp_layernorm, config)
 
         unsupported = unsupported_router_setting(config)
-        self._router = MegatronRouter(moe.router) if unsupported else FusedRouter(moe.router)
+        self.router = MegatronRouter(moe.router) if unsupported else FusedRouter(moe.router)
         router_kernel = f"Core's router, for {unsupported}" if unsupported else "Triton router"
         self.kernels = ["Triton norm, grouped products and activation", router_kernel]
 
@@ -57,7 +57,7 @@ class Moe(Branch):
         normed, residual = norm_and_residual(x, self.norm)
         # The mask comes as [batch, sequence], and the tokens as [sequence, batch].
         padding = None if call.padding_mask is None else call.padding_mask.t().bool()
-        routing = self._router(normed, call.batch, padding, call.packed_seq_params)
+        routing = self.router(normed, call.batch, padding, call.packed_seq_params)
         add_shared_expert = partial(self._add_shared_expert, normed, residual, call.use)
         return self._dispatch(normed, routing, DispatchContext(self._moe, self._experts, add_shared_expert, call))
 
