@@ -34,6 +34,7 @@ from core_hooks.api.seams import Seam, require_seams
 from core_hooks.api.types import Chunk, Config, ModelConfig
 from core_hooks.api.work import Work
 from core_hooks.stack.probe import this_machine
+from core_hooks.upstream.code_caches import own_cache_folder
 from core_hooks.upstream.text_only import allow_text_only
 from core_hooks.version import HOOK_VERSION, __version__
 
@@ -84,6 +85,7 @@ __all__ = [
     "hookimpl",
     "is_packed",
     "lazy",
+    "own_cache_folder",
     "require_seams",
     "suggest",
     "this_machine",

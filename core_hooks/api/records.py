@@ -50,6 +50,9 @@ class Backend(Record):
     kernels: Callable[[Chunk], Iterable[str]] | None = None
     """Name the kernels that this model chunk really ran. The manifest records them after the first step."""
 
+    notices: Callable[[Chunk], Iterable[str]] | None = None
+    """Give the lines that the user must see about how this chunk ran. They are shown once, after the first step."""
+
     memory: Callable[[Machine, Config, Footprint], Footprint] | None = None
     """Given a part of the memory estimate as it stands, return it as it is with this component."""
 

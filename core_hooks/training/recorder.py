@@ -1,5 +1,7 @@
 """Write the run's manifest and metrics as it trains."""
 
+from typing import TextIO
+
 import torch
 
 from core_hooks import upstream
@@ -15,9 +17,10 @@ from core_hooks.training.manifest import build_manifest
 class Recorder(Callback):
     """Every rank has one, since each knows only its own kernels. Only rank 0 writes."""
 
-    def __init__(self, plan: Plan, meter: Meter) -> None:
+    def __init__(self, plan: Plan, meter: Meter, terminal: TextIO) -> None:
         self._plan = plan
         self._meter = meter
+        self._terminal = terminal
         # The manifest is built now, because Bridge's setup attaches run-time objects to the config.
         self.manifest = build_manifest(plan)
         self._metrics: MetricsFile | None = None
@@ -33,6 +36,7 @@ class Recorder(Callback):
         if not self._has_stepped:
             self._has_stepped = True
             self._record_kernels(run)
+            self._show_notices(run)
         self._write_metrics(run)
 
     def on_validation(self, run: Run) -> None:
@@ -79,3 +83,12 @@ class Recorder(Callback):
         seen = {slot: sorted(set().union(*(each[slot] for each in by_rank))) for slot in local}
         formats = seen.pop("format")
         self._update_manifest(format="+".join(formats) or None, kernels=seen)
+
+    def _show_notices(self, run: Run) -> None:
+        """Show and record what the components say about the first step, on any rank."""
+        sources = [choice.record.notices for choice in self._plan.components.backends.values()]
+        local = {line for notices in sources if notices for chunk in run.model for line in notices(chunk)}
+        lines = sorted(set().union(*gather(local)))
+        if lines and run.rank == 0:
+            print(*lines, sep="\n", file=self._terminal, flush=True)
+            self._update_manifest(notices=[*self.manifest["notices"], *lines])

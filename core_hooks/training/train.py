@@ -121,7 +121,7 @@ def _build_callbacks(
     if plan.start.earlier:
         states.load(plan.start.step)
     saver = Saver(plan, run, states, on_started)
-    recorder = Recorder(plan, meter)
+    recorder = Recorder(plan, meter, terminal)
     progress = Progress(terminal, saver)
     compiles = Compiles(plan, terminal, recorder.manifest)
     host_callbacks: list[Callback] = [recorder, compiles]
