@@ -10,6 +10,8 @@ from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.branches.base import Branch, BranchCall
 from megaplug_fast.branches.modules import ProjectionBuilder
+from megaplug_fast.install.comparison import Comparison
+from megaplug_fast.install.first_run import Verdict, verdict_on
 from megaplug_fast.install.site import Site
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.token_layout import TokenLayout, token_layout
@@ -18,10 +20,13 @@ from megaplug_fast.token_layout import TokenLayout, token_layout
 class FusedForward:
     """Stands in for the method of Megatron's layer that computes the branch."""
 
-    def __init__(self, branch_class: type[Branch], site: Site, chunk: Chunk, recomputes: bool) -> None:
+    def __init__(self, speedup: str, branch_class: type[Branch], site: Site, chunk: Chunk, recomputes: bool) -> None:
         layer = site.layer
         config = layer.config
-        self.has_run = False
+        self.verdict: Verdict | None = None
+        """Whether the fused branch may run on this card. It is None until the first pass."""
+        self._speedup = speedup
+        self._megatron_forward = site.installed
         self._branch_class = branch_class
         self._site = site
         self._layer = layer
@@ -41,31 +46,43 @@ class FusedForward:
         return self._branch_class(self._layer, self._chunk, self._builder)
 
     @property
+    def has_run(self) -> bool:
+        return self.verdict is not None and not self.verdict.failure
+
+    @property
     def kernels(self) -> list[str]:
+        if self.verdict is None:
+            return []
+        if self.verdict.failure:
+            return [f"Megatron's own branch: {self.verdict.failure}"]
         return [*self.branch.kernels, *self._builder.kernels]
 
     @cached_property
     def _trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._layer.parameters() if parameter.requires_grad]
 
-    def __call__(self, hidden_states: Tensor, *unused: Any, **inputs: Any) -> Tensor | tuple[Tensor, None]:
+    def __call__(self, hidden_states: Tensor, *others: Any, **inputs: Any) -> Tensor | tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden size]."""
-        self.has_run = True
         upstream.wait_for_parameters(self._trainable)
         packing = inputs.get("packed_seq_params")
         shape = (len(hidden_states) * self._sequence_shards, hidden_states.size(1))
         batch = token_layout(packing, shape, self._cp_group, hidden_states.device)
 
+        def call(use: Output) -> BranchCall:
+            mask = inputs.get("attention_mask")
+            return BranchCall(batch, use, packing, mask, inputs.get("rotary_pos_emb"), inputs.get("padding_mask"))
+
         def run(x: Tensor) -> Tensor:
-            call = BranchCall(
-                batch,
-                self._output_use(batch, x),
-                packing,
-                inputs.get("attention_mask"),
-                inputs.get("rotary_pos_emb"),
-                inputs.get("padding_mask"),
-            )
-            return self.branch(x.flatten(0, 1), call).view_as(x)
+            return self.branch(x.flatten(0, 1), call(self._output_use(batch, x))).view_as(x)
+
+        def run_megatron(x: Tensor) -> Tensor | tuple[Tensor, None]:
+            return self._megatron_forward(x, *others, **inputs)
+
+        if self.verdict is None:
+            sides = (self._branch_class, self._layer, self._chunk, run_megatron)
+            self.verdict = verdict_on(self._speedup, Comparison(*sides, hidden_states, call(Output.NEW)))
+        if self.verdict.failure:
+            return run_megatron(hidden_states)
 
         if self._recomputes and self._layer.training:
             output = upstream.checkpoint(run, hidden_states)

@@ -32,7 +32,7 @@ SPEEDUP = Speedup(
     memory=_memory,
     work=lambda machine, config, work: work.without("mixing_modules") if work.part == "mamba" else work,
     install=lazy("megaplug_fast.branches.mamba:install_scan"),
-    kernels=lazy("megaplug_fast.branches.mamba:scan_kernels"),
+    kernels=lazy("megaplug_fast.install.speedup:scan_kernels"),
     bypasses=("attention.mamba",),
     needs=("fused_mamba",),
 )

@@ -45,8 +45,9 @@ class LayerKind:
             unavailable=self._unavailable,
             memory=self._memory,
             work=lambda machine, config, work: self._work(work),
-            install=lazy("megaplug_fast.install.speedup:install", self.target, self.recomputed_by),
+            install=lazy("megaplug_fast.install.speedup:install", name, self.target, self.recomputed_by),
             kernels=lazy("megaplug_fast.install.speedup:kernels", self.target),
+            notices=lazy("megaplug_fast.install.speedup:notices", name, self.target),
             **fields,
         )
 
