@@ -16,7 +16,16 @@ PINNED = Path(__file__).with_name("public_api.txt")
 PAGE = (Path(__file__).parents[2] / "docs/hooks.md").read_text()
 MODULES = ["core_hooks", "core_hooks.verbs", "core_hooks.testing", "core_hooks.testing.fixtures", "core_hooks.script"]
 
-HOOK_VERSIONS = {1: (8, 70), 2: (8, 71), 3: (8, 74), 4: (11, 87), 5: (12, 111), 6: (12, 115), 7: (12, 120)}
+HOOK_VERSIONS = {
+    1: (8, 70),
+    2: (8, 71),
+    3: (8, 74),
+    4: (11, 87),
+    5: (12, 111),
+    6: (12, 115),
+    7: (12, 120),
+    8: (12, 124),
+}
 """For each hook version, the number of hooks, and of fields in all the records. Add a line; never change one."""
 
 
