@@ -61,7 +61,8 @@ def megaplug_model_providers():
         speedups = ("shards", *real[original].speedups, "cpu_stand_ins")
         yield ModelProvider(name=name, build=build, attention=real[original].attention, speedups=speedups)
     for name, build in [("gpt", gpt_toy), ("latent", latent_toy)]:
-        yield ModelProvider(name=name, build=build, speedups=("shards", "fused_loss", "host_batch", "short_attention"))
+        speedups = ("shards", "fused_loss", "host_batch", "short_attention", "fused_attention", "fused_mlp")
+        yield ModelProvider(name=name, build=build, speedups=speedups)
 
 
 def shards_of(chunk):

@@ -68,6 +68,26 @@ def save_a_config(folder):
     text_config("qwen35_tiny_moe").save_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "words", "notice"),
+    [
+        ("gemma4", "", "it does not know the layers of this architecture"),
+        (
+            "qwen3",
+            "model.rotary_interleaved=true",
+            "without fused_attention: it does not support model.rotary_interleaved",
+        ),
+        ("qwen3", "peft.dropout=0.1 peft.dropout_position=post", "it does not support peft.dropout_position=post"),
+    ],
+)
+def test_a_gpt_model_hears_what_keeps_its_attention_unfused(megaplug, tmp_path, family, words, notice):
+    toy = megaplug.call(
+        Path(__file__).parents[3] / "tests/support/toy_families.py", "write", name=family, folder=tmp_path / "toy"
+    )
+    shown = megaplug.show("hf_peft_config", f"hf_model={toy}", *words.split())
+    assert "fused_attention" not in speedups(shown) and notice in " ".join(shown["notices"])
+
+
 def test_auto_on_a_model_without_a_shape_leaves_the_complaint_to_the_host(megaplug):
     assert "model.num_layers" in megaplug("show", "vanilla_gpt_pretrain_config", "speedups=auto").error()
 
@@ -133,7 +153,7 @@ def test_without_the_plugin_auto_says_so(megaplug):
             "speedups=[fused_products,fused_mlp]",
             "cannot run: it needs the speedup fused_loss; add that to the list. Or",
         ),
-        ("speedups=[fused_experts]", "it needs a hybrid model with MoE layers. Drop it"),
+        ("speedups=[fused_experts]", "it needs a model with MoE layers. Drop it"),
         ("speedups=all", "Or give speedups=auto or speedups=none."),
         ("speedups=[short_attention] attention.softmax=fused", "it would bypass attention.softmax=fused"),
     ],

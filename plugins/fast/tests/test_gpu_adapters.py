@@ -10,8 +10,7 @@ ROW = 512
 BF16 = 0.05
 """Rounding alone moves a parameter's gradient by about 0.01."""
 
-SPEEDUPS = {"hybrid": {*LAYERS["dense"], "fused_loss"}, "gpt": {"fused_loss", "short_attention"}}
-"""The fused layers need a hybrid model."""
+SPEEDUPS = {"hybrid": {*LAYERS["dense"], "fused_loss"}, "gpt": {*LAYERS["toy_qwen3"], "fused_loss", "short_attention"}}
 
 
 @pytest.mark.parametrize("side", ["baseline", "speedups", "without the fix"])

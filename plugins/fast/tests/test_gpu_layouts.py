@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import pytest
 from fast_layouts import (
     ALONE,
+    FAMILIES,
     HERE,
     MERGED,
     REAL_HEADS,
@@ -26,7 +27,7 @@ ROW = 512
 DRAWS = 8
 """Of weights and data. A few tokens make most of the error, so in one draw two equal sides differ by a tenth."""
 
-LAYOUTS = ALONE | RECIPES | {"Nano LoRA": Layout("nano", 2, 4, f"-ep 2 {MERGED}")}
+LAYOUTS = ALONE | RECIPES | FAMILIES | {"Nano LoRA": Layout("nano", 2, 4, f"-ep 2 {MERGED}")}
 """CPU ranks run that last one with Core's flex dispatcher."""
 
 

@@ -10,18 +10,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from fast_layouts import ALONE, HERE, RECIPES, SP, Layout, probed_steps, require_fused, write_inputs
+from fast_layouts import ALONE, FAMILIES, HERE, LAYERS, RECIPES, SP, Layout, probed_steps, require_fused, write_inputs
 
 ROW, IN_FP8 = 64, "platform=fp8_on_cpu"
 CASES = {
     "Qwen MoE": ("full", Layout("moe", 1, 1, "")),
     "Nano with LoRA, in FP8": ("lora", Layout("nano", 1, 1, IN_FP8)),
+    "gpt-oss with LoRA dropout": ("lora", Layout("toy_gpt_oss", 1, 1, "peft.dropout=0.1")),
 }
 if os.environ.get("MEGAPLUG_EVERY_LAYOUT"):
     CASES["SP, in FP8"] = ("full", Layout("nano", 2, 1, f"-tp 2 {SP} {IN_FP8}"))
-    CASES |= {
-        f"{name}, {each}": (each, layout) for name, layout in (ALONE | RECIPES).items() for each in ("full", "lora")
-    }
+    for name, layout in (ALONE | RECIPES | FAMILIES).items():
+        CASES |= {f"{name}, {each}": (each, layout) for each in ("full", "lora")}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,7 +36,7 @@ def test_the_jobs_launch_every_kernel_of_the_run(interpreting_megaplug, tmp_path
     _, manifest = probed_steps(1, interpreting_megaplug, tmp_path, ROW, recipe, layout, "auto", *words)
     require_fused(layout, manifest)
     launched = json.loads(Path(manifest["out"], "launches.json").read_text())
-    assert len(launched["run"]) > 10
+    assert len(launched["run"]) > (8 if LAYERS[layout.model] == LAYERS["toy_qwen3"] else 10)
     assert [each for each in launched["run"] if each not in launched["jobs"]] == []
 
 

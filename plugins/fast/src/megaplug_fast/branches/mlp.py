@@ -54,4 +54,4 @@ class Mlp(Branch):
         normed, residual = norm_and_residual(x, self.norm)
         if quack := self._quack:
             return quack.swiglu(self._block, normed, residual, use)
-        return self._connection(partial(self._block, normed, None), residual, use)
+        return self._connection(partial(self._block.__call__, normed, None), residual, use)

@@ -56,8 +56,8 @@ class _AttentionInputs(torch.autograd.Function):
         ctx.heads = heads
         query, _, key, value = heads.split(projected)
         return (
-            norm_and_rotate(query, *(query_norm or NO_NORM), cos_sin),
-            norm_and_rotate(key, *(key_norm or NO_NORM), cos_sin),
+            norm_and_rotate(query, cos_sin, *(query_norm or NO_NORM)),
+            norm_and_rotate(key, cos_sin, *(key_norm or NO_NORM)),
             value.squeeze(2).clone(memory_format=torch.contiguous_format),
         )
 
@@ -81,5 +81,5 @@ def _backward_into(
     grad_x: Tensor, x: Tensor | None, norm: Norm | None, cos_sin: Tensor | None, grad: Tensor
 ) -> Tensor | None:
     """Fill `grad_x` for the query or the key, and return the gradient to give autograd for the norm's weight."""
-    partials = norm_and_rotate_backward(x, *(norm or NO_NORM), cos_sin, grad.contiguous(), grad_x)
+    partials = norm_and_rotate_backward(x, cos_sin, grad.contiguous(), grad_x, *(norm or NO_NORM))
     return add_partial_gradients(norm.weight, partials) if norm else None

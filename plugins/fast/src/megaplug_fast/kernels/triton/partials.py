@@ -17,7 +17,7 @@ def add_partial_sums(partials: Tensor, main_grad: Tensor) -> None:
     _add_partials[(cdiv(width, columns),)](partials, main_grad, len(partials), width, 4096 // columns, columns)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["main_grad"])
 def _add_partials(
     partials: tl.tensor, main_grad: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,

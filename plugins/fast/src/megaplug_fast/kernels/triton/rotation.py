@@ -12,7 +12,7 @@ from megaplug_fast.kernels.triton.sizes import cdiv, next_power_of_2
 
 
 def norm_and_rotate(
-    x: Tensor, weight: Tensor | None, eps: float, gamma_offset: float, cos_sin: Tensor | None
+    x: Tensor, cos_sin: Tensor | None, weight: Tensor | None, eps: float, gamma_offset: float
 ) -> Tensor:
     """Turn a strided [tokens, groups, heads, head dim] into a contiguous [tokens, groups * heads, head dim].
 
@@ -26,8 +26,8 @@ def norm_and_rotate(
 
 
 def norm_and_rotate_backward(
-    x: Tensor | None, weight: Tensor | None, eps: float, gamma_offset: float, cos_sin: Tensor | None, grad: Tensor,
-    grad_x: Tensor,
+    x: Tensor | None, cos_sin: Tensor | None, grad: Tensor, grad_x: Tensor, weight: Tensor | None, eps: float,
+    gamma_offset: float,
 ) -> Tensor | None:  # fmt: skip
     """Fill `grad_x`, which has the strides of `x`. Return the weight's partial gradients, unless it is frozen.
 
