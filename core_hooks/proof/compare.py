@@ -33,16 +33,33 @@ _SCORED_TOKENS = 256
 """The loss is compared on at most this many tokens, so that only their logits are ever in memory."""
 
 
-def compare(reference: Reference, trace: Trace, layers: Collection[int], precision: Precision) -> str:
-    """Return what was compared, as the end of a sentence. Raise `MismatchError` at the first difference."""
+def compare(
+    reference: Reference,
+    trace: Trace,
+    layers: Collection[int],
+    precision: Precision,
+    wait_for_layer: Callable[[int], None] = lambda index: None,
+) -> str:
+    """Return what was compared, as the end of a sentence. Raise `MismatchError` at the first difference.
+
+    A trace may still be growing. `wait_for_layer` returns once it has that layer, or after the last, the losses.
+    """
     with torch.no_grad(), reference.in_plain_torch(), reference.ends():
-        return _Comparison(reference, trace, layers, precision).run()
+        return _Comparison(reference, trace, layers, precision, wait_for_layer).run()
 
 
 class _Comparison:
     """transformers gets the samples as a batch that is padded on the right, which a causal model does not see."""
 
-    def __init__(self, reference: Reference, trace: Trace, layers: Collection[int], precision: Precision) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        trace: Trace,
+        layers: Collection[int],
+        precision: Precision,
+        wait_for_layer: Callable[[int], None],
+    ) -> None:
+        self._wait_for_layer = wait_for_layer
         self._reference = reference
         self._trace = trace
         self._layers = layers
@@ -87,6 +104,7 @@ class _Comparison:
         positions = torch.linspace(0, length - 1, _SCORED_TOKENS // samples).round().long().unique()
         positions = positions.to(self._reference.device)
         expected = self._losses(positions, self._layers)
+        self._wait_for_layer(len(self._reference.layers))
         found = self._as_batch(self._trace.losses)[:, positions][self._is_real[:, positions]]
         errors = (found - expected).abs()
         tolerance = self._precision.unit * (1 + expected.abs() / 4)
@@ -117,6 +135,7 @@ class _Comparison:
         """
 
         def forward(index: int, own: Callable[..., Tensor], hidden_states: Tensor, *rest: Any, **named: Any) -> Tensor:
+            self._wait_for_layer(index)
             if index == 0 and compared_layers:
                 self._compare_embedding(hidden_states)
             if index in compared_layers:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,24 @@ def test_a_wrong_export_leaves_nothing(megaplug, toy, short, tmp_path, fault, fa
     assert f"differs from the checkpoint {where}" in megaplug(*export, *WRONG, env={"WRONG": fault}).error()
     assert not list(out.parent.iterdir())
     assert megaplug(*export, "--json").json()["proof"]["status"] == "match"
+
+
+def test_a_bf16_run_whose_norms_the_conversion_rounds_raises_no_false_alarm(megaplug, toy, short, tmp_path):
+    """Megatron holds the gamma of GDN's norm minus 1, so training gives it values that BF16 cannot hold again.
+
+    A CPU trains in FP32. So the weights begin with the values of a BF16 run, and the steps are too small to move them.
+    """
+    file = toy("qwen35") / "model.safetensors"
+    weights = {name: each.bfloat16().float() for name, each in load_file(file).items()}
+    for name in weights:
+        if name.endswith("linear_attn.norm.weight"):
+            weights[name] = 1 + (weights[name] / 10).bfloat16().float()
+    save_file(weights, file, {"format": "pt"})
+    run = megaplug.train(*short(file.parent, "optimizer.lr=1e-20"))
+    manifest = run.manifest
+    manifest["config"]["model"]["params_dtype"] = "bfloat16"
+    (run.path / "manifest.json").write_text(json.dumps(manifest))
+    assert megaplug("export", run.path, "--out", tmp_path / "out", "--json").json()["proof"]["status"] == "match"
 
 
 def test_the_flag_exports_it_anyway_and_the_card_says_so(megaplug, toy, short, tmp_path):

@@ -10,10 +10,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from core_hooks.api.seams import Seam
-from core_hooks.proof.recording import assemble, recording
+from core_hooks.proof.recording import Key, Record, recording
 from core_hooks.proof.sampling import choose_layers
 from core_hooks.proof.streamed import StreamedMatrix
 from core_hooks.proof.trace import Trace
+from core_hooks.verbs.export.trace_feed import Send
 from core_hooks.verbs.export.trained import TrainedModel
 
 _LAYER_PREFIX = "decoder.layers."
@@ -29,9 +30,9 @@ _MAMBA_LAYER_FORWARD = Seam(
 
 
 def trace_checkpoint(
-    trained: TrainedModel, layer_count: int, matrix_dtype: torch.dtype, seq_length: int
-) -> tuple[Trace, list[int]]:
-    """Run one forward pass, and return its trace and the indices of the layers that it covers.
+    trained: TrainedModel, layer_count: int, matrix_dtype: torch.dtype, seq_length: int, send: Send
+) -> None:
+    """Run one forward pass, and send its trace in the messages that `TraceFeed` describes.
 
     Layers are counted as in transformers' model, which has `layer_count` of them. `trained` must have an FP32 skeleton,
     and is of no other use afterwards. Its large matrices are held in `matrix_dtype`, the type in which they are stored.
@@ -62,13 +63,28 @@ def trace_checkpoint(
         chunk.mtp_process = False
         chunk.config.mtp_num_layers = None
         with torch.no_grad(), recording([chunk], sampled, layer_count, seq_length) as record:
+            is_real = torch.ones(seq_length, dtype=torch.bool)
+            unknown_losses = torch.full((seq_length,), torch.nan)
+            send((Trace([seq_length], tokens[:-1], tokens[1:], unknown_losses, is_real, states={}), sampled))
+            # These hooks run after those that record a layer's output, since they are added later.
+            for *_, last_of_group in groups:
+                stack.enter_context(last_of_group.register_forward_hook(lambda *unused: send(_take_recorded(record))))
             chunk(
                 input_ids=tokens[None, :-1],
                 labels=tokens[None, 1:],
                 position_ids=torch.arange(seq_length)[None],
                 attention_mask=None,
             )
-    return assemble([record]), sampled
+    send(_take_recorded(record))
+
+
+def _take_recorded(record: Record) -> dict[Key, Tensor]:
+    """Return what was recorded since the last call. There is one rank, so each piece is a whole tensor."""
+    tensors = {key: piece.values for key, piece in record.pieces.items()}
+    tensors |= {("router_biases", index): bias for index, bias in record.router_biases.items()}
+    record.pieces.clear()
+    record.router_biases.clear()
+    return tensors
 
 
 def _random_tokens(seq_length: int, vocab_size: int, changed_tokens: Sequence[int]) -> Tensor:

@@ -2,18 +2,17 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.launch.process import Forked, first_failure
 from core_hooks.launch.worker import usable_threads
 from core_hooks.proof.attempt import run_comparison
 from core_hooks.proof.compare import compare
 from core_hooks.proof.precision import Precision
 from core_hooks.proof.reference import Changes, Reference
-from core_hooks.proof.trace import Trace
 from core_hooks.proof.verdict import ALLOW_MISMATCH_FLAG, MismatchError, UnverifiableError, Verdict, export_line
 from core_hooks.registry.catalog import Catalog
 from core_hooks.verbs.export import vllm
@@ -21,6 +20,7 @@ from core_hooks.verbs.export.architecture import hf_config
 from core_hooks.verbs.export.checkpoint_trace import trace_checkpoint
 from core_hooks.verbs.export.job import ExportJob
 from core_hooks.verbs.export.opening import OpenRun, open_run
+from core_hooks.verbs.export.trace_feed import Send, TraceFeed
 from core_hooks.weights.folder import WeightFolder
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -31,60 +31,51 @@ class ExportProof:
 
     def __init__(self, job: ExportJob, catalog: Catalog, scratch: Path, *, can_run_model: bool) -> None:
         """Create it before torch has started threads or a process group, which a fork does not inherit."""
-        self._trace_file = scratch / "trace.pt"
-        self._child = Forked(lambda: self._save_trace(job, catalog)) if can_run_model else None
-        # The two processes share the cores, so that together they have no more threads than those.
-        parent_threads = usable_threads() - _child_threads(job) if self._child else usable_threads()
-        torch.set_num_threads(max(1, parent_threads))
+        self._feed = TraceFeed(partial(_trace, job, catalog), scratch) if can_run_model else None
+        self._share_threads()
 
     def verify(self, job: ExportJob, run: OpenRun, folder: Path) -> Verdict:
         """Compare the weights in `folder` with the checkpoint. Refuse a mismatch, unless the job allows it."""
+        feed = self._feed
 
         def comparison() -> str:
             reference = _reference(job, run, folder)
-            trace, layers = self._load_trace()
-            return compare(reference, trace, layers, _precision(job, run))
+            if feed is None:
+                raise UnverifiableError("it takes the cpu plugin to run the checkpoint")
+
+            def wait_for_layer(index: int) -> None:
+                feed.receive_through(index)
+                self._share_threads()
+
+            trace, layers = feed.start()
+            return compare(reference, trace, layers, _precision(job, run), wait_for_layer)
 
         verdict = run_comparison(comparison, time.monotonic())
+        # After a mismatch the child may still be writing into the scratch folder, which is about to be removed.
+        if feed:
+            feed.join()
         if verdict.status == "mismatch" and not job.allow_mismatch:
             raise MegaplugError(
                 f"{export_line(verdict)} So nothing was exported. {ALLOW_MISMATCH_FLAG} exports it anyway."
             )
         return verdict
 
-    def _save_trace(self, job: ExportJob, catalog: Catalog) -> None:
-        """Trace the checkpoint and save the result, or else the cause of the failure. This runs in the child."""
-
-        def trace() -> str:
-            with open_run(replace(job, dtype="float32"), catalog, checks_pin=False) as run:
-                layer_count = hf_config(run.bridge).get_text_config().num_hidden_layers
-                traced = trace_checkpoint(run.trained, layer_count, _stored_dtype(job, run), _seq_length(job, run))
-                torch.save(traced, self._trace_file)
-            return ""
-
-        torch.set_num_threads(_child_threads(job))
-        verdict = run_comparison(trace, time.monotonic())
-        if verdict.status != "match":
-            torch.save(verdict.detail, self._trace_file)
-
-    def _load_trace(self) -> tuple[Trace, list[int]]:
-        if self._child is None:
-            raise UnverifiableError("it takes the cpu plugin to run the checkpoint")
-        if failure := first_failure([self._child]):
-            _, status = failure
-            raise UnverifiableError(f"the process that ran the checkpoint ended with status {status}")
-        torch.set_num_threads(usable_threads())
-        with torch.serialization.safe_globals([Trace]):
-            saved = torch.load(self._trace_file, weights_only=True)
-        if isinstance(saved, str):
-            raise UnverifiableError(saved)
-        return saved
+    def _share_threads(self) -> None:
+        """While the child runs, the two processes together have no more threads than there are cores."""
+        in_child = _child_threads() if self._feed and self._feed.is_running else 0
+        torch.set_num_threads(max(1, usable_threads() - in_child))
 
 
-def _child_threads(job: ExportJob) -> int:
-    """Writing a whole model takes half of the threads. Writing an adapter takes hardly any work."""
-    threads = usable_threads() - 1 if job.adapter else usable_threads() // 2
-    return max(1, threads)
+def _trace(job: ExportJob, catalog: Catalog, send: Send) -> None:
+    """This runs in the child."""
+    torch.set_num_threads(_child_threads())
+    with open_run(replace(job, dtype="float32"), catalog, checks_pin=False) as run:
+        layer_count = hf_config(run.bridge).get_text_config().num_hidden_layers
+        trace_checkpoint(run.trained, layer_count, _stored_dtype(job, run), _seq_length(job, run), send)
+
+
+def _child_threads() -> int:
+    return max(1, usable_threads() // 2)
 
 
 def _seq_length(job: ExportJob, run: OpenRun) -> int:
@@ -114,7 +105,8 @@ def _read_exported_weights(folder: Path) -> WeightFolder:
 def _precision(job: ExportJob, run: OpenRun) -> Precision:
     """Both sides compute in FP32, so they may differ only as far as the export has rounded its weights."""
     is_merged = run.trained.peft and not job.adapter
-    is_rounded = is_merged or job.dtype != run.dtype
+    is_shifted = run.trained.shifts_norm_weights and not job.adapter
+    is_rounded = is_merged or is_shifted or job.dtype != run.dtype
     return Precision.of(getattr(torch, job.dtype) if is_rounded else torch.float32)
 
 

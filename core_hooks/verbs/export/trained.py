@@ -16,6 +16,7 @@ import torch
 
 from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
+from core_hooks.api.seams import Seam
 from core_hooks.api.types import Chunk
 from core_hooks.upstream.adapters import adapted_layers, dora_magnitude, scaled_factors
 from core_hooks.upstream.pickles import saved_adapter
@@ -27,6 +28,11 @@ from core_hooks.verbs.export.merge import Merger
 from core_hooks.verbs.export.skeleton import MetaMatrices, make_loadable, placeholder_like
 from core_hooks.verbs.export.vocabulary import Vocabulary
 from core_hooks.verbs.export.weights import HEAD
+
+_SHIFTED_NORM = Seam(
+    "megatron.bridge.models.conversion.param_mapping:RMSNorm2ZeroCenteredRMSNormMapping",
+    "knowing which exports round a weight",
+)
 
 _EXPERT_BYTES = 2**27
 """Experts are loaded in batches of about this many bytes."""
@@ -83,6 +89,11 @@ class TrainedModel:
             if name.endswith("output_layer") and wrapper.to_wrap.weight is None:
                 return name
         return None
+
+    @property
+    def shifts_norm_weights(self) -> bool:
+        """Say whether the conversion adds 1 to a zero-centred gamma, as in Qwen3.5's GDN. That sum is rounded."""
+        return any(isinstance(task.mapping, _SHIFTED_NORM.get()) for task in self._tasks)
 
     def double_tied_head(self) -> None:
         """Double the update of the tied head's adapter, to reproduce a run that added it twice."""
