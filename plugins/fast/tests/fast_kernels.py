@@ -6,7 +6,16 @@ import torch
 from fast_bench import OFTEN_CLAMPED, Bench
 from fast_expert_kernels import experts, on_fp8_weights, router
 from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection
-from fast_layer_kernels import attention, gdn, mamba, mlp, mlp_with_dropout_and_bias, normed_result, projection
+from fast_layer_kernels import (
+    attention,
+    gdn,
+    mamba,
+    mlp,
+    mlp_with_dropout_and_bias,
+    normed_result,
+    projection,
+    softmax_attention,
+)
 from fast_step_kernels import adam_steps, exponentials_against_the_target, loss_by_exponentials, softmax_passes
 
 from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
@@ -27,6 +36,8 @@ if __name__ == "__main__":
         "attention with rotation alone": attention(ragged, 2, 3, 24, gated=False, qk_norm=False, rotated=1),
         "attention with norms alone": attention(full, 1, 2, 16, gated=False, rotated=0),
         "attention with a gate alone": attention(full, 1, 2, 16, qk_norm=False, rotated=0),
+        "softmax attention": softmax_attention(Bench([1, 3, 0, 140, 48, 2, 70]), 4, 2, 16),
+        "softmax attention, with a window and sinks": softmax_attention(Bench([5, 130, 57]), 2, 1, 16, 40, True),
         "post-norm": normed_result(ragged, 48),
         "geglu": mlp(full, 32, 40, GEGLU),
         "adapted geglu": mlp(full, 32, 40, GEGLU, rank=8),

@@ -1,10 +1,11 @@
 """The operations of dense layers and mixers, each beside plain FP32 torch."""
 
 import torch
-from fast_bench import SCALE, act, adapted, compare, merged, rms
+from fast_bench import SCALE, act, adapted, compare, merged, plain_attention, rms
 from torch.nn import functional
 
 from megaplug_fast.ops.attention_inputs import AttentionHeads, attention_inputs
+from megaplug_fast.ops.banded_attention import banded_attention
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
 from megaplug_fast.ops.feed_forward import FeedForward
 from megaplug_fast.ops.gradients import SharedGradient
@@ -167,3 +168,14 @@ def attention(bench, count, queries, size, gated=True, qk_norm=True, rotated=0.2
 
     projected = bench.tokens(count * ((1 + gated) * queries + 2) * size)
     return compare(fast, plain, [projected], [bench.weight(size, std=0.5) for _ in range(2 * qk_norm)])
+
+
+def softmax_attention(bench, heads, kv_heads, size, window=None, has_sinks=False):
+    def fast(q, k, v, sinks=None):
+        return [banded_attention(q, k, v, sinks, bench.row.bands(window), 0.1)]
+
+    def plain(q, k, v, sinks=None):
+        return [bench.each_sample(lambda *sample: plain_attention(*sample, sinks, 0.1, window), q, k, v)]
+
+    inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, kv_heads, kv_heads)]
+    return compare(fast, plain, inputs + [bench.weight(heads, std=2)] * has_sinks)

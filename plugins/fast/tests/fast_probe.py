@@ -48,7 +48,7 @@ GPT_TOYS = {
     "qwen3": {},
     "qwen3_moe": {"num_experts": 8},
     "gemma3_text": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
-    "gpt_oss": {"num_local_experts": 8, "swiglu_limit": 0.5},
+    "gpt_oss": {"num_local_experts": 8, "swiglu_limit": 0.5, "head_dim": 64},
     "glm45": {},
     "deepseek_v3": {"v_head_dim": 48},
 }
@@ -193,22 +193,17 @@ def record(finalize, model, tokens, **options):
 
 
 def plain_short_attention(chunk):
-    """What `short_attention` does around its kernel, which a CPU does not have."""
+    """What `short_attention` does around its kernel. A CPU lacks PyTorch's, and other tests run the plugin's own."""
     import torch
 
     from megaplug_fast.branches import short_attention as layer
 
-    def attend(query, key, value, row, scale, window):
-        def one(*parts):
-            heads = (part.transpose(0, 1) for part in parts)
-            length = len(parts[0])
-            visible = torch.ones(length, length, dtype=bool).tril().triu(-(length if window is None else window))
-            return torch.nn.functional.scaled_dot_product_attention(
-                *heads, attn_mask=visible, scale=scale, enable_gqa=True
-            )
+    one_sample = runpy.run_path(Path(__file__).with_name("fast_bench.py"))["plain_attention"]
 
+    def attend(query, key, value, sinks, row, scale, window):
         lengths = row.cpu_cu_seqlens.diff().tolist()
-        return torch.cat(list(map(one, *(x.split(lengths) for x in (query, key, value)))), dim=1).transpose(0, 1)
+        samples = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
+        return torch.cat([one_sample(*sample, sinks, scale, window) for sample in samples])
 
     layer.attend = attend
     layer.install(chunk)
@@ -253,8 +248,7 @@ def plain_convolution(chunk):
 
 def on_a_cpu(chunk):
     plain_convolution(chunk)
-    if chunk.config.softmax_type == "vanilla":
-        plain_short_attention(chunk)
+    plain_short_attention(chunk)
 
 
 @hookimpl

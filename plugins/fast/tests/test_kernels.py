@@ -9,10 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from fast_bench import GPT_OSS, Bench, compare, error
+from fast_bench import GPT_OSS, Bench, compare, error, plain_attention
 from fast_expert_kernels import experts, on_fp8_weights, router
 from fast_fp8_kernels import casts, fp8_experts, fp8_mlp, fp8_projection, fp8_swiglu_in_gemms
-from fast_layer_kernels import attention, gdn, mamba, mlp, mlp_with_dropout_and_bias, normed_result, projection
+from fast_layer_kernels import (
+    attention,
+    gdn,
+    mamba,
+    mlp,
+    mlp_with_dropout_and_bias,
+    normed_result,
+    projection,
+    softmax_attention,
+)
 from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes
 
 from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
@@ -112,6 +121,7 @@ ADAPTED = {
         partial(experts, hidden=2688, inner=1856, function=SQUARED_RELU, count=8, top_k=6, senders=8),
         2 * BF16,
     ),
+    "experts of one block": (partial(experts, hidden=64, inner=32, function=SWIGLU, count=8, top_k=2), 2 * BF16),
     "nano FP8 experts": (partial(fp8_experts, inputs=1856, outputs=2688, count=8, top_k=6, held=True), 2 * BF16),
     "9B FP8 mlp": (partial(fp8_mlp, hidden=4096, inner=12288, function=SWIGLU), 0.05),
 }
@@ -135,16 +145,18 @@ def test_short_attention(heads, size, window):
 
     bench = Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", torch.bfloat16)
 
-    def one(q, k, v):
-        k, v = (x.repeat_interleave(heads // 2, 1).transpose(0, 1) for x in (k, v))
-        scores = q.transpose(0, 1) @ k.mT / size**0.5
-        future = torch.ones_like(scores, dtype=bool).triu(1)
-        too_early = torch.ones_like(future).tril(-1 - (window or len(q)))
-        return (scores.masked_fill(future | too_early, -1e30).softmax(-1) @ v).transpose(0, 1)
-
+    one = partial(plain_attention, sinks=None, scale=None, window=window)
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
     row = bench.row
-    errors = compare(lambda *x: [attend(*x, row, None, window)], lambda *x: [bench.each_sample(one, *x)], inputs)
+    errors = compare(lambda *x: [attend(*x, None, row, None, window)], lambda *x: [bench.each_sample(one, *x)], inputs)
+    assert all(error < BF16 for error in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(32, 8, 128), (9, 3, 64), (64, 8, 64, 127, True), (64, 8, 64, None, True)])
+def test_the_plugins_own_attention(sizes):
+    errors = softmax_attention(Bench([1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 7], "cuda", torch.bfloat16), *sizes)
+    print(sizes, errors)
     assert all(error < BF16 for error in errors), errors
 
 

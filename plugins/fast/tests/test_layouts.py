@@ -71,7 +71,7 @@ OTHERS = {
     "unpacked Llama under TP and CP": ("lora", Layout("toy_llama", 4, 2, f"-tp 2 -cp 2 {UNPACKED}")),
     "Gemma 3's two RoPEs, unpacked": ("full", Layout("toy_gemma3_text", 1, 2, UNPACKED)),
     "GLM-4.5 with MTP": ("full", Layout("toy_glm45", 1, 1, "model.mtp_num_layers=1")),
-    "expert biases without a dispatcher": ("full", Layout("toy_gpt_oss", 1, 1, FULL_RECOMPUTE)),
+    "expert biases at EP 1, sinks under CP": ("full", Layout("toy_gpt_oss", 2, 1, f"-cp 2 {FULL_RECOMPUTE}")),
     "expert biases with another dispatcher": ("full", Layout("toy_gpt_oss", 2, 2, "-ep 2 dispatcher=allgather")),
 }
 

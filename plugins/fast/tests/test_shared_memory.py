@@ -43,6 +43,7 @@ def mamba(**precision):
 
 
 ATTENTION = {"query_groups": 2, "queries_per_group": 8, "head_dim": 256, "rotary_pairs": 32}
+SHORT_ATTENTION = {"heads": 32, "kv_heads": 8, "head_dim": 128, "has_sinks": True}
 GDN = {"key_heads": 16, "value_heads": 32, "head_dim": 128}
 ROUTER = {"experts": 256, "top_k": 8, "sigmoid": True, "normalized": True, "expert_bias": True, "groups": 8}
 ROUTER |= {"top_groups": 4, "aux_loss_type": "seq_aux_loss", "per_token_loss": True}
@@ -69,6 +70,7 @@ FROM_ADA_ON = {
     "Nano's experts 256, in FP8": nano_experts(256, fp8_gemms=True, fp8_storage=True),
 }
 HOPPER_ALONE = {
+    "short attention": ("mixers:short_attention", {"setting": TRAINED, **SHORT_ATTENTION}),
     **{f"MLP {rank}": mlp(rank) for rank in (1, 12, 48, 128, 200, 1024)},
     "MLP 64, in FP8": mlp(64, fp8_gemms=True),
     "experts 200": experts(200),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,15 @@ def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
 
 
+class Bands(NamedTuple):
+    """Which keys each query of a row sees. Both tensors are [tokens], and never decrease."""
+
+    first_keys: Tensor
+    """The first token that each query sees. The last is the query itself."""
+    query_ends: Tensor
+    """The token after the last query that sees each key."""
+
+
 class Row:
     """Padding between samples counts as the end of the sample before it.
 
@@ -42,6 +52,7 @@ class Row:
         self._lengths = np.diff(self._boundaries)
         self._device = device
         self._coalesced: dict[int, Row] = {}
+        self._bands: dict[int | None, Bands] = {}
         self.tokens = tokens
         self.max_seqlen = int(self._lengths.max())
 
@@ -64,6 +75,17 @@ class Row:
         """The index of each token's sample."""
         ids = np.arange(len(self._lengths), dtype=np.int32)
         return upload(torch.from_numpy(ids.repeat(self._lengths)), self._device)
+
+    def bands(self, window: int | None) -> Bands:
+        """A query sees itself and the `window` tokens before it. With None, it sees all earlier ones of its sample."""
+        if window not in self._bands:
+            token_ids = np.arange(self.tokens, dtype=np.int32)
+            reach = self.tokens if window is None else window
+            first_keys = np.maximum(self._boundaries[:-1].repeat(self._lengths), token_ids - reach)
+            query_ends = np.minimum(self._boundaries[1:].repeat(self._lengths), token_ids + reach + 1)
+            tensors = (upload(torch.from_numpy(each), self._device) for each in (first_keys, query_ends))
+            self._bands[window] = Bands(*tensors)
+        return self._bands[window]
 
     def coalesced(self, count: int) -> "Row":
         """Return the row with neighbouring samples grouped into at most `count` sequences, if they are all short.

@@ -129,11 +129,13 @@ def gather_for_head(hidden: Tensor, layer: ColumnParallelLinear) -> Tensor:
     return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=layer.tp_group)
 
 
-def self_attentions(chunk: Chunk) -> list[Any]:
+def core_attentions(chunk: Chunk) -> list[Any]:
+    """Return the self-attentions' kernel modules, except any whose class adds to what Transformer Engine computes."""
     from megatron.core.transformer.attention import SelfAttention
     from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
-    return [module for module in chunk.modules() if isinstance(module, SelfAttention | MLASelfAttention)]
+    cores = [each.core_attention for each in chunk.modules() if isinstance(each, SelfAttention | MLASelfAttention)]
+    return [core for core in cores if type(core).forward is ATTENTION_FORWARD.get()]
 
 
 def sliding_window(core_attention: Any) -> int | None:

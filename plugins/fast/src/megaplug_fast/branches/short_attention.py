@@ -1,39 +1,47 @@
-"""The speedup `short_attention`: packed rows of short samples go through the FlashAttention that is part of PyTorch.
+"""The speedup `short_attention`: packed rows of short samples go through this plugin's FlashAttention, or PyTorch's.
 
 cuDNN is faster on long samples, but builds a new plan, for a second or so, whenever the number of samples
 reaches a new range.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from core_hooks import Chunk
+from core_hooks import Chunk, this_machine
 from megaplug_fast import upstream
 from megaplug_fast.ops.exchange import Exchange
 from megaplug_fast.rows import SHORT_SAMPLE, Row
+from megaplug_fast.speedups.short_attention import has_own_kernels
 from megaplug_fast.token_layout import token_layout
 
 
 def install(chunk: Chunk) -> None:
     upstream.check()
-    for attention in upstream.self_attentions(chunk):
-        core = attention.core_attention
+    for core in upstream.core_attentions(chunk):
         upstream.ATTENTION_FORWARD.replace(_ShortAttention(core, chunk.pg_collection.cp), on=core)
 
 
 def kernels(chunk: Chunk) -> list[str]:
-    has_run = any(attention.core_attention.forward.has_run for attention in upstream.self_attentions(chunk))
-    return ["PyTorch FlashAttention"] if has_run else []
+    return sorted({name for core in upstream.core_attentions(chunk) for name in core.forward.kernels})
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | None, window: int | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, row: Row, scale: float | None, window: int | None
+) -> Tensor:
     """Compute causal attention within each sample. The inputs and the result are [tokens, heads, head dim].
 
     A query sees itself and the `window` tokens before it. With None, it sees all earlier tokens of its sample.
     """
+    if _suits_triton(query.size(2)):
+        # PyTorch's kernel must also run where Triton is not installed.
+        from megaplug_fast.ops.banded_attention import banded_attention
+
+        return banded_attention(query, key, value, sinks, row.bands(window), scale)
+    assert sinks is None, "A model with sinks gets this speedup only where the Triton kernels run."
     options: dict[str, Any] = {"scale": scale}
     if window is not None and window < row.max_seqlen - 1:
         options |= {"window_size_left": window, "window_size_right": 0}
@@ -42,11 +50,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, row: Row, scale: float | N
     return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, 0.0, True, False, **options)[0]
 
 
+@cache
+def _suits_triton(head_dim: int) -> bool:
+    return has_own_kernels(this_machine(), head_dim)
+
+
 class _ShortAttention:
     """Stands in for the `forward` of `core_attention`, and calls the original unless all samples are short."""
 
     def __init__(self, core_attention: Any, cp_group: ProcessGroup) -> None:
-        self.has_run = False
+        self.kernels: set[str] = set()
+        self._module = core_attention
         self._original = core_attention.forward
         self._scale = core_attention.softmax_scale
         self._window = upstream.sliding_window(core_attention)
@@ -57,11 +71,14 @@ class _ShortAttention:
         batch = token_layout(packing, (len(query), 1), self._cp_group, query.device) if packing else None
         if batch is None or batch.row.max_seqlen > SHORT_SAMPLE:
             return self._original(query, key, value, *args, **kwargs)
-        self.has_run = True
+        self.kernels.add("Triton attention" if _suits_triton(query.size(2)) else "PyTorch FlashAttention")
+        sinks = self._module.softmax_offset
         if batch.exchange is None:
-            return attend(query, key, value, batch.row, self._scale, self._window).flatten(1)
+            return attend(query, key, value, sinks, batch.row, self._scale, self._window).flatten(1)
         query, key, value = _shard_by_heads(batch.exchange, query, key, value)
-        context = attend(query, key, value, batch.row, self._scale, self._window)
+        if sinks is not None:
+            sinks = sinks.chunk(self._cp_group.size())[self._cp_group.rank()]
+        context = attend(query, key, value, sinks, batch.row, self._scale, self._window)
         return batch.exchange.to_tokens(context.flatten(1))
 
 

@@ -11,6 +11,7 @@ from megaplug_fast.activations import SWIGLU, activation_of
 from megaplug_fast.speedups import architecture, layer, rules
 from megaplug_fast.speedups.fused_experts import limits_groups, unsupported_router_setting
 from megaplug_fast.speedups.merged_rows import rows_in_a_pass
+from megaplug_fast.speedups.short_attention import has_own_kernels, head_size
 
 _TARGETS_WITH_GEMMS = ("megaplug_fast.precompile.dense:", "megaplug_fast.precompile.experts:")
 
@@ -143,6 +144,18 @@ def _attention_jobs(run: _Run) -> Iterator[CompileJob]:
     yield run.job("attention", "mixers:attention", 4, **sizes)
 
 
+def _short_attention_jobs(run: _Run) -> Iterator[CompileJob]:
+    model = run.model
+    shards = run.tp * model.context_parallel_size
+    sizes = {
+        "heads": model.num_attention_heads // shards,
+        "kv_heads": max(model.num_query_groups // shards, 1),
+        "head_dim": head_size(model),
+        "has_sinks": model.softmax_type != "vanilla",
+    }
+    yield run.job("short attention", "mixers:short_attention", 10, **sizes)
+
+
 def _scan_jobs(run: _Run) -> Iterator[CompileJob]:
     model = run.model
     heads = model.mamba_num_heads or 2 * model.hidden_size // model.mamba_head_dim
@@ -200,6 +213,7 @@ def _router_options(model: ModelConfig) -> dict[str, Any]:
 _JOBS: dict[str, Callable[[_Run], Iterator[CompileJob]]] = {
     "fused_loss": _loss_jobs,
     "fused_adam": _adam_jobs,
+    "short_attention": _short_attention_jobs,
     "fused_mlp": _mlp_jobs,
     "fused_gdn": _gdn_jobs,
     "fused_attention": _attention_jobs,
@@ -232,4 +246,6 @@ def _fp8_variant(job: CompileJob) -> CompileJob:
 def _list_jobs_on_gpus(
     speedup: str, machine: Machine, config: Config, components: Mapping[str, str]
 ) -> list[CompileJob]:
+    if speedup == "short_attention" and not has_own_kernels(machine, head_size(config.model)):
+        return []
     return list_jobs(speedup, config, components) if machine.hardware.is_gpu else []

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from megaplug_fast.ops.attention_inputs import AttentionHeads, attention_inputs
+from megaplug_fast.ops.banded_attention import banded_attention
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
 from megaplug_fast.ops.gradients import SharedGradient
 from megaplug_fast.ops.mamba import Mixer
@@ -48,6 +49,13 @@ def attention(
         return gate_heads(query, projected, shared, heads.gate) if gated else query
 
     run_train_and_eval(forward)
+
+
+def short_attention(setting: dict[str, Any], heads: int, kv_heads: int, head_dim: int, has_sinks: bool) -> None:
+    dummies = Dummies(**setting)
+    query, key, value = (dummies.activations(count, head_dim) for count in (heads, kv_heads, kv_heads))
+    sinks = dummies.zeros(heads) if has_sinks else None
+    run_train_and_eval(lambda: banded_attention(query, key, value, sinks, dummies.row().bands(None), None))
 
 
 def mamba(setting: dict[str, Any], heads: int, head_dim: int, groups: int, state_dim: int) -> None:

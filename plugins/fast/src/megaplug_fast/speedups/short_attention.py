@@ -13,6 +13,21 @@ _REFUSED_IN_OTHER_MODELS = "window_size multi_latent_attention"
 """An architecture that the fused layers do not know may have attention modules of its own for these."""
 
 
+def has_own_kernels(machine: Machine, head_dim: int) -> bool:
+    """Say whether the plugin's Triton kernels take these heads. They have run only on Hopper."""
+    return machine.hardware.capability == (9, 0) and head_dim in (64, 128) and not rules.needs_triton(machine)
+
+
+def head_size(model: ModelConfig) -> int:
+    """Return the size of a query head, or 0 for a model that has none."""
+    if model.multi_latent_attention:
+        latent = cast(Any, model)
+        return latent.qk_head_dim + latent.qk_pos_emb_head_dim
+    if not model.num_attention_heads:
+        return 0
+    return model.kv_channels or model.hidden_size // model.num_attention_heads
+
+
 def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     precision = rules.precision(config)
@@ -24,7 +39,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         return "it does not support attention in FP8"
     return (
         rules.needs_packing(config)
-        or _needs_known_heads(model)
+        or _needs_known_heads(machine, model)
         or rules.needs_plain_context_parallelism(config)
         or _needs_heads_divisible_by_cp(model)
         or rules.needs_eager(config)
@@ -33,17 +48,14 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
     )
 
 
-def _needs_known_heads(model: ModelConfig) -> str | None:
-    head_dim = 0
-    if model.num_attention_heads:
-        head_dim = model.kv_channels or model.hidden_size // model.num_attention_heads
-    if model.multi_latent_attention:
-        latent = cast(Any, model)
-        head_dim = latent.qk_head_dim + latent.qk_pos_emb_head_dim
-        if head_dim != latent.v_head_dim:
-            return "it needs keys and values of one head size"
-    if model.softmax_type != "vanilla" or not 0 < head_dim <= 256 or head_dim % 8:
-        return "it needs a plain softmax and a head size up to 256 that divides by 8"
+def _needs_known_heads(machine: Machine, model: ModelConfig) -> str | None:
+    head_dim = head_size(model)
+    if model.multi_latent_attention and head_dim != cast(Any, model).v_head_dim:
+        return "it needs keys and values of one head size"
+    if not 0 < head_dim <= 256 or head_dim % 8:
+        return "it needs a head size up to 256 that divides by 8"
+    if model.softmax_type != "vanilla" and not has_own_kernels(machine, head_dim):
+        return "it has attention sinks only on Hopper, for heads of 64 or 128"
     return None
 
 
@@ -60,7 +72,7 @@ def _needs_heads_divisible_by_cp(model: ModelConfig) -> str | None:
 
 SPEEDUP = Speedup(
     name="short_attention",
-    summary="PyTorch's FlashAttention for rows whose samples have at most 1,024 tokens",
+    summary="FlashAttention for rows whose samples have at most 1,024 tokens",
     unavailable=_unavailable,
     install=lazy("megaplug_fast.branches.short_attention:install"),
     kernels=lazy("megaplug_fast.branches.short_attention:kernels"),
