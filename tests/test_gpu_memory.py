@@ -67,7 +67,7 @@ NANO_SFT, NANO_LORA = "nemotron_3_nano_sft_config", "nemotron_3_nano_peft_config
     ("words", "added"),
     [
         (NANO_SFT, None),
-        (f"{NANO_LORA} -ep 4 peft.dropout=0.05", "max_tokens_per_gpu=8192"),
+        (f"{NANO_LORA} -ep 4 peft.dropout=0.05 peft.dropout_position=post", "max_tokens_per_gpu=8192"),
         (f"{NANO_SFT} -tp 2", "max_tokens_per_gpu=2048"),
         (f"{NANO_SFT} mixed_precision=bf16_with_fp8_current_scaling_mixed", "speedups=none"),
     ],

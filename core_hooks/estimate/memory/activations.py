@@ -151,6 +151,17 @@ class Activations:
         if self.shape.model.hidden_dropout:
             # The mask takes one byte per element.
             yield _Saved("dropout", self.hidden_bytes / self.element_size)
+        if self.peft is not None and self.peft.dropout:
+            masks = sum(self._input_elements(linear) for linear in linears if is_adapted(self.peft, linear))
+            yield _Saved("lora_dropout", masks, {MLP: ("mlp",), MOE: ("moe",)}.get(block.symbol, ()))
+
+    def _input_elements(self, linear: Linear) -> float:
+        """Count the elements per token that this rank's GEMM reads."""
+        if linear.num_experts:
+            return self._routed_rows * linear.in_features / (1 if linear.is_column_parallel else self.parallel.etp)
+        if linear.is_replicated:
+            return linear.in_features / self.parallel.sp
+        return linear.in_features / (1 if linear.is_column_parallel else self.parallel.tp)
 
     def _saved_by_norms(self, block: Block) -> Iterator[_Saved]:
         norms = block_norms(self.shape, block)

@@ -143,7 +143,10 @@ def values(name, weight, generator, config):
     noise, experts = torch.randn(weight.shape, generator=generator), config.num_moe_experts
     if "embedding" in name and experts:
         allowed = torch.arange(1, experts // 2) if os.environ.get("PROBE_SKEWED") else torch.arange(experts)
-        picks = torch.rand(len(noise), len(allowed), generator=generator).topk(config.moe_router_topk).indices
+        draws = torch.rand(len(noise), len(allowed), generator=generator)
+        if (config.moe_router_group_topk or 1) > 1:
+            draws = within_groups(draws, config)
+        picks = draws.topk(config.moe_router_topk).indices
         noise[:, :experts] = torch.zeros(len(noise), experts).scatter(1, allowed[picks], 12.0)
     if experts and re.search(r"(out_proj|linear_proj|linear_fc2)\.(?!adapter.linear_in)", name):
         noise[:experts] /= 4
@@ -160,6 +163,15 @@ def values(name, weight, generator, config):
     if "expert_bias" in name:
         return noise / 100
     return noise * 0.4 * weight.size(-1) ** -0.5 if weight.dim() == 2 else noise / 2 - float("A_log" in name)
+
+
+def within_groups(draws, config):
+    """Put equally many experts of as many groups as the router takes above all others."""
+    by_group = draws.unflatten(1, (config.moe_router_num_groups, -1))
+    best = by_group.topk(config.moe_router_topk // config.moe_router_group_topk).values
+    ratings = best.sum(2, keepdim=True)
+    is_chosen = ratings >= ratings.topk(config.moe_router_group_topk, dim=1).values[:, -1:]
+    return draws + (is_chosen & (by_group >= best[..., -1:])).flatten(1)
 
 
 def note_losses(step):

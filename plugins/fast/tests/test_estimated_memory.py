@@ -12,10 +12,13 @@ DENSE = {TWO_B: 46.7, f"{TWO_B} model.seq_length=16384": 60.4, "qwen35_text_0p8b
 OF_JOBS = {"9b": 36.8, "35b": 72.2, "nano": 70.2, "35b-ep8": 56.3, "nano-sft": 73.6, "35b-sft": 44.4}
 OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 50.6, "9b-fp8": 49.3, "2b-fp8-merged": 65.7}
 OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 60.1, "nano-fp8": 41.5, "nano-roomy": 62.3}
+OF_JOBS |= {"qwen3-8b": 31.4, "qwen3-1.7b": 41.8, "gemma3-12b": 49.7, "qwen3-30b": 62.5, "gpt-oss-20b": 55.1}
+OF_JOBS |= {"glm-4.7-flash": 62.2}
+PLUGINS = ("--plugin", BENCHMARKS / "stage.py", "--plugin", BENCHMARKS / "families.py")
 
 
 def estimate(megaplug, words, hardware):
-    checked = megaplug("check", *words.split(), "--plugin", BENCHMARKS / "stage.py", "--on", hardware, "--json")
+    checked = megaplug("check", *words.split(), *PLUGINS, "--on", hardware, "--json")
     return checked.json()["memory"]
 
 
@@ -36,6 +39,12 @@ def test_the_benchmarks_jobs(megaplug, name):
 def test_fp8_weights_save_a_byte_for_each_weight_outside_the_embeddings(megaplug, name, billions):
     plain, held = (estimate(megaplug, JOBS[each].words, "h100:1") for each in (name, f"{name}-fp8"))
     assert (plain["total"] - held["total"]) * 2**30 / 1e9 == pytest.approx(billions, rel=0.001) and held["total"] < 44
+
+
+def test_lora_dropout_keeps_a_byte_for_each_input_of_an_adapter(megaplug):
+    plain, dropping = (estimate(megaplug, JOBS[name].words, "h100:1") for name in ("qwen3-8b", "qwen3-8b-dropout"))
+    layers, tokens, inputs = 36, 4096, 3 * 4096 + 12288
+    assert dropping["activations"] - plain["activations"] == pytest.approx(layers * tokens * inputs / 2**30)
 
 
 def test_the_delta_rules_states_are_kept_only_on_hopper(megaplug):

@@ -76,7 +76,10 @@ def test_a_reference_is_not_reused_once_a_matrix_has_changed(interpreting_megapl
     )
     (tmp_path / "new/model.safetensors").replace(tmp_path / "original/model.safetensors")
     assert "not those that the run began with" in interpreting_megaplug("run", *held, "--out", tmp_path / "run").error()
-    (tmp_path / "run/base.json").unlink()  # A run from before 0.6 has only the reference's own checksum.
+    # A run from before 0.6 has only the reference's own checksum.
+    (tmp_path / "run/base.json").unlink()
+    for name in ("provenance.json", "checksums.json"):
+        (tmp_path / "run/checkpoints/iter_0000001" / name).unlink()
     assert "no longer those" in interpreting_megaplug("run", *held, "--out", tmp_path / "run").error()
 
 

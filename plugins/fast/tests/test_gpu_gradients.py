@@ -110,8 +110,8 @@ def with_one_set_of_weights(name):
     for weight, *others in zip(stock.parameters(), wide.parameters(), fast.parameters(), strict=True):
         for other in others:
             other.data.copy_(weight)
-    for attention in upstream.self_attentions(wide):
-        attention.core_attention.forward = plain_attention
+    for core_attention in upstream.core_attentions(wide):
+        core_attention.forward = plain_attention
     for speedup in plugin.megaplug_speedups():
         speedup.install(fast)
     return wide, stock, fast
