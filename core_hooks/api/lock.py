@@ -30,7 +30,21 @@ def file_lock(path: Path, *, wait: bool = False) -> Iterator[BinaryIO]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             _warn_once(path.parent)
-        yield file
+        try:
+            yield file
+        finally:
+            _unlock(file)
+
+
+def _unlock(file: BinaryIO) -> None:
+    """Closing is not enough. Another thread may have forked just after `open`, and that child keeps the descriptor."""
+    if file.closed:
+        return
+    # A write that fails here fails again when the file is closed, and is reported then.
+    with contextlib.suppress(OSError):
+        file.flush()
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @cache
