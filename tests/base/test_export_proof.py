@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.slow
@@ -40,6 +41,10 @@ def test_a_wrong_export_leaves_nothing(megaplug, toy, short, tmp_path, fault, fa
     export = ("export", run.path, "--out", out, *flags)
     assert f"differs from the checkpoint {where}" in megaplug(*export, *WRONG, env={"WRONG": fault}).error()
     assert not list(out.parent.iterdir())
+    # A killed export leaves the messages of its trace, which the next must not take for its own.
+    (out.parent / ".out.exporting").mkdir()
+    for number in range(8):
+        torch.save("a message of an earlier export", out.parent / f".out.exporting/trace-{number}.pt")
     assert megaplug(*export, "--json").json()["proof"]["status"] == "match"
 
 

@@ -35,6 +35,9 @@ class TraceFeed:
         self._scratch = scratch
         self._received = 0
         self._start: tuple[Trace, list[int]] | None = None
+        # An export that was killed leaves its messages behind.
+        for file in scratch.glob("trace-*.pt"):
+            file.unlink()
         self._child = Forked(partial(self._run_child, produce))
 
     @property

@@ -147,6 +147,7 @@ def test_without_the_plugin_auto_says_so(megaplug):
         ("max_tokens_per_gpu=-5", "model.max_seqlen_per_dp_cp_rank is -5. Set it to 1 or more."),
         ("speedups=[fused_loss,-fused_mlp]", "mixes two forms"),
         ("speedups=[fused_products,fused_loss] -tp 2", "fused_products, named by the user, cannot run: it does not"),
+        ("speedups=[fused_mlp] model.mlp_chunks_for_training=2", "it does not support model.mlp_chunks_for_training"),
         ("speedups=[fused_mlp] model.hidden_dropout=0.1", "it does not support model.hidden_dropout"),
         ("speedups=[fused_experts] model=qwen35_35b_a3b_slice -etp 2", "model.expert_tensor_parallel_size=2"),
         (

@@ -93,6 +93,20 @@ def test_lora_dropout_draws_megatrons_masks_and_the_same_in_a_recomputation(same
     assert manifest["kernels"]["speedup.fused_attention"] and manifest["kernels"]["speedup.fused_mlp"]
 
 
+def test_gemma_without_the_correction_of_its_post_norms_stays_unfused_and_says_so(interpreting_megaplug, tmp_path):
+    """A run that began with an earlier release has such a model."""
+    write_inputs(tmp_path, ROW)
+    words = f"""full model=toy_gemma3_text model.seq_length={ROW} train.global_batch_size=1 checkpoint.save=null
+        dataset.packed_train_data_path={tmp_path}/rows.parquet speedups=[fused_attention,fused_mlp]
+        --plugin {HERE}/fast_probe.py --plugin {HERE.parents[2]}/tests/support/without_mends.py""".split()
+    run = interpreting_megaplug.train(
+        *words, env={"WITHOUT_MENDS": "upstream.mends.norms:move_post_norms_after_adapters"}
+    )
+    for name in ("fused_attention", "fused_mlp"):
+        assert f"Running without {name}: this run began without the correction" in run.stderr
+        assert not run.manifest["kernels"][f"speedup.{name}"]
+
+
 def test_selective_recompute_behind_frozen_embeddings(same_step):
     """Against stock without it."""
     selective = ("model.recompute_granularity=selective", "model.recompute_modules=[gdn,mlp,core_attn]")

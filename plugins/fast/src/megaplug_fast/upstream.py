@@ -208,10 +208,20 @@ def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def unwrap_adapter(module: Any) -> tuple[Any, Any]:
-    """Return Core's linear layer, and Bridge's adapter on it or None."""
+    """Return Core's linear layer, and Bridge's adapter on it. That is None if there is none, or if it is disabled."""
     from megatron.bridge.peft.lora_layers import LoRALinear
 
-    return (module.to_wrap, module.adapter) if isinstance(module, LoRALinear) else (module, None)
+    if not isinstance(module, LoRALinear):
+        return module, None
+    return module.to_wrap, module.adapter if module._adapter_enabled else None
+
+
+def adapter_switches(branch: Any) -> Callable[[], tuple[bool, ...]]:
+    """Return a function that says which of a branch's adapters are enabled now. `peft.disable_adapter` changes that."""
+    from megatron.bridge.peft.lora_layers import LoRALinear
+
+    wrappers = [module for module in branch.modules() if isinstance(module, LoRALinear)]
+    return lambda: tuple(wrapper._adapter_enabled for wrapper in wrappers)
 
 
 def overlaps_grad_reduce(model: Any) -> bool:

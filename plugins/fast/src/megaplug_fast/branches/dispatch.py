@@ -40,6 +40,9 @@ type Dispatch = Callable[[Tensor, Routing, DispatchContext], Tensor]
 
 
 def choose_dispatch(moe: Any) -> Dispatch:
+    if moe.token_dispatcher is None:
+        # An earlier call for this layer has removed it.
+        return _without_dispatcher
     megatron_kind = upstream.plain_dispatcher_kind(moe.token_dispatcher)
     if megatron_kind and moe.ep_group.size() == 1:
         # The dispatcher will never be called, so nothing should report it as having run.

@@ -1,5 +1,6 @@
 """Run a fused branch in place of Megatron's, with its recompute."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,9 @@ from megaplug_fast.install.first_run import Verdict, verdict_on
 from megaplug_fast.install.site import Site
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.token_layout import TokenLayout, token_layout
+
+_ONLY_FOR_MEGATRON = ("inference_context", "inference_params", "attention_bias")
+"""With one of these inputs, such as a KV cache, attention, GDN and Mamba are left to Megatron. No MLP reads them."""
 
 
 class FusedForward:
@@ -35,15 +39,24 @@ class FusedForward:
         self._cp_group = chunk.pg_collection.cp
         self._sequence_shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
         self._builder = ProjectionBuilder(config, chunk)
+        self._branches: dict[tuple[bool, ...], Branch] = {}
         # Nothing reads the recomputed output of the last branch in a checkpoint. In a GPT layer the MLP reads
         # attention's. MTP's layers, which are not in the decoder, always compute their output.
         is_layer_checkpointed_alone = config.recompute_method == "block" or config.recompute_num_layers == 1
         ends_checkpoint = recomputes or (is_layer_checkpointed_alone and site.ends_layer)
         self._ends_recomputation = ends_checkpoint and layer in chunk.decoder.layers
 
-    @cached_property
+    @property
     def branch(self) -> Branch:
-        return self._branch_class(self._layer, self._chunk, self._builder)
+        """A branch is built with the adapters that are enabled, so there is one for each set of those."""
+        enabled = self._enabled_adapters()
+        if enabled not in self._branches:
+            self._branches[enabled] = self._branch_class(self._layer, self._chunk, self._builder)
+        return self._branches[enabled]
+
+    @cached_property
+    def _enabled_adapters(self) -> Callable[[], tuple[bool, ...]]:
+        return upstream.adapter_switches(getattr(self._layer, self._branch_class.attribute))
 
     @property
     def has_run(self) -> bool:
@@ -63,6 +76,8 @@ class FusedForward:
 
     def __call__(self, hidden_states: Tensor, *others: Any, **inputs: Any) -> Tensor | tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden size]."""
+        if self._branch_class.attribute != "mlp" and any(inputs.get(name) is not None for name in _ONLY_FOR_MEGATRON):
+            return self._megatron_forward(hidden_states, *others, **inputs)
         upstream.wait_for_parameters(self._trainable)
         packing = inputs.get("packed_seq_params")
         shape = (len(hidden_states) * self._sequence_shards, hidden_states.size(1))

@@ -33,7 +33,12 @@ def scan_kernels(chunk: Chunk) -> list[str]:
 
 
 def notices(speedup: str, target: str, chunk: Chunk) -> list[str]:
-    verdicts = {site.installed.verdict for site in _sites(chunk, pkgutil.resolve_name(target))}
+    branch_class = pkgutil.resolve_name(target)
+    modules = [getattr(layer, branch_class.attribute, None) for layer in upstream.gpt_layers(chunk)]
+    of_this_kind = [module for module in modules if type(module).__name__ in branch_class.class_names]
+    if any(map(upstream.has_post_norm_before_adapter, of_this_kind)):
+        return [f"Running without {speedup}: this run began without the correction of its post-norms."]
+    verdicts = {site.installed.verdict for site in _sites(chunk, branch_class)}
     return [line for verdict in verdicts if verdict and (line := first_run.notice(speedup, verdict))]
 
 

@@ -10,7 +10,7 @@ _REFUSED = """
     moe_single_grouped_weight moe_num_hash_layers moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
     moe_megakernel_backend moe_paged_stash moe_virtual_expert_load_balance use_grouped_gemm_for_shared_expert
     moe_enable_routing_replay moe_layer_recompute moe_ncclep_zero_copy moe_ep_invariant_combine
-    moe_training_matches_inference overlap_dispatch_backward_with_experts_wgrad
+    moe_training_matches_inference overlap_dispatch_backward_with_experts_wgrad moe_single_grouped_bias
 """
 _REFUSED_IN_ROUTER = """
     moe_router_topk_limited_devices moe_z_loss_coeff moe_input_jitter_eps

@@ -77,7 +77,7 @@ def is_recomputed(model: ModelConfig, modules: Collection[str]) -> bool:
 
 def needs_known_activation(config: Config) -> str | None:
     if activation_of(config.model) is None:
-        return "it knows only SwiGLU, GeGLU, gpt-oss's clamped SwiGLU and squared ReLU"
+        return "it knows only SwiGLU, Gemma's GeGLU, gpt-oss's clamped SwiGLU and squared ReLU"
     return rules.refuses(config.model, _REFUSED_IN_ACTIVATIONS)
 
 
@@ -104,6 +104,8 @@ def _common_requirements(machine: Machine, config: Config, symbol: str) -> str |
         return reason
     if model.transformer_impl != "transformer_engine":
         return f"it does not support model.transformer_impl={model.transformer_impl}"
+    if model.mlp_chunks_for_training > 1 and symbol in (architecture.MLP, architecture.MOE):
+        return f"it does not support model.mlp_chunks_for_training={model.mlp_chunks_for_training}"
     if model.add_bias_linear and symbol in "GM":
         return "it does not support model.add_bias_linear"
     if config.comm_overlap and config.comm_overlap.tp_comm_overlap and model.tensor_model_parallel_size > 1:
