@@ -43,7 +43,9 @@ class Attention(Branch):
         self._heads = AttentionHeads(query_groups, queries_per_group, config.kv_channels, config.attention_output_gate)
         self._ranks_per_group = max(tp_size // config.num_query_groups, 1)
 
-        self.kernels = ["Triton norms, rotation and gate" if self._heads.gated else "Triton norms and rotation"]
+        self.kernels = ["Triton norm"]
+        if config.position_embedding_type in ("rope", "yarn"):
+            self.kernels = ["Triton norms, rotation and gate" if self._heads.gated else "Triton norms and rotation"]
         self._qk_norms = None
         if config.qk_layernorm:
             self._qk_norms = (norm_of(attention.q_layernorm, config), norm_of(attention.k_layernorm, config))
