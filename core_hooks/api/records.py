@@ -247,6 +247,11 @@ class DatasetSource(Record):
     """Tell `megaplug train` how many training samples have each number of tokens, whatever the row length.
     The counts may be estimates."""
 
+    preview_lengths: Callable[[Config], Mapping[int, float]] | None = None
+    """Tell `megaplug plan` how frequent each length of sequence is, from a look that is quick on data of any size and
+    downloads nothing. A document counts as the pieces that the run splits it into. Any other sample that is longer
+    than a row keeps its length."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Record):
