@@ -27,5 +27,6 @@ def blend_source(name: str, summary: str, kind: GroupKind | None = None) -> Data
         sample=lazy(f"{training}.sample:use_sample"),
         recognize=lazy(f"{training}.recognize:recognize", kind),
         sample_lengths=lazy(f"{training}.lengths:sample_lengths"),
+        preview_lengths=lazy(f"{training}.length_preview:preview_lengths"),
         alternatives=TRAIN_FIELDS,
     )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -70,13 +71,15 @@ def load_tokenizer(name: str | Path, cache: Cache) -> Tokenizer:
     return Tokenizer(str(local.absolute() if local.exists() else name), folder, **metadata)
 
 
-def locate(name: str, revision: str | None = None) -> Path:
+def locate(name: str, revision: str | None = None, *, download: bool = True) -> Path:
     """Return a tokenizer's local folder. For a name on the Hub, download its tokenizer files first."""
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise MegaplugError(f"The tokenizer folder {name} does not exist. Check the path.")
+    if not download:
+        return _cached_snapshot(name, revision)
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
@@ -93,3 +96,16 @@ def locate(name: str, revision: str | None = None) -> Path:
             f"The tokenizer {name} is not a folder, and could not be fetched from the Hugging Face Hub ({cause}). "
             "Check the name, or give a local folder."
         ) from error
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # The client raises this for a malformed repository name.
+        file = try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
+        if isinstance(file, str):
+            return Path(file).parent
+    raise MegaplugError(
+        f"The tokenizer {name} is not on this machine. Name a folder in tokenizer.tokenizer_model, "
+        "or let `megaplug check` download it."
+    )

@@ -22,10 +22,10 @@ class RunConstraints:
     origin: RunOrigin = field(default_factory=RunOrigin)
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, *, download: bool = True) -> Self:
         template_path = config.tokenizer.chat_template_path
         return cls(
-            tokenizer=_hugging_face_tokenizer(config),
+            tokenizer=_hugging_face_tokenizer(config, download=download),
             vocab_size=None if config.tokenizer.use_tokenizer_vocab_size else config.model.vocab_size,
             evaluation_size=(config.validation.eval_iters or 0) * evaluation_batch_size(config),
             # The bound is generous, since the loader must not run dry whatever intervals earlier runs had.
@@ -35,14 +35,14 @@ class RunConstraints:
         )
 
 
-def _hugging_face_tokenizer(config: Config) -> str | None:
-    """Return the name of the run's Hugging Face tokenizer, or the folder of its pinned revision."""
+def _hugging_face_tokenizer(config: Config, *, download: bool) -> str | None:
+    """Return the name of the run's Hugging Face tokenizer, or its folder if it is pinned or must not be downloaded."""
     tokenizer = config.tokenizer
     if tokenizer.tokenizer_type not in ("HuggingFaceTokenizer", "SFTTokenizer") or not tokenizer.tokenizer_model:
         return None
     name = str(tokenizer.tokenizer_model)
     revision = (tokenizer.hf_tokenizer_kwargs or {}).get("revision")
-    return str(locate(name, revision)) if revision else name
+    return str(locate(name, revision, download=download)) if revision or not download else name
 
 
 def evaluation_batch_size(config: Config) -> int:

@@ -42,12 +42,10 @@ def sample_lengths(config: Config) -> dict[int, int]:
     return dict(sorted(counts.items()))
 
 
-@adding_setting_hints()
-def _estimate_lengths(spec: str, opener: SourceOpener, chars: int) -> Counter[int]:
-    """Tokenize a raw source's largest records and about `chars` characters of the others, and scale the counts up."""
+def unlimited_preprocessors(spec: str, opener: SourceOpener) -> PreprocessorFactory:
+    """Return a factory whose preprocessors tokenize as the run does, but keep samples that are longer than a row."""
     settings = opener.settings
-    files = raw_files_for_run(spec)
-    factory = PreprocessorFactory(
+    return PreprocessorFactory(
         tokenizer=opener.tokenizer_for(spec),
         seq_length=_UNLIMITED_LENGTH,
         template=opener.template,
@@ -56,6 +54,14 @@ def _estimate_lengths(spec: str, opener: SourceOpener, chars: int) -> Counter[in
         ignored=[normalize_name(name) for name in settings.ignore_fields or ()],
         sanitize=bool(settings.sanitize_control_tokens),
     )
+
+
+@adding_setting_hints()
+def _estimate_lengths(spec: str, opener: SourceOpener, chars: int) -> Counter[int]:
+    """Tokenize a raw source's largest records and about `chars` characters of the others, and scale the counts up."""
+    settings = opener.settings
+    files = raw_files_for_run(spec)
+    factory = unlimited_preprocessors(spec, opener)
     preprocess, header = factory.create(opener.kind_of(files), [])
     all_records = Reader(factory.columns, settings.encoding).records(files, lambda _: None)
     largest, others, total = _sample_records(all_records, chars)
