@@ -131,7 +131,8 @@ def _compile_state(job: Row) -> str:
 
 def format_plans(result: Row) -> str:
     """Every line but the commands is a shell comment, so that any part can be pasted into a terminal."""
-    sections = [f"# Plans for {result['hardware']}, fastest first. The figures are estimates."]
+    lengths_note = result["plans"][0]["sample_lengths"]["note"]
+    sections = [f"# Plans for {result['hardware']}, fastest first. The figures are estimates.\n# {lengths_note}"]
     for number, plan in enumerate(result["plans"], 1):
         speed = _three_digits(plan["tokens_per_second"])
         speed_per_gpu = _three_digits(plan["tokens_per_second_per_gpu"])

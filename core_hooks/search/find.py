@@ -19,6 +19,7 @@ from core_hooks.plan.plan import Plan
 from core_hooks.plan.selection import select_components
 from core_hooks.plan.settle import draft_config
 from core_hooks.request.request import Request
+from core_hooks.search.lengths import Measured, RowContents, preview_rows, rows_of_samples
 from core_hooks.search.ranking import rankings
 from core_hooks.search.refusal import explain_no_layout
 from core_hooks.search.trials import Settings, Trial, Trials
@@ -55,13 +56,19 @@ class Search:
     refusal: str | None = None
     """If there are no layouts, this gives the reason and the remedy."""
 
+    rows: RowContents | None = None
+    """If there are layouts, their speeds are for these rows."""
 
-def find_layouts(request: Request, machine: Machine, ranks: int, *, count: int = 3) -> Search:
-    """Find up to `count` layouts, keeping whatever the request's overrides set. This reads neither data nor weights.
 
+def find_layouts(
+    request: Request, machine: Machine, ranks: int, *, count: int = 3, measured: Measured | None = None
+) -> Search:
+    """Find up to `count` layouts, keeping whatever the request's overrides set. This reads no weights.
+
+    Unless the samples are `measured` already, it takes a quick look at the data for their lengths.
     Raise an error for a fault that no layout can fix.
     """
-    with open_trials(request, machine, fixed=request.given) as (trials, shape):
+    with open_trials(request, machine, fixed=request.given, measured=measured) as (trials, shape):
         if not trials.machine.hardware.memory_gib:
             return Search(can_size=False, refusal="There is no GPU to size this job for. Name one, as in --on h100:8.")
         cause = why_not_estimable(trials.config, trials.components.provider)
@@ -75,19 +82,24 @@ def find_layouts(request: Request, machine: Machine, ranks: int, *, count: int =
         for ranking in rankings(trials, shape, ranks):
             layouts = confirm_layouts(trials, ranking.fastest_first(), count, problems)
             if layouts:
-                return Search(sorted(layouts, key=lambda layout: -layout.tokens_per_second))
+                return Search(sorted(layouts, key=lambda layout: -layout.tokens_per_second), rows=trials.rows)
         problems.raise_if_any()
         return Search(refusal=explain_no_layout(trials, shape, ranks))
 
 
 @contextlib.contextmanager
-def open_trials(request: Request, machine: Machine, fixed: Collection[str]) -> Iterator[tuple[Trials, Shape | None]]:
+def open_trials(
+    request: Request, machine: Machine, fixed: Collection[str], measured: Measured | None = None
+) -> Iterator[tuple[Trials, Shape | None]]:
     """Build the request's config once, to try layouts on within the block. The keys in `fixed` keep their values."""
     selection = select_components(request, machine)
     with simulating_machine(selection.machine):
         config = draft_config(selection)
         shape = read_shape(config.model, selection.components.provider)
-        yield Trials(request, selection.machine, selection.components, config, fixed), shape
+        # Without a GPU nothing is timed, so the data is left unread.
+        source = selection.components.source if selection.machine.hardware.memory_gib else None
+        rows = rows_of_samples(config, measured) if measured else preview_rows(config, source)
+        yield Trials(request, selection.machine, selection.components, config, fixed, rows), shape
 
 
 def confirm_layouts(trials: Trials, candidates: Iterable[Trial], count: int, problems: Problems) -> list[Layout]:
@@ -105,7 +117,7 @@ def confirm_layouts(trials: Trials, candidates: Iterable[Trial], count: int, pro
             if not problems:
                 problems.extend(plan.problems)
         elif plan.memory["total"] <= limit_gib:
-            layouts.append(_describe_layout(plan, overrides, plan.memory["total"]))
+            layouts.append(_describe_layout(plan, overrides, plan.memory["total"], trial.assumptions))
         if len(layouts) == count:
             break
     return layouts
@@ -115,10 +127,10 @@ def _as_overrides(settings: Settings) -> list[str]:
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
-def _describe_layout(plan: Plan, overrides: Sequence[str], memory_gib: float) -> Layout:
+def _describe_layout(plan: Plan, overrides: Sequence[str], memory_gib: float, assumptions: Assumptions) -> Layout:
     backends = plan.components.backends
     revise = memory_reviser(plan.machine, plan.config, backends)
     job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
     assert job, "A plan that has a memory estimate can be estimated."
-    speed = estimate_speed(job, plan.machine, backends, Assumptions())
+    speed = estimate_speed(job, plan.machine, backends, assumptions)
     return Layout(overrides, memory_gib, offloaded_gib_per_node(job, plan.machine), speed)

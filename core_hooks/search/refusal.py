@@ -148,4 +148,5 @@ def _lora_advice(
 def _with_lora(trials: Trials, *overrides: str) -> Trials:
     config = trials.edited_config({})
     config.peft = config.peft or named_adapter("lora", config.model)
-    return Trials(trials.request.with_overrides(overrides), trials.machine, trials.components, config, trials.fixed)
+    request = trials.request.with_overrides(overrides)
+    return Trials(request, trials.machine, trials.components, config, trials.fixed, trials.rows)

@@ -20,6 +20,7 @@ from core_hooks.estimate.memory.estimate import peak_gib_by_part
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.plan.base_weights import choose_base_weights
 from core_hooks.request.request import Request
+from core_hooks.search.lengths import RowContents
 from core_hooks.upstream.tree import is_section, read
 
 type Settings = Mapping[str, Any]
@@ -36,6 +37,7 @@ class Trial:
     job: Job
     machine: Machine
     backends: Backends
+    assumptions: Assumptions
 
     @property
     def tokens(self) -> float:
@@ -52,7 +54,7 @@ class Trial:
 
     @cached_property
     def speed(self) -> float:
-        return estimate_speed(self.job, self.machine, self.backends, Assumptions())
+        return estimate_speed(self.job, self.machine, self.backends, self.assumptions)
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,20 @@ class Trials:
     """Makes the trials of one job. `config` has the user's overrides, and the keys in `fixed` keep their values."""
 
     def __init__(
-        self, request: Request, machine: Machine, components: Components, config: Config, fixed: Collection[str]
+        self,
+        request: Request,
+        machine: Machine,
+        components: Components,
+        config: Config,
+        fixed: Collection[str],
+        rows: RowContents,
     ) -> None:
         self.request = request
         self.machine = machine
         self.components = components
         self.config = config
         self.fixed = frozenset(fixed)
+        self.rows = rows
         self._backend_choices: dict[object, _BackendChoice | None] = {}
         upstream.apply_precision(config)
         self._copy_config: Callable[[], Config] = _make_copier(config)
@@ -120,7 +129,8 @@ class Trials:
         job = read_job(config, ranks, revise, self.components.provider)
         if job is None:
             return None
-        return Trial({**self.changes(settings), **choice.selectors}, job, self.machine, choice.backends)
+        changes = {**self.changes(settings), **choice.selectors}
+        return Trial(changes, job, self.machine, choice.backends, self.rows.assumptions)
 
     def _changes_loss_averaging(self, config: Config) -> bool:
         """Whether the dataset switched the loss averaging to allow this layout, which would change convergence."""

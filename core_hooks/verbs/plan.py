@@ -63,10 +63,16 @@ def plan_request(request: Request, on: str | None, cli_overrides: Sequence[str])
     search = find_layouts(request, machine, machine.hardware.count)
     if search.refusal:
         raise MegaplugError(search.refusal)
+    rows = search.rows
+    assert rows, "A search that has layouts has timed them."
+    notices = [*request.all_notices(), *_notices(request, machine, search.layouts[0])]
+    if rows.error:
+        notices.append(f"The speeds do not use the data's lengths. {rows.error}")
+    plans = [_describe_layout(request, machine, cli_overrides, layout) for layout in search.layouts]
     return {
         "hardware": str(machine.hardware),
-        "notices": [*request.all_notices(), *_notices(request, machine, search.layouts[0])],
-        "plans": [_describe_layout(request, machine, cli_overrides, layout) for layout in search.layouts],
+        "notices": notices,
+        "plans": [{**each, "sample_lengths": rows.describe()} for each in plans],
     }
 
 

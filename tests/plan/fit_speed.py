@@ -19,6 +19,7 @@ from core_hooks.estimate.components import estimate_speed, memory_reviser
 from core_hooks.estimate.job import read_job
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.estimate.speed.rates import Rates
+from core_hooks.estimate.speed.samples import SampleLengths
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.plan import Plan
 from core_hooks.request.request import Request
@@ -27,7 +28,7 @@ BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
 JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
 MEASURED = tomllib.loads((BENCHMARKS / "results.toml").read_text())["speed"]["jobs"]
 TITLES = {"long": "Qwen3.5-2B SFT on samples of 32,768 tokens", "35b-4096": "35B-A3B LoRA in rows of 4,096"}
-GSM8K = Assumptions(sample_length=216, supervised_share=0.58, has_network=False)
+GSM8K = Assumptions(sample_lengths=SampleLengths({216: 1}), supervised_share=0.58, has_network=False)
 
 GUESSES = {
     "efficiency": 0.7,
@@ -55,9 +56,7 @@ class Case:
         plan, backends = self.plan, self.plan.components.backends
         revise = memory_reviser(plan.machine, plan.config, backends)
         job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
-        given = replace(
-            GSM8K, rates=rates, sample_length=job.row_length if self.name == "long" else GSM8K.sample_length
-        )
+        given = replace(GSM8K, rates=rates, sample_lengths=None if self.name == "long" else GSM8K.sample_lengths)
         return estimate_speed(job, plan.machine, backends, given) / plan.world_size
 
     def row(self, rates):

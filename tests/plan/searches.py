@@ -15,10 +15,12 @@ from core_hooks.launch import preflight
 from core_hooks.plan import weights
 from core_hooks.plan.build import plan_without_data
 from core_hooks.request.request import Request
-from core_hooks.search import find_layouts
+from core_hooks.search import Measured, find_layouts, trials, with_nearest_layout
 from core_hooks.search.fit_speedups import plan_fitted_run
 from core_hooks.upstream.tree import snapshot
 from core_hooks.verbs.check import check_recipe
+from core_hooks.verbs.train.choose import choose
+from core_hooks.verbs.train.job import Job
 
 
 def _machine(on):
@@ -42,6 +44,38 @@ def search(recipe, words, on):
 
 def searches(cases):
     return [search(*case) for case in cases]
+
+
+def with_measured(recipe, words, on, cases):
+    """The note and the best speed for each case of further words, counts of lengths and whether they are documents."""
+    results = []
+    for more, counts, are_documents in cases:
+        measured = Measured(dict(counts), are_documents)
+        found = find_layouts(Request.create(recipe, [*words, *more]), _machine(on), 1, count=1, measured=measured)
+        results.append({**found.rows.describe(), "speed": found.layouts[0].tokens_per_second})
+    return results
+
+
+def lengths_behind_train_and_advice(data, words, out):
+    """The mean lengths with which `train` and `check` time their layouts, and how often each previews the data."""
+    from megaplug_parquet_blend.training import length_preview
+
+    def watch(work):
+        with (
+            mock.patch.object(trials, "estimate_speed", wraps=estimate_speed) as timed,
+            mock.patch.object(length_preview, "training_split", wraps=length_preview.training_split) as previewed,
+        ):
+            work()
+        means = {call.args[3].sample_lengths.mean for call in timed.call_args_list}
+        return {"means": sorted(means), "previews": previewed.call_count}
+
+    flags = dict.fromkeys(["ignore_memory", "allow_changes", "allow_mismatch", "lora"], False)
+    job = Job.create(model="qwen35_2b", data=[data], overrides=words, out=out, seq_length=4096, epochs=None, **flags)
+    too_large = Request.create("hf_sft_config", ["model=qwen35_2b", f"dataset.raw_train_data_path={data}", *words])
+    return {
+        "train": watch(lambda: choose(job.request, job.found, _machine("h100:1"))),
+        "advice": watch(lambda: with_nearest_layout(plan_without_data(too_large, _machine("rtx4090:1"), ranks=1))),
+    }
 
 
 def by_hand(recipe, words, on, axes):

@@ -32,6 +32,7 @@ def test_each_command_can_be_pasted_and_passes_check(megaplug, tmp_path):
     result = megaplug("plan", folder, "--on", "a100-40gb:4", "--seq-length", "8192")
     commands = [words for line in result.stdout.splitlines() if (words := shlex.split(line, comments=True))]
     assert len(commands) == 3 and "GiB of host memory" in result.stdout and "Add the data" in result.stderr
+    assert "# The speeds assume that each sample fills a row of 8,192 tokens, since no data is named." in result.stdout
     for program, verb, *words in commands:
         assert [program, verb, *words[:3]] == [
             *("megaplug", "run", "hf_sft_config", f"hf_model={folder}", "model.seq_length=8192")

@@ -18,6 +18,7 @@ from core_hooks.estimate.speed.network import (
     pipeline_transfers,
 )
 from core_hooks.estimate.speed.rates import Rates
+from core_hooks.estimate.speed.samples import SampleLengths
 from core_hooks.estimate.speed.work import OPTIMIZER_WORK, WorkCounter
 from core_hooks.shape.linears import Block, mtp_layers
 from core_hooks.upstream.tree import read
@@ -37,10 +38,10 @@ _RECOMPUTE_OVERHEAD = 1.5
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What the estimate assumes about the data and the machine. `megaplug plan` uses the defaults."""
+    """What the estimate assumes about the data and the machine."""
 
-    sample_length: float = 1024
-    """A fine-tuning sample has this many tokens. In pretraining, a sample fills the row."""
+    sample_lengths: SampleLengths | None = None
+    """The samples in packed rows have these lengths, none above a row's. Without them, a sample fills the row."""
 
     supervised_share: float = 0.6
     """This share of a fine-tuning sample's tokens is supervised. In pretraining, all are."""
@@ -60,46 +61,60 @@ def tokens_per_second(job: Job, gpu: GpuSpec, revise: ReviseWork, assumptions: A
     """Return the throughput of all ranks together."""
     config = job.config
     parallel = job.parallel
-    assumptions = _fit_assumptions_to_dataset(job, assumptions)
+    lengths = _sample_lengths(job, assumptions)
+    if _is_pretraining(config):
+        assumptions = replace(assumptions, supervised_share=1)
     # Under Core's packing scheduler, the global batch size counts samples instead of rows.
-    item_length = assumptions.sample_length if config.model.sequence_packing_scheduler else job.row_length
+    item_length = lengths.mean if config.model.sequence_packing_scheduler else job.row_length
     step_tokens = config.train.global_batch_size * item_length
     rank_tokens = step_tokens / (parallel.dp * parallel.cp)
     micro_batches = math.ceil(rank_tokens / job.activations.tokens)
 
     mean_micro_batch = replace(job.activations, tokens=rank_tokens / micro_batches)
-    timer = _StepTimer(job, mean_micro_batch, gpu, revise, assumptions)
+    timer = _StepTimer(job, mean_micro_batch, gpu, revise, assumptions, lengths)
     micro_batch_seconds = max(timer.micro_batch_seconds(stage) for stage in job.stages)
     optimizer_seconds = max(timer.optimizer_seconds(stage) for stage in job.stages)
     pipeline_bubble = (parallel.pp - 1) / (parallel.vp or 1)
     return step_tokens / (micro_batch_seconds * (micro_batches + pipeline_bubble) + optimizer_seconds)
 
 
-def _fit_assumptions_to_dataset(job: Job, assumptions: Assumptions) -> Assumptions:
-    config = job.config
-    is_pretraining = not hasattr(config.dataset, "enable_offline_packing")
+def packs_samples(config: Config) -> bool:
+    """Whether the samples' lengths bear on the speed. Otherwise attention covers the whole row, with its padding."""
     is_packed = config.model.sequence_packing_scheduler or read(config.dataset, "enable_offline_packing")
-    # Without packing, attention covers the whole row, including its padding.
-    sample_length = assumptions.sample_length if is_packed and not is_pretraining else job.row_length
-    return replace(
-        assumptions,
-        sample_length=min(sample_length, config.model.seq_length),
-        supervised_share=1 if is_pretraining else assumptions.supervised_share,
-    )
+    return bool(is_packed) and not _is_pretraining(config)
+
+
+def _is_pretraining(config: Config) -> bool:
+    return not hasattr(config.dataset, "enable_offline_packing")
+
+
+def _sample_lengths(job: Job, assumptions: Assumptions) -> SampleLengths:
+    if assumptions.sample_lengths and packs_samples(job.config):
+        return assumptions.sample_lengths
+    # A packing scheduler's row follows the token budget, but no sample is longer than the sequence length.
+    seq_length = job.config.model.seq_length
+    length = seq_length if job.config.model.sequence_packing_scheduler else min(job.row_length, seq_length)
+    return SampleLengths({length: 1})
 
 
 class _StepTimer:
     """Times the parts of a step on one pipeline stage, for micro-batches of the size in `activations`."""
 
     def __init__(
-        self, job: Job, activations: Activations, gpu: GpuSpec, revise: ReviseWork, assumptions: Assumptions
+        self,
+        job: Job,
+        activations: Activations,
+        gpu: GpuSpec,
+        revise: ReviseWork,
+        assumptions: Assumptions,
+        lengths: SampleLengths,
     ) -> None:
         self._job = job
         self._activations = activations
         self._gpu = gpu
         self._revise = revise
         self._assumptions = assumptions
-        self._counter = WorkCounter(activations, assumptions.rates, assumptions.sample_length)
+        self._counter = WorkCounter(activations, assumptions.rates, lengths)
         self._cached_block_seconds = cache(self._block_seconds)
         self._optimizer_work = revise(OPTIMIZER_WORK)
 

@@ -7,6 +7,7 @@ from core_hooks.api.work import Work
 from core_hooks.estimate.memory.activations import Activations
 from core_hooks.estimate.memory.passes import logit_bytes
 from core_hooks.estimate.speed.rates import Rates
+from core_hooks.estimate.speed.samples import SampleLengths
 from core_hooks.shape.heads import attention_heads
 from core_hooks.shape.linears import Block, Linear, block_linears, is_adapted
 from core_hooks.shape.model import ATTENTION, MOE
@@ -29,8 +30,8 @@ _MIXING_MODULES = 3
 class WorkCounter:
     activations: Activations
     rates: Rates
-    sample_length: float
-    """Attention stays within samples of this many tokens."""
+    sample_lengths: SampleLengths
+    """Attention stays within each sample."""
 
     @property
     def gemms_per_weight(self) -> int:
@@ -87,9 +88,7 @@ class WorkCounter:
         heads = attention_heads(activations.shape, block.variant)
         # In a packed row, latent attention pads its values to the keys' width.
         value_dim = heads.key_dim if activations.is_packed else heads.value_dim
-        # The first queries of a sample see less than a window. Without one, a query sees half the sample on average.
-        window = min(block.variant.window or self.sample_length, self.sample_length)
-        mean_keys = window * (1 - window / (2 * self.sample_length))
+        mean_keys = self.sample_lengths.mean_keys(block.variant.window)
         return (
             _ATTENTION_PASSES
             * 2

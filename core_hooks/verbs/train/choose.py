@@ -21,7 +21,7 @@ from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.weights import lacks_base
 from core_hooks.request.request import Request
-from core_hooks.search import find_layouts
+from core_hooks.search import Measured, find_layouts
 from core_hooks.stack.probe import this_machine
 from core_hooks.verbs.train import sizes
 from core_hooks.verbs.train.job import without_keys
@@ -45,16 +45,19 @@ def choose(request: Request, found: FoundData | None, machine: Machine) -> tuple
     """
     ranks = machine.hardware.count
     size_choices = []
+    measured = None
     if found:
         plan = plan_without_data(request, machine, ranks=ranks)
         if lacks_base(plan.config):
             raise MegaplugError("LoRA needs weights to adapt, and this model has none. Give a hub name or a folder.")
-        for choice in _choose_sizes(plan, found, _sample_lengths(plan), ranks):
+        lengths = _sample_lengths(plan)
+        measured = Measured(lengths.counts, are_documents=found.task == "pretrain")
+        for choice in _choose_sizes(plan, found, lengths, ranks):
             if overrides := without_keys(choice.overrides, request.given):
                 size_choices.append(replace(choice, overrides=overrides))
     sized_request = request.with_overrides(overrides_of(size_choices))
     # `with_overrides` always sets `ignore_memory`, so the user's flag is passed on by itself.
-    return size_choices, _choose_layout(sized_request, machine, ignore_memory=request.ignore_memory)
+    return size_choices, _choose_layout(sized_request, machine, measured, ignore_memory=request.ignore_memory)
 
 
 def _sample_lengths(plan: Plan) -> sizes.Lengths:
@@ -157,13 +160,15 @@ def _overlong_note(config: Config, lengths: sizes.Lengths, seq_length: int, *, w
     return note
 
 
-def _choose_layout(request: Request, machine: Machine, *, ignore_memory: bool) -> Choice:
-    search = find_layouts(request, machine, machine.hardware.count, count=1)
+def _choose_layout(request: Request, machine: Machine, measured: Measured | None, *, ignore_memory: bool) -> Choice:
+    search = find_layouts(request, machine, machine.hardware.count, count=1, measured=measured)
     if search.layouts:
         best = search.layouts[0]
         reason = f"the fastest layout that fits, with about {best.memory_gib:.1f} GiB a GPU"
         if best.host_memory_gib:
             reason += f", and {math.ceil(best.host_memory_gib)} GiB of host memory"
+        if search.rows and search.rows.error:
+            reason += f". {search.rows.note} {search.rows.error}"
         return Choice(best.overrides, reason)
     if search.can_size and not ignore_memory:
         raise MegaplugError(f"{search.refusal} --ignore-memory tries anyway.")
