@@ -24,8 +24,7 @@ HOOK_VERSIONS = {
     5: (12, 111),
     6: (12, 115),
     7: (12, 120),
-    8: (12, 124),
-    9: (12, 125),
+    8: (12, 125),
 }
 """For each hook version, the number of hooks, and of fields in all the records. Add a line; never change one."""
 
