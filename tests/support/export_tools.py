@@ -77,13 +77,13 @@ def rounding_of_a_merge(base, exact, rounded):
 def merge_in_blocks(dtype, size):
     """A matrix of several blocks, stored in the export's type. As `rounding_of_a_merge`, after the measured share."""
     from core_hooks.upstream.adapters import Factors
-    from core_hooks.verbs.export.merge import Merger
+    from core_hooks.verbs.export.merge import Merger, Update
 
     torch.manual_seed(0)
     dtype = getattr(torch, dtype)
     base, a, b = (0.02 * torch.randn(700, 1000)).to(dtype), torch.randn(4, 1000) * size / 2, torch.randn(700, 4)
     merger, merged = Merger(dtype), base.clone()
-    merger.merge(merged, Factors(a, b))
+    merger.merge([Update(Factors(a, b), [merged], [merged])])
     update = b.double() @ a.double()
     share = 1 - (merged.double() - base.double() - update).square().sum() / update.square().sum()
     differing = (merged != (base.float() + b @ a).to(dtype)).float().mean()
