@@ -26,6 +26,10 @@ _LOAD_MODEL_WEIGHTS = Seam("megatron.bridge.training.checkpointing:_load_model_w
 _SHARDED_STATE_DICT = Seam("megatron.core.transformer.module:MegatronModule.sharded_state_dict", _REASON)
 _GET_READER = Seam("megatron.core.dist_checkpointing.strategies.torch:_get_filesystem_reader", _REASON)
 _READ_METADATA = Seam("torch.distributed.checkpoint:FileSystemReader.read_metadata", _REASON)
+_PLAN_READS = Seam(
+    "torch.distributed.checkpoint.planner_helpers:create_read_items_for_chunk_list",
+    "finding an expert's shard without comparing it with every other expert's",
+)
 
 type Task = Any
 """This is Bridge's `WeightConversionTask`: one of the model's tensors, and its mapping to Hugging Face's."""
@@ -78,9 +82,27 @@ class StoredTensors:
             shards[name] = replace(shard, data=torch.empty_like(shard.data, device="cpu"))
         if not shards:
             return {}
-        with _GET_READER.replaced(lambda *args, **kwargs: self._reader):
+        plan_reads = partial(_plan_reads, _PLAN_READS.get())
+        with _GET_READER.replaced(lambda *args, **kwargs: self._reader), _PLAN_READS.replaced(plan_reads):
             loaded: Any = dist_checkpointing.load({"model": shards}, self._checkpoint, validate_access_integrity=False)
         return loaded["model"]
+
+
+def _plan_reads(original: Callable[..., list[Any]], fqn: str, checkpoint_md: Any, local_chunks: list[Any]) -> list[Any]:
+    """Look the chunks up if all are stored just as they are wanted. Otherwise leave them to torch's search.
+
+    That search sweeps along a tensor's longest dimension, where all experts overlap. So its time is quadratic in them.
+    """
+    stored = {(chunk.offsets, chunk.sizes): chunk for chunk in checkpoint_md.chunks}
+    matches = [stored.get((chunk.offsets, chunk.sizes)) for chunk in local_chunks]
+    if not all(matches):
+        return original(fqn, checkpoint_md, local_chunks)
+    reads = []
+    for index, match in enumerate(matches):
+        for read in original(fqn, replace(checkpoint_md, chunks=[match]), [match]):
+            # This index spares torch another search, for the local shard that the read fills.
+            reads.append(replace(read, dest_index=replace(read.dest_index, index=index)))
+    return reads
 
 
 def conversion_tasks(bridge: Any, chunks: list[Chunk]) -> list[Task]:
@@ -93,6 +115,8 @@ def load_from_hf(bridge: Any, chunks: list[Chunk], tasks: Sequence[Task]) -> Non
     converter = bridge._model_bridge
     converter.hf_pretrained = bridge.hf_pretrained
     _BUILD_TASKS.replace(lambda *args, **kwargs: tasks, on=converter)
+    # Bridge would start a thread that draws a progress bar, for each batch.
+    _ITERATE_TASKS.replace(lambda *args, **kwargs: tasks, on=converter)
     converter.load_weights_hf_to_megatron(bridge.hf_pretrained, chunks)
 
 

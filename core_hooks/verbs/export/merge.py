@@ -1,5 +1,10 @@
 """Add LoRA's updates to the weights, and measure how much of them the export's precision keeps."""
 
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
+
 import torch
 from torch import Tensor
 
@@ -7,6 +12,22 @@ from core_hooks.upstream.adapters import Factors
 
 _BLOCK_ELEMENTS = 2**18
 """This many elements of a weight are merged at a time, so that the three buffers stay in the CPU's cache."""
+
+_WEIGHTS_PER_BLOCK = 8
+"""One product of a shared adapter's factors serves this many experts. More would leave too few blocks for threads."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """This says to add lora_b @ lora_a to each of `weights`, which are [out, in]."""
+
+    factors: Factors
+    weights: Sequence[Tensor]
+    results: Sequence[Tensor]
+    """Each takes the sum for its weight, and may be that weight itself."""
+
+    magnitude: Tensor | None = None
+    """DoRA sets each row's norm to this. It is [out]."""
 
 
 class Merger:
@@ -17,6 +38,7 @@ class Merger:
         self._dtype = dtype
         self._update_squared = 0.0
         self._error_squared = 0.0
+        self._spare_memory: SimpleQueue[Tensor] = SimpleQueue()
 
     @property
     def surviving_share(self) -> float:
@@ -29,32 +51,61 @@ class Merger:
             return 1.0
         return max(0.0, 1 - self._error_squared / self._update_squared)
 
-    def merge(self, weight: Tensor, factors: Factors, magnitude: Tensor | None = None) -> None:
-        """Add lora_b @ lora_a to `weight`, [out, in], in place. DoRA's `magnitude`, [out], sets each row's norm."""
-        block_rows = max(1, _BLOCK_ELEMENTS // weight.size(1))
-        buffers = torch.empty(3, min(block_rows, len(weight)), weight.size(1), device=weight.device)
-        rounding_buffer = torch.empty_like(buffers[0], dtype=self._dtype)
-        for start in range(0, len(weight), block_rows):
-            rows = slice(start, start + block_rows)
-            block = weight[rows]
-            base, update, merged = buffers[:, : len(block)]
-            base.copy_(block)
-            torch.mm(factors.b[rows], factors.a, out=update)
+    def merge(self, updates: Sequence[Update]) -> None:
+        """Merge the updates block by block, on as many threads as torch may use."""
+        # One thread takes a whole block. Its operations are too short for torch to gain by splitting each of them.
+        with ThreadPoolExecutor(torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            blocks = [pool.submit(self._merge_block, *block) for update in updates for block in _blocks_of(update)]
+        for block in blocks:
+            update_squared, error_squared = block.result()
+            self._update_squared += update_squared
+            self._error_squared += error_squared
+
+    def _merge_block(self, part: Update, rows: slice) -> tuple[float, float]:
+        """Merge those rows of each weight, and return |update|² and |error|²."""
+        shape = part.weights[0][rows].shape
+        try:
+            memory = self._spare_memory.get_nowait()
+        except Empty:
+            memory = torch.empty(0)
+        base, update, merged, scratch = memory.resize_(4, *shape)
+        rounding_buffer = scratch.view(-1).view(self._dtype)[: shape.numel()].view(shape)
+
+        update_squared = error_squared = 0.0
+        torch.mm(part.factors.b[rows], part.factors.a, out=update)
+        for weight, whole_result in zip(part.weights, part.results, strict=True):
+            base.copy_(weight[rows])
             torch.add(base, update, out=merged)
-            if magnitude is not None:
-                merged *= (magnitude[rows] / merged.norm(dim=1))[:, None]
+            if part.magnitude is not None:
+                merged *= (part.magnitude[rows] / merged.norm(dim=1))[:, None]
                 torch.sub(merged, base, out=update)
-            block.copy_(merged)
+            result = whole_result[rows].copy_(merged)
             if self._dtype == torch.float32:
                 continue
 
-            rounded = block
-            if weight.dtype != self._dtype:  # The export rounds this weight later, and would round the base too.
-                rounded = rounding_buffer[: len(block)]
+            rounded = result
+            if result.dtype != self._dtype:  # The export rounds this weight later, and would round the base too.
+                rounded = rounding_buffer
                 rounded.copy_(base)
                 base.copy_(rounded)
                 rounded.copy_(merged)
             # The buffer of `merged` is free now, and takes the error.
             error = merged.copy_(rounded).sub_(base).sub_(update).view(-1)
-            self._error_squared += float(error @ error)
-            self._update_squared += float(update.view(-1) @ update.view(-1))
+            error_squared += float(error @ error)
+        if self._dtype != torch.float32:
+            update_squared = len(part.weights) * float(update.view(-1) @ update.view(-1))
+        self._spare_memory.put(memory)
+        return update_squared, error_squared
+
+
+def _blocks_of(update: Update) -> Iterator[tuple[Update, slice]]:
+    """Split an update into blocks. Each is the update of a few of its weights, and the rows to merge."""
+    height, width = update.weights[0].shape
+    block_rows = max(1, _BLOCK_ELEMENTS // width)
+    # DoRA's update depends on the weight, so no two weights share it.
+    weight_count = _WEIGHTS_PER_BLOCK if update.magnitude is None else 1
+    for first in range(0, len(update.weights), weight_count):
+        chosen = slice(first, first + weight_count)
+        part = replace(update, weights=update.weights[chosen], results=update.results[chosen])
+        for start in range(0, height, block_rows):
+            yield part, slice(start, start + block_rows)

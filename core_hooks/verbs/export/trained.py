@@ -4,12 +4,13 @@ A task is Bridge's `WeightConversionTask`. It pairs one of Megatron's tensors wi
 """
 
 import contextlib
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import batched, chain, groupby
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ from core_hooks.upstream.vocabulary import embedding_or_head, growing_hf_weights
 from core_hooks.upstream.weights import StoredTensors, Task
 from core_hooks.verbs.export.adapter import NoAdapterError
 from core_hooks.verbs.export.job import ExportJob
-from core_hooks.verbs.export.merge import Merger
+from core_hooks.verbs.export.merge import Merger, Update
 from core_hooks.verbs.export.skeleton import MetaMatrices, make_loadable, placeholder_like
+from core_hooks.verbs.export.stacking import empty_in_huge_pages, joining_without_copies
 from core_hooks.verbs.export.vocabulary import Vocabulary
 from core_hooks.verbs.export.weights import HEAD
 
@@ -42,6 +44,8 @@ _LAYER_PREFIX = re.compile(r".*?layers\.\d+\.|.*?(?=\.to_wrap\.|\.adapter\.|$)")
 
 _ADAPTED_WEIGHT = re.compile(r"(?P<wrapper>.+)\.to_wrap\.weight(?P<expert>\d*)")
 """LoRA's wrapper holds the frozen layer as `to_wrap`. Grouped experts number their weights, as in `weight3`."""
+
+_EXPERT_NUMBER = re.compile(r"\d+$|(?<=local_experts\.)\d+")
 
 
 class TrainedModel:
@@ -78,6 +82,7 @@ class TrainedModel:
         make_loadable(self.chunks[0])
         self._tensors = dict(chain(self.chunks[0].named_parameters(), self.chunks[0].named_buffers()))
         self._wrappers = adapted_layers(self.chunks[0])
+        self._adapted_per_expert = {name for name, each in self._wrappers.items() if _has_factors_per_expert(each)}
         self._merged: set[str] = set()
         self._doubled_tensor: str | None = None
         self.merger = Merger(getattr(torch, job.dtype))
@@ -102,7 +107,8 @@ class TrainedModel:
     def as_hf(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield every tensor under its Hugging Face name, with LoRA merged."""
         head = self.tied_head
-        for name, tensor in upstream.convert_to_hf(self._bridge, self.chunks, self._load_layer_by_layer):
+        converted = upstream.convert_to_hf(self._bridge, self.chunks, self._load_layer_by_layer)
+        for name, tensor in joining_without_copies(converted):
             # For a tied head, Bridge yields a copy of the embedding, which lacks the head's update.
             if not (head and name.endswith(HEAD)):
                 yield name, tensor
@@ -142,8 +148,7 @@ class TrainedModel:
         wanted = set(names)
         tasks = [task for task in self._tasks if task.param_name in wanted]
         adapters = [name for name in self._adapter_names() if name in wanted]
-        with upstream.loading_without_copies(tasks):
-            self._load_base(tasks)
+        self._load_base(tasks, borrows=lambda task: True)
         self._load(self._adapters, adapters)
         yield
         self._release(task.param_name for task in tasks)
@@ -167,22 +172,46 @@ class TrainedModel:
         for layer, layer_tasks in tasks_by_layer.items():
             dense = [task for task in layer_tasks if ".experts." not in task.param_name]
             experts = [task for task in layer_tasks if ".experts." in task.param_name]
-            self._load_base(dense)
+            self._load_base(dense, borrows=_is_rewritten)
             self._load(self._adapters, adapters_by_layer[layer])
-            yield from map(self._merge_task, dense)
-            for batch in _expert_batches(experts):
-                self._load_base(batch)
-                yield from map(self._merge_task, batch)
-                self._release(task.param_name for task in batch)
+            for task in dense:
+                yield from self._merge_tasks([task])
+            for group in _expert_groups(experts):
+                yield from self._load_experts(group)
             self._release(task.param_name for task in dense)
             self._release(adapters_by_layer[layer])
 
-    def _merge_task(self, task: Task) -> Task:
-        """Merge LoRA before the conversion, while the rows of lora_b are still in the order of the weight's rows."""
-        if match := _ADAPTED_WEIGHT.fullmatch(task.param_name):
-            self._merge(task.param_weight.data, match["wrapper"], int(match["expert"] or 0))
+    def _load_experts(self, tasks: Sequence[Task]) -> Iterator[Task]:
+        """Load and merge one of the `_expert_groups`, a batch at a time."""
+        like = tasks[0].param_weight
+        # Bridge holds these experts until it can stack them all, so each goes straight to its place in the stack.
+        stack = empty_in_huge_pages((len(tasks), *like.shape), like.dtype) if _is_stacked(tasks[0]) else None
+        for numbers in batched(range(len(tasks)), math.ceil(_EXPERT_BYTES / like.nbytes)):
+            batch = [tasks[number] for number in numbers]
+            self._load_base(batch, borrows=_is_rewritten)
+            yield from self._merge_tasks(batch, None if stack is None else [stack[number] for number in numbers])
+            self._release(task.param_name for task in batch)
+
+    def _merge_tasks(self, tasks: Sequence[Task], places: Sequence[torch.Tensor] | None = None) -> list[Task]:
+        """Return the tasks with LoRA merged. `places` take the weights, if given.
+
+        LoRA is merged before the conversion, while the rows of lora_b are still in the order of the weight's rows.
+        """
+        results = []
+        pairs_by_adapter = defaultdict(list)
+        for number, task in enumerate(tasks):
+            weight = task.param_weight.data
+            if match := _ADAPTED_WEIGHT.fullmatch(task.param_name):
+                results.append(places[number] if places else empty_in_huge_pages(weight.shape, weight.dtype))
+                expert = int(match["expert"] or 0) if match["wrapper"] in self._adapted_per_expert else 0
+                pairs_by_adapter[match["wrapper"], expert].append((weight, results[-1]))
+            else:
+                results.append(places[number].copy_(weight) if places else weight)
+        self.merger.merge([self._update(*adapter, pairs) for adapter, pairs in pairs_by_adapter.items()])
+        for task, result in zip(tasks, results, strict=True):
+            task.param_weight.data = result
         # Bridge keeps an expert's tensor until it can stack them all. Releasing the parameter must not empty that.
-        return replace(task, param_weight=task.param_weight.data)
+        return [replace(task, param_weight=task.param_weight.data) for task in tasks]
 
     def _untie_head(self, head: str) -> torch.Tensor:
         """Read the embedding once more, and return it with the update of the head's adapter added."""
@@ -191,27 +220,32 @@ class TrainedModel:
         self._load(self._adapters, [name for name in self._adapter_names() if name.startswith(f"{head}.")])
         weight = embedding.param_weight.data
         self._release([embedding.param_name])
-        self._merge(weight, head)
+        self.merger.merge([self._update(head, 0, [(weight, weight)])])
         return weight
 
-    def _merge(self, weight: torch.Tensor, name: str, expert: int = 0) -> None:
+    def _update(self, name: str, expert: int, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Update:
+        """Return one adapter's update, and count the adapter as merged. Each pair is a weight and its result."""
         wrapper = self._wrappers[name]
-        self.merger.merge(weight, scaled_factors(wrapper, expert), dora_magnitude(wrapper))
         self._merged.add(name)
+        weights, results = zip(*pairs, strict=True)
+        return Update(scaled_factors(wrapper, expert), weights, results, dora_magnitude(wrapper))
 
     def _adapter_names(self) -> list[str]:
         if not self._adapters:
             return []
         return [name for name in self._tensors if _checkpoint_key(name) in self._adapters.layout]
 
-    def _load_base(self, tasks: Sequence[Task]) -> None:
+    def _load_base(self, tasks: Sequence[Task], *, borrows: Callable[[Task], bool] = lambda task: False) -> None:
+        """Load the base's weights. One that `borrows` selects may be a view of its file, with any strides."""
         if self._base:
             self._load(self._base, [task.param_name for task in tasks])
         elif tasks:
             # Bridge copies into each parameter, so a placeholder must get memory of its own first.
             for task in tasks:
-                task.param_weight.data = torch.empty(task.param_weight.shape, dtype=task.param_weight.dtype)
-            with growing_hf_weights(self.vocabulary.size):
+                allocate: Callable[..., torch.Tensor] = torch.empty if borrows(task) else empty_in_huge_pages
+                task.param_weight.data = allocate(task.param_weight.shape, dtype=task.param_weight.dtype)
+            borrowed = list(filter(borrows, tasks))
+            with growing_hf_weights(self.vocabulary.size), upstream.loading_without_copies(borrowed):
                 upstream.load_from_hf(self._bridge, self.chunks, tasks)
         self.vocabulary.apply_trained_rows(tasks)
 
@@ -242,16 +276,26 @@ def _checkpoint_key(name: str) -> str:
     return name.replace(".to_wrap.", ".")
 
 
-def _expert_batches(experts: Iterable[Task]) -> Iterator[list[Task]]:
-    """Batch one projection of all experts before the next, since Bridge may hold each until it can stack them."""
-    batch: list[Task] = []
-    batch_bytes = 0
-    for task in sorted(experts, key=lambda task: re.sub(r"\d+", "", task.param_name)):
-        batch.append(task)
-        batch_bytes += task.param_weight.nbytes
-        if batch_bytes >= _EXPERT_BYTES:
-            yield batch
-            batch = []
-            batch_bytes = 0
-    if batch:
-        yield batch
+def _has_factors_per_expert(wrapper: Any) -> bool:
+    """Say whether a factor is [experts, rows, columns]. Otherwise all experts get the same update."""
+    return any(factor.ndim == 3 for factor in wrapper.adapter.parameters())
+
+
+def _is_stacked(task: Task) -> bool:
+    """Say whether Hugging Face's model holds this tensor of all experts as one."""
+    return getattr(task.mapping, "is_grouped_export", False)
+
+
+def _is_rewritten(task: Task) -> bool:
+    """Say whether merging or stacking gives this weight new memory, so that loading need not copy it."""
+    return _is_stacked(task) or bool(_ADAPTED_WEIGHT.fullmatch(task.param_name))
+
+
+def _expert_groups(experts: Iterable[Task]) -> list[list[Task]]:
+    """Group a layer's experts so that each tensor that Bridge stacks is complete before the next one begins."""
+
+    def group_of(task: Task) -> tuple[str, str]:
+        stack = _EXPERT_NUMBER.sub("", task.param_name) if _is_stacked(task) else ""
+        return re.sub(r"\d+", "", task.param_name), stack
+
+    return [list(tasks) for _, tasks in groupby(sorted(experts, key=group_of), key=group_of)]

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -83,35 +84,50 @@ def _unshared(tensor: torch.Tensor, addresses: set[int]) -> torch.Tensor:
 
 
 def write_shards(tensors: Tensors, folder: Path, max_shard_bytes: float) -> int:
-    """Write the tensors with only one shard in memory at a time, and return their number."""
+    """Write the tensors, and return their number. A thread writes each shard while the next one is collected."""
     shards: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
     addresses: set[int] = set()
     pending_bytes = 0
     total_bytes = 0
+    writing: Future[None] | None = None
+
+    def wait_for_writer() -> None:
+        if writing:
+            writing.result()
 
     def flush() -> None:
-        nonlocal pending_bytes
-        # A shard's final name holds the number of shards, which is not known yet.
-        save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        nonlocal pending, pending_bytes, writing
+        wait_for_writer()
         shards.append(list(pending))
-        pending.clear()
+        # A shard's final name holds the number of shards, which is not known yet.
+        writing = writer.submit(_save_and_free, pending, folder / f"{len(shards) - 1}.part")
+        pending = {}
         addresses.clear()
         pending_bytes = 0
 
-    for name, tensor in tensors:
-        if pending and pending_bytes + tensor.nbytes > max_shard_bytes:
+    with ThreadPoolExecutor(1) as writer:
+        for name, tensor in tensors:
+            if pending and pending_bytes + tensor.nbytes > max_shard_bytes:
+                flush()
+            pending[name] = _unshared(tensor.detach(), addresses)
+            pending_bytes += tensor.nbytes
+            total_bytes += tensor.nbytes
+            del tensor
+            # Free a full shard before the next tensor loads, since both may be much larger than a shard should be.
+            if pending_bytes >= max_shard_bytes:
+                flush()
+                wait_for_writer()
+        if pending:
             flush()
-        pending[name] = _unshared(tensor.detach(), addresses)
-        pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-        del tensor
-        if pending_bytes >= max_shard_bytes:  # Free a full shard before the next tensor, which may be as large, loads.
-            flush()
-    if pending:
-        flush()
+        wait_for_writer()
     _name_shards(shards, folder, total_bytes)
     return sum(map(len, shards))
+
+
+def _save_and_free(shard: dict[str, torch.Tensor], file: Path) -> None:
+    save_file(shard, file, metadata={"format": "pt"})
+    shard.clear()
 
 
 def _name_shards(shards: list[list[str]], folder: Path, total_bytes: int) -> None:

@@ -1,0 +1,63 @@
+"""Let Bridge join and stack experts without copying them, by keeping them side by side in one block of memory."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate a tensor, and ask Linux for huge pages. Faulting small pages in takes longer than filling them."""
+    tensor = torch.empty(shape, dtype=dtype)
+    to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
+    if tensor.nbytes > to_next_page and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(tensor.data_ptr() + to_next_page)
+        # A kernel without huge pages refuses the advice, which does no harm.
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes - to_next_page), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def joining_without_copies[Item](items: Iterator[Item]) -> Iterator[Item]:
+    """Yield the items. While each is made, `torch.cat` and `torch.stack` return a view of tensors that are adjacent.
+
+    So the code that makes them must not change such a result in place while it still needs the parts.
+    """
+    while True:
+        try:
+            yield _next_with_views(items)
+        except StopIteration:
+            return
+
+
+def _next_with_views[Item](items: Iterator[Item]) -> Item:
+    with _JoinAsView():
+        return next(items)
+
+
+class _JoinAsView(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.cat, torch.stack) and len(args) == 1 and kwargs in ({}, {"dim": 0}):
+            parts = args[0]
+            if _are_adjacent(parts):
+                first = parts[0]
+                stacked = first.as_strided((len(parts), *first.shape), (first.numel(), *first.stride()))
+                return stacked if func is torch.stack else stacked.flatten(0, 1)
+        return func(*args, **kwargs)
+
+
+def _are_adjacent(parts: Sequence[Tensor]) -> bool:
+    """Say whether these are several contiguous matrices of one shape and type, in order and without gaps."""
+    if len(parts) < 2 or not all(part.ndim == 2 and part.is_contiguous() for part in parts):
+        return False
+    return all(
+        (after.shape, after.dtype) == (before.shape, before.dtype)
+        and after.untyped_storage() is before.untyped_storage()
+        and after.storage_offset() == before.storage_offset() + before.numel()
+        for before, after in pairwise(parts)
+    )

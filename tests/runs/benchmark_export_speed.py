@@ -1,0 +1,92 @@
+"""How long `megaplug export` takes to merge and write a run's weights, beside `cp -r` of the run's base.
+
+    python tests/runs/benchmark_export_speed.py RUN [--scratch FOLDER] [--repeats 2] [--no-proof] [EXPORT'S FLAGS]
+
+RUN began with a Hugging Face folder. The copy and the export go into FOLDER in turn, and each is deleted before the
+next. Neither is synced to the disk. Merging and writing is timed from the first weight that is read to the last shard
+that is written. The checksums of the written files are timed apart, and the whole command too. With --no-proof, no
+second process runs the checkpoint beside the export.
+
+This file is also the plugin that takes the times in the export's worker.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from functools import wraps
+from pathlib import Path
+
+from core_hooks import hookimpl
+from core_hooks.cli import main as megaplug
+
+TIMES_FILE = "BENCHMARK_EXPORT_TIMES"
+NO_PROOF = "BENCHMARK_EXPORT_NO_PROOF"
+
+
+def timed(function, label):
+    @wraps(function)
+    def timing(*args, **kwargs):
+        began, cpu_began = time.monotonic(), time.process_time()
+        result = function(*args, **kwargs)
+        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        with Path(os.environ[TIMES_FILE]).open("a") as file:
+            print(json.dumps([label, seconds, cpu, peak]), file=file)
+        return result
+
+    return timing
+
+
+@hookimpl
+def megaplug_recipes():
+    if "megatron.bridge" not in sys.modules:
+        return []
+    from core_hooks.verbs.export import convert, proof
+
+    if not hasattr(convert._write_model, "__wrapped__"):
+        convert._write_model = timed(convert._write_model, "merging and writing")
+        convert._write_other_files = timed(convert._write_other_files, "checksums and small files")
+        if os.environ[NO_PROOF]:
+            proof.TraceFeed = lambda *args: None
+    return []
+
+
+def time_copy(base, out):
+    began = time.monotonic()
+    subprocess.run(["cp", "-rL", "--reflink=never", base, out], check=True)
+    return time.monotonic() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--scratch", type=Path)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--no-proof", action="store_true")
+    arguments, flags = parser.parse_known_args()
+    manifest = json.loads((arguments.run / "manifest.json").read_text())
+    base = Path(manifest["directory"], manifest["config"]["checkpoint"]["pretrained_checkpoint"])
+    size = sum(file.stat().st_size for file in base.glob("*.safetensors")) / 2**30
+    print(f"{size:.2f} GiB, {len(os.sched_getaffinity(0))} cores", flush=True)
+    for _ in range(arguments.repeats):
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+            out, times = Path(scratch, "out"), Path(scratch, "times")
+            copy = time_copy(base, out)
+            shutil.rmtree(out)
+            os.environ.update({TIMES_FILE: str(times), NO_PROOF: "1" if arguments.no_proof else ""})
+            began = time.monotonic()
+            if status := megaplug(["export", str(arguments.run), "--out", str(out), "--plugin", __file__, *flags]):
+                sys.exit(status)
+            print(f"cp -r: {copy:.1f} s\nthe whole command: {time.monotonic() - began:.1f} s")
+            for label, seconds, cpu, peak in map(json.loads, times.read_text().splitlines()):
+                print(f"{label}: {seconds:.1f} s, {seconds / copy:.2f} copies, {cpu:.1f} CPU-s, peak {peak:.1f} GiB")
+
+
+if __name__ == "__main__":
+    main()
