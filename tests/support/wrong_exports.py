@@ -22,12 +22,15 @@ def _keep_scales():
 def _drop_updates(ending):
     from core_hooks.verbs.export.trained import TrainedModel
 
-    stock = TrainedModel._merge
+    stock = TrainedModel._update
 
-    def merge(self, weight, name, expert=0):
-        return self._merged.add(name) if name.endswith(ending) else stock(self, weight, name, expert)
+    def update(self, name, *rest):
+        found = stock(self, name, *rest)
+        if name.endswith(ending):
+            found.factors.a.zero_()
+        return found
 
-    mock.patch.object(TrainedModel, "_merge", merge).start()
+    mock.patch.object(TrainedModel, "_update", update).start()
 
 
 def _halve_alpha():
