@@ -44,7 +44,7 @@ class Attention(Branch):
         self._ranks_per_group = max(tp_size // config.num_query_groups, 1)
 
         self.kernels = ["Triton norm"]
-        if config.position_embedding_type in ("rope", "yarn"):
+        if chunk.position_embedding_type in ("rope", "yarn"):
             self.kernels = ["Triton norms, rotation and gate" if self._heads.gated else "Triton norms and rotation"]
         self._qk_norms = None
         if config.qk_layernorm:
