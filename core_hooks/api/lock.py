@@ -37,7 +37,10 @@ def file_lock(path: Path, *, wait: bool = False) -> Iterator[BinaryIO]:
 
 
 def _unlock(file: BinaryIO) -> None:
-    """Closing is not enough. Another thread may have forked just after `open`, and that child keeps the descriptor."""
+    """Flush the file and release its lock.
+
+    Closing the file is not enough. Another thread may have forked just after `open`, and that child keeps the lock.
+    """
     if file.closed:
         return
     # A write that fails here fails again when the file is closed, and is reported then.

@@ -6,7 +6,7 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.builtin.hf_settings import CORRECTED_FIELDS
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.migrations import first_trainer, predates_model_corrections
-from core_hooks.runs.provenance import loaded_checkpoint, manifest_of_checkpoint
+from core_hooks.runs.provenance import continued_run, loaded_checkpoint
 from core_hooks.upstream.tree import plain
 
 
@@ -16,8 +16,7 @@ def require_fields_of_checkpoint(plan: Plan) -> None:
     A field that the user gives is the user's choice, whatever its value.
     """
     checkpoint = plan.config.checkpoint
-    folder = None if checkpoint.finetune else loaded_checkpoint(checkpoint)
-    manifest = manifest_of_checkpoint(folder) if folder else None
+    manifest = continued_run(checkpoint, out=None)
     if not (manifest and predates_model_corrections(manifest)):
         return
     saved = manifest["config"]["model"]
@@ -29,6 +28,7 @@ def require_fields_of_checkpoint(plan: Plan) -> None:
         if f"model.{name}" not in plan.request.given
     ]
     if overrides:
+        folder = loaded_checkpoint(checkpoint)
         raise MegaplugError(
             f"{folder} was trained with {first_trainer(manifest)}, and this config would change its model in mid-run. "
             f"To go on as it began, add {' '.join(overrides)}"

@@ -30,12 +30,12 @@ def sm_count(device: torch.device) -> int:
 
 
 class Bands(NamedTuple):
-    """Which keys each query of a row sees. Both tensors are [tokens], and never decrease."""
+    """Describes which keys each query of a row sees. Both tensors are [tokens], and never decrease."""
 
     first_keys: Tensor
-    """The first token that each query sees. The last is the query itself."""
+    """This holds the first token that each query sees. The last is the query itself."""
     query_ends: Tensor
-    """The token after the last query that sees each key."""
+    """This holds the token after the last query that sees each key."""
 
 
 class Row:

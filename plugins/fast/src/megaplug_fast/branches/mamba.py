@@ -43,7 +43,7 @@ class Mamba(Branch):
         self._in_proj = builder.linear(mixer.in_proj, is_column_parallel=True)
         self._out_proj = builder.linear(mixer.out_proj, is_column_parallel=False)
         self._fused_mixer: Mixer | None = None
-        if chunk in _FUSED_SCAN_USED and mixer.rmsnorm and not mixer.D_has_hdim and mixer.d_conv == 4:
+        if has_fused_scan(chunk) and mixer.rmsnorm and not mixer.D_has_hdim and mixer.d_conv == 4:
             self._fused_mixer = Mixer(
                 conv_weight=mixer.conv1d_weight,
                 conv_bias=mixer.conv1d_bias,

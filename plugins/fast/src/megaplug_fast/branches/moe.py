@@ -64,7 +64,7 @@ class Moe(Branch):
     def _experts(
         self, schedule: Schedule, top_k: int, x: Tensor, probs: Tensor, residual: Tensor | None, use: Output
     ) -> Tensor:
-        """This is a `RunExperts`."""
+        """Run this rank's experts on the dispatched tokens, and add their weighted outputs to `residual`, if any."""
         experts = self._moe.experts
         fc1_biases = None
         if self._has_biases:

@@ -1,4 +1,4 @@
-"""How a branch's last linear layer joins the residual: directly, with a bias, or through a post-norm."""
+"""Add a branch's last linear layer to the residual: directly, with a bias, or through a post-norm."""
 
 from collections.abc import Callable
 from typing import Any

@@ -28,7 +28,7 @@ class FusedForward:
         layer = site.layer
         config = layer.config
         self.verdict: Verdict | None = None
-        """Whether the fused branch may run on this card. It is None until the first pass."""
+        """This says whether the fused branch may run on this card. It is None until the first pass."""
         self._speedup = speedup
         self._megatron_forward = site.installed
         self._branch_class = branch_class

@@ -10,11 +10,11 @@ class Site(NamedTuple):
     method: Seam
     """This method of the layer computes the branch, and is replaced."""
     returns_context: bool
-    """Whether the method returns a cross-attention context beside the hidden states."""
+    """This is true where the method returns a cross-attention context beside the hidden states."""
     ends_layer: bool = True
     """This is false where another branch of the same layer reads this one's output."""
     ends_stage: bool = False
-    """Whether the output may go to the next pipeline stage as it is."""
+    """This is true where the output may go to the next pipeline stage as it is."""
 
     @property
     def installed(self) -> Any:

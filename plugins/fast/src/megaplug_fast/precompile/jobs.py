@@ -11,7 +11,7 @@ from megaplug_fast.activations import SWIGLU, activation_of
 from megaplug_fast.speedups import architecture, layer, rules
 from megaplug_fast.speedups.fused_experts import limits_groups, unsupported_router_setting
 from megaplug_fast.speedups.merged_rows import rows_in_a_pass
-from megaplug_fast.speedups.short_attention import has_own_kernels, head_size
+from megaplug_fast.speedups.short_attention import has_own_kernels
 
 _TARGETS_WITH_GEMMS = ("megaplug_fast.precompile.dense:", "megaplug_fast.precompile.experts:")
 
@@ -150,7 +150,7 @@ def _short_attention_jobs(run: _Run) -> Iterator[CompileJob]:
     sizes = {
         "heads": model.num_attention_heads // shards,
         "kv_heads": max(model.num_query_groups // shards, 1),
-        "head_dim": head_size(model),
+        "head_dim": architecture.head_size(model),
         "has_sinks": model.softmax_type != "vanilla",
     }
     yield run.job("short attention", "mixers:short_attention", 10, **sizes)
@@ -246,6 +246,6 @@ def _fp8_variant(job: CompileJob) -> CompileJob:
 def _list_jobs_on_gpus(
     speedup: str, machine: Machine, config: Config, components: Mapping[str, str]
 ) -> list[CompileJob]:
-    if speedup == "short_attention" and not has_own_kernels(machine, head_size(config.model)):
+    if speedup == "short_attention" and not has_own_kernels(machine, architecture.head_size(config.model)):
         return []
     return list_jobs(speedup, config, components) if machine.hardware.is_gpu else []

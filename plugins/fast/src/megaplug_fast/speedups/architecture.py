@@ -1,5 +1,7 @@
 """Which branches a model has, as far as its config tells. The fused layers are offered only for models known here."""
 
+from typing import Any, cast
+
 from core_hooks import ModelConfig
 
 ATTENTION = "*"
@@ -52,3 +54,13 @@ def is_known_gpt(model: ModelConfig) -> bool:
 def has_post_norms(model: ModelConfig) -> bool:
     """Say whether each branch's result is normed before it is added to the residual."""
     return type(model).__name__ == _GEMMA_3
+
+
+def head_size(model: ModelConfig) -> int:
+    """Return the size of a query head, or 0 for a model that has none."""
+    if model.multi_latent_attention:
+        latent = cast(Any, model)
+        return latent.qk_head_dim + latent.qk_pos_emb_head_dim
+    if not model.num_attention_heads:
+        return 0
+    return model.kv_channels or model.hidden_size // model.num_attention_heads

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from core_hooks import Config, Footprint
-from megaplug_fast.speedups import layer, rules
+from megaplug_fast.speedups import architecture, layer, rules
 
 _REFUSED = "rotary_interleaved no_rope_freq qk_l2_norm qk_clip"
 
@@ -14,8 +14,7 @@ def _unavailable(config: Config) -> str | None:
         return reason
     if model.position_embedding_type == "mrope":
         return "it does not support model.position_embedding_type=mrope"
-    head_dim = model.kv_channels or model.hidden_size // model.num_attention_heads
-    if model.attention_output_gate and head_dim.bit_count() != 1:
+    if model.attention_output_gate and architecture.head_size(model).bit_count() != 1:
         return "its output gate needs a head size that is a power of two"
     return None
 

@@ -18,16 +18,6 @@ def has_own_kernels(machine: Machine, head_dim: int) -> bool:
     return machine.hardware.capability == (9, 0) and head_dim in (64, 128) and not rules.needs_triton(machine)
 
 
-def head_size(model: ModelConfig) -> int:
-    """Return the size of a query head, or 0 for a model that has none."""
-    if model.multi_latent_attention:
-        latent = cast(Any, model)
-        return latent.qk_head_dim + latent.qk_pos_emb_head_dim
-    if not model.num_attention_heads:
-        return 0
-    return model.kv_channels or model.hidden_size // model.num_attention_heads
-
-
 def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     precision = rules.precision(config)
@@ -49,7 +39,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
 
 
 def _needs_known_heads(machine: Machine, model: ModelConfig) -> str | None:
-    head_dim = head_size(model)
+    head_dim = architecture.head_size(model)
     if model.multi_latent_attention and head_dim != cast(Any, model).v_head_dim:
         return "it needs keys and values of one head size"
     if not 0 < head_dim <= 256 or head_dim % 8:
