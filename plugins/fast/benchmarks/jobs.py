@@ -23,6 +23,9 @@ QWEN3_SMALL = "hf_sft_config model=qwen3_1p7b train.global_batch_size=8 model.se
 ONE_ROW = "max_tokens_per_gpu=4096"
 MOE_LORA = "hf_peft_config train.global_batch_size=2 model.seq_length=8192"
 LARGE_MOE_IN_NF4 = f"{MOE_LORA} {FULL_RECOMPUTE} max_tokens_per_gpu=8192 base_weights=nf4"
+ON_A_SMALL_CARD = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4"
+PAIRS_OFFLOADED = "model.recompute_num_layers=2 offload=activations"
+ONE_LONG_ROW = f"hf_peft_config train.global_batch_size=1 {FULL_RECOMPUTE} {PAIRS_OFFLOADED}"
 
 
 class Job(NamedTuple):
@@ -36,6 +39,10 @@ class Job(NamedTuple):
     """The baseline (`speedups=none`) also gets these overrides. None skips the baseline, as where it does not fit."""
     for_graphs: str | None = ""
     """The run with `cuda_graphs` also gets these overrides. None skips that run."""
+    sample: int | None = None
+    """Each row is one sample of this many tokens."""
+    cap_gib: int | None = None
+    """The job also runs with its allocator held to this size, as on a smaller card."""
 
 
 JOBS = {
@@ -43,6 +50,7 @@ JOBS = {
     "long": Job(
         "The same on samples of 32,768 tokens",
         f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2 {FULL_RECOMPUTE}",
+        sample=32768,
     ),
     "qwen-slice": Job("A slice of 35B-A3B, SFT", f"{QWEN_2B} model=qwen35_35b_a3b_slice"),
     "nano-slice": Job(
@@ -100,8 +108,32 @@ JOBS = {
     "qwen3-8b-nf4": Job("Qwen3-8B LoRA, NF4 weights", f"{QWEN3_8B} base_weights=nf4", for_stock=None),
     "qwen3-30b-nf4": Job(
         "Qwen3-30B-A3B LoRA, NF4 weights, one row of 4,096 at a time",
-        f"hf_peft_config train.global_batch_size=2 model=qwen3_30b_a3b {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4",
+        f"{ON_A_SMALL_CARD} model=qwen3_30b_a3b",
         for_stock=None,
+        cap_gib=22,
+    ),
+    "27b-nf4": Job(
+        "Qwen3.5-27B LoRA, NF4 weights, one row of 4,096 at a time",
+        f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS_OFFLOADED}",
+        for_stock=None,
+        for_graphs=None,
+        cap_gib=22,
+    ),
+    "35b-nf4": Job("35B-A3B LoRA, NF4 weights", f"{QWEN_35B} model.seq_length=8192 base_weights=nf4", for_stock=None),
+    "9b-262k": Job(
+        "Qwen3.5-9B LoRA on one sample of 262,144 tokens",
+        f"{ONE_LONG_ROW} model=qwen35_9b model.seq_length=262144",
+        for_stock=None,
+        for_graphs=None,
+        sample=262144,
+    ),
+    "4b-131k": Job(
+        "Qwen3.5-4B LoRA on one sample of 131,072 tokens",
+        f"{ONE_LONG_ROW} model=qwen35_4b model.seq_length=131072",
+        for_stock=None,
+        for_graphs=None,
+        sample=131072,
+        cap_gib=44,
     ),
     "122b-nf4": Job(
         "Qwen3.5-122B-A10B LoRA, NF4 weights", f"{LARGE_MOE_IN_NF4} model=qwen35_122b_a10b", for_stock=None

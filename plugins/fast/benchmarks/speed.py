@@ -25,27 +25,25 @@ from core_hooks import this_machine
 
 HERE = Path(__file__).parent
 WARM_UP = 3
-LONG_SAMPLE = 32768
 CONCURRENT_IMPORTS = 2
 HEADINGS = (
-    "Job|Tokens/s a GPU|With graphs|With graphs, on a busy core|Baseline|Times the baseline|Slowest step|Peak GiB|"
-    "Estimate|Baseline's peak|Loss gap"
+    "Job|Tokens/s a GPU|With graphs|With graphs, on a busy core|In capped memory|Baseline|Times the baseline|"
+    "Slowest step|Peak GiB|Estimate|Baseline's peak|Loss gap"
 )
 
 
-def long_samples(options: argparse.Namespace) -> Path:
-    """Write the same tokens and masks as one long sample a row, and return the file."""
+def long_samples(length: int, options: argparse.Namespace) -> Path:
+    """Write the same tokens and masks as one sample of that length a row, and return the file."""
     packs = options.out / "packs"
-    path = options.out / "long.parquet"
-    if not path.exists():
+    if not packs.exists():
         words = ["data", "pack", options.data, "--tokenizer", options.tokenizer, "--seq-length", "8192", "--out", packs]
         subprocess.run([sys.executable, "-m", "core_hooks", *words], check=True, stdout=sys.stderr)
+    path = options.out / f"long-{length}.parquet"
+    if not path.exists():
         table = pyarrow.dataset.dataset(list(packs.glob("*.parquet"))).head(128, columns=["input_ids", "loss_mask"])
         columns = {name: np.concatenate(table[name].to_pylist()) for name in table.column_names}
-        count = len(columns["input_ids"]) // LONG_SAMPLE
-        rows = {
-            name: list(values[: count * LONG_SAMPLE].reshape(count, LONG_SAMPLE)) for name, values in columns.items()
-        }
+        count = len(columns["input_ids"]) // length
+        rows = {name: list(values[: count * length].reshape(count, length)) for name, values in columns.items()}
         pyarrow.parquet.write_table(pa.table(rows | {"seq_start_id": [[0]] * count}), path)
     return path
 
@@ -53,11 +51,11 @@ def long_samples(options: argparse.Namespace) -> Path:
 def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
     job = JOBS[name]
     graphs = f"speedups=[auto,cuda_graphs] {job.for_graphs}"
-    by_side = {"fast": "speedups=auto", "stock": f"speedups=none {job.for_stock}", "graphs": graphs, "busy": graphs}
-    words = [*job.words.split(), *by_side[side].split()]
+    by_side = {"stock": f"speedups=none {job.for_stock}", "graphs": graphs, "busy": graphs}
+    words = [*job.words.split(), *by_side.get(side, "speedups=auto").split()]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
-    if name == "long":
-        texts["dataset.packed_train_data_path"] = long_samples(options)
+    if job.sample:
+        texts["dataset.packed_train_data_path"] = long_samples(job.sample, options)
     elif "dataset=mock" not in words:
         texts["dataset.raw_train_data_path"] = options.data
     if "_peft_" in words[0]:
@@ -68,7 +66,8 @@ def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
     words += ["--plugin", str(HERE / "stage.py"), "--plugin", str(HERE / "families.py")]
     if side == "busy":
         words += ["--plugin", str(HERE / "busy_core.py"), "callbacks=[busy_core]"]
-    return [sys.executable, str(HERE / "in_turn.py"), str(job.ranks), "run", *words]
+    cap_gib = job.cap_gib if side == "capped" else 0
+    return [sys.executable, str(HERE / "in_turn.py"), str(job.ranks), str(cap_gib), "run", *words]
 
 
 def in_turn(commands: list[list[str]]) -> Iterator[int]:
@@ -107,7 +106,7 @@ def table_row(name: str, sides: dict[str, Any]) -> str:
     cells = [
         job.title + (", one rank" if job.ranks > 1 else ""),
         f"{fast['tokens_per_second']:,.0f}",
-        *(side in sides and f"{sides[side]['tokens_per_second']:,.0f}" for side in ("graphs", "busy")),
+        *(side in sides and f"{sides[side]['tokens_per_second']:,.0f}" for side in ("graphs", "busy", "capped")),
         baseline and f"{baseline['tokens_per_second']:,.0f}",
         baseline and f"{fast['tokens_per_second'] / baseline['tokens_per_second']:.2f}",
         f"{fast['slowest']:.2f}",
@@ -142,7 +141,14 @@ def arguments() -> argparse.Namespace:
 def sides_of(name: str, options: argparse.Namespace) -> list[str]:
     has_baseline = JOBS[name].for_stock is not None and not options.no_stock
     has_graphs = JOBS[name].for_graphs is not None and options.graphs
-    return ["fast", *(["graphs", "busy"] if has_graphs else []), *(["stock"] if has_baseline else [])]
+    is_run = {
+        "fast": True,
+        "graphs": has_graphs,
+        "busy": has_graphs,
+        "capped": JOBS[name].cap_gib,
+        "stock": has_baseline,
+    }
+    return [side for side in is_run if is_run[side]]
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
-"""Time a LoRA job in Unsloth: BF16, rank 32 on every projection, packed rows.
+"""Time a LoRA job in Unsloth: BF16 or QLoRA, rank 32 on every projection, packed rows.
 
     megaplug data pack CONVERSATIONS --tokenizer TOKENIZER --seq-length 4096 --out PACKS
-    python unsloth_lora.py Qwen/Qwen3-8B PACKS [--rows 8] [--row 4096] [--recompute] [--optimizer adamw_8bit]
+    python unsloth_lora.py Qwen/Qwen3-8B PACKS [--rows 8] [--row 4096] [--recompute] [--four-bits]
 
 Run it in an environment of Unsloth's own. It gets megaplug's tokens and masks, and fills its rows itself.
 """
@@ -53,7 +53,8 @@ def samples(packs: Path, tokens: int) -> Iterator[dict[str, list[int]]]:
 
 
 def adapted_model(options: argparse.Namespace) -> tuple[Any, Any]:
-    loading = {"dtype": torch.bfloat16, "load_in_16bit": True, "load_in_4bit": False, "text_only": True}
+    bits = {"load_in_16bit": not options.four_bits, "load_in_4bit": options.four_bits}
+    loading = {"dtype": torch.bfloat16, "text_only": True, **bits}
     keeping = {"use_gradient_checkpointing": options.recompute}
     # This class takes Unsloth's own layers where it has them, and otherwise hands over to `FastModel`.
     loader = unsloth.FastLanguageModel
@@ -96,5 +97,6 @@ if __name__ == "__main__":
     parser.add_argument("--row", type=int, default=4096, help="the tokens in a row")
     parser.add_argument("--steps", type=int, default=10, help=f"the first {WARM_UP} are not timed")
     parser.add_argument("--recompute", action="store_true", help="turn gradient checkpointing on")
+    parser.add_argument("--four-bits", action="store_true", help="hold the frozen weights in bitsandbytes' NF4")
     parser.add_argument("--optimizer", default="adamw_torch_fused", help="by transformers' name for it")
     print(measure(parser.parse_args()))

@@ -1,6 +1,7 @@
 """The generator `vllm`. Most of these tests need `megaplug setup --vllm`, which CI does not run."""
 
 import json
+import os
 import shlex
 import time
 from pathlib import Path
@@ -101,8 +102,10 @@ def test_a_hybrid_models_weights_arrive_as_vllms_own_loader_reads_them(megaplug,
 @needs_vllm
 @pytest.mark.gpu
 @pytest.mark.parametrize("lora", ["", "peft=lora"])
-def test_auto_takes_vllm_on_a_gpu_and_it_follows_the_trainer(megaplug, sums, lora):
+def test_auto_takes_vllm_on_a_gpu_and_it_follows_the_trainer(gpu_megaplug, sums, lora):
+    if not (model := os.environ.get("MEGAPLUG_REAL_MODEL")):
+        pytest.skip("needs SmolLM2-135M-Instruct in MEGAPLUG_REAL_MODEL")
     words = f"optimizer.lr=1e-4 model.seq_length=512 objective.beta=0.1 {lora}".split()
-    run = megaplug.train(*grpo("HuggingFaceTB/SmolLM2-135M-Instruct", sums), *words)
+    run = gpu_megaplug.train(*grpo(model, sums), *words)
     assert run.manifest["components"]["generator"]["name"] == "vllm"
     assert max(run.column("sampler_gap")) < 0.1 and run.column("kl")[0] < 0.01 < run.column("kl")[-1]
