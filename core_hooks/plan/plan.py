@@ -32,8 +32,8 @@ class Start:
     continued: Mapping[str, Any] | None = None
     """This is `earlier`, or else the `first_release` and `config` of another run's checkpoint that is continued."""
 
-    reward_checksums: Mapping[str, str] = field(default_factory=dict)
-    """Each reward that comes from a user's file has a checksum of its code, under the reward's name."""
+    code_checksums: Mapping[str, str] = field(default_factory=dict)
+    """These are for the components from a user's file, under names such as "objective scaled"."""
 
 
 @dataclass(frozen=True, kw_only=True)

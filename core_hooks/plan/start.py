@@ -45,28 +45,43 @@ def _checked_start(plan: Plan) -> Start:
 
     step = resume.starting_step(config.checkpoint)
     is_complete = not config.validation.skip_train and 0 < (config.train.train_iters or 0) <= step
-    checksums, edits = _compare_reward_code(plan, earlier)
+    checksums, edits, deciding_edits = _compare_code(plan, earlier)
     if not plan.request.allow_changes:
-        # A reward that is only reported does not decide what the run learns.
-        refused = changes | edits if plan.components.objective.record.learns_from == "rewards" else changes
+        refused = changes | deciding_edits
         if is_complete:
-            # A key with a space names what only further steps need, such as "optimizer state" or a reward's code.
+            # A key with a space names what only further steps need, such as "optimizer state" or a component's code.
             refused = {key: change for key, change in changes.items() if " " not in key}
         resume.refuse_changes(refused, plan.folder)
     continued = earlier or continued_run(config.checkpoint, None)
     return Start(step, is_complete, earlier, changes | edits, continued, checksums)
 
 
-def _compare_reward_code(plan: Plan, earlier: dict[str, Any]) -> tuple[dict[str, str], _Changes]:
-    """Return the checksum of each reward that comes from a user's file, and the edits since the manifest `earlier`."""
-    files = {reward.name: entry.plugin.file for reward, entry in plan.components.rewards if entry.plugin.file}
-    checksums = {name: code_checksum(file) for name, file in files.items()}
+def _compare_code(plan: Plan, earlier: dict[str, Any]) -> tuple[dict[str, str], _Changes, _Changes]:
+    """Take a checksum of the model, dataset source, objective and rewards, if they come from a user's file.
+
+    Return the checksums, the edits since the manifest `earlier`, and those edits that change what the run learns.
+    """
+    components = plan.components
+    chosen = {"model": components.model, "dataset": components.dataset, "objective": components.objective}
+    learned = {f"{slot} {each.record.name}": each.entry.plugin.file for slot, each in chosen.items() if each}
+    rewards = {f"reward {reward.name}": entry.plugin.file for reward, entry in components.rewards}
+    if components.objective.record.learns_from == "rewards":
+        learned |= rewards
+
+    checksums = {}
     edits = {}
-    for name, before in earlier.get("reward_checksums", {}).items():
-        if name in checksums and checksums[name] != before:
-            label = f"reward {name} (checksum of {files[name].name} and the modules that it imports from its folder)"
-            edits[label] = [before, checksums[name]]
-    return checksums, edits
+    deciding_edits = {}
+    for name, file in (learned | rewards).items():
+        if not file:
+            continue
+        now = checksums[name] = code_checksum(file)
+        before = earlier.get("code_checksums", {}).get(name, now)
+        if before != now:
+            label = f"{name} (checksum of {file.name} and the modules that it imports from its folder)"
+            edits[label] = [before, now]
+            if name in learned:
+                deciding_edits[label] = edits[label]
+    return checksums, edits, deciding_edits
 
 
 def _require_same_trained_weights(plan: Plan, earlier: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ def build_manifest(plan: Plan) -> dict[str, Any]:
         "components": plan.components.describe(),
         "settings": plan.settings.describe(),
         "learns_from": plan.components.objective.record.learns_from,
-        "reward_checksums": dict(plan.start.reward_checksums),
+        "code_checksums": dict(plan.start.code_checksums),
         "recipe_hardware": asdict(request.hardware),
         "notices": plan.notices,
         "proof": previous.get("proof"),

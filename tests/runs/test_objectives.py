@@ -30,6 +30,20 @@ def test_the_loss_the_metrics_and_the_guard(small, unbroken):
     assert all(f">{text}<" in Path(report["out"]).read_text() for text in ("plain", "validation"))
 
 
+def test_an_edited_objective_resumes_only_when_allowed_and_the_step_is_recorded(small, tmp_path):
+    plugin = tmp_path / "own.py"
+    plugin.write_text(PLUGIN[1].read_text())
+    words = ("--plugin", plugin, "objective=scaled")
+    small.finish(*words, "train.exit_interval=2")
+    plugin.write_text(plugin.read_text() + "EDITED = True\n")
+
+    change = "objective scaled (checksum of own.py and the modules that it imports from its folder)"
+    assert f"{change}: was" in small(*words).error()
+    small.finish(*words, "--allow-changes")
+    (resume,) = small.manifest["resumes"]
+    assert (resume["step"], list(resume["changes"])) == (2, [change])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
