@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def become_first_of(ranks: int) -> None:
-    # Nothing connects to this address, which is only a placeholder.
-    os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    # No peer connects to the store. The kernel picks its port, so that several jobs can wait for their turn.
+    os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     init_process_group = dist.init_process_group
     new_group = dist.new_group
     dist.init_process_group = lambda *_, **__: init_process_group("fake", world_size=ranks, rank=0, store=FakeStore())
