@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
 RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 SIXTEEN = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config"
@@ -41,6 +42,17 @@ def test_raw_data_is_packed_alike_for_one_process_and_for_a_layout_that_aligns_s
 def test_lora_with_adapters_that_experts_share(megaplug):
     report = rehearse(megaplug, "nemotron_3_nano_peft_config", "peft.dropout=0.1", ep=2)
     assert any("counts it 2 times" in line for line in report["replaced"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "sizes"), [("glm4_moe_lite", {"tp": 2, "ep": 2}), ("deepseek_v3", {"ep": 2})])
+def test_a_releases_folder_with_latent_attention(megaplug, tmp_path, model_type, sizes):
+    """transformers' defaults are the sizes of GLM-4.7-Flash and of DeepSeek-V3, whose experts are chosen by groups."""
+    config = transformers.AutoConfig.for_model(model_type)
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(tmp_path)
+    words = (f"hf_model={tmp_path}", f"model.sequence_parallel={'tp' in sizes}", "--nproc", "2")
+    rehearse(megaplug, "hf_peft_config", *words, **sizes)
 
 
 @pytest.mark.slow

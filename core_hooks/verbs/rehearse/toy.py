@@ -158,12 +158,12 @@ def _use_one_process(config: Config) -> None:
 def _shrink_transformer(config: Config) -> None:
     """Shrink a plain transformer whose provider has no `shrink` function."""
     model = config.model
-    if (
-        getattr(model, "hybrid_layer_pattern", None)
-        or model.multi_latent_attention
-        or model.pipeline_model_parallel_layout
-    ):
-        raise MegaplugError("This model has no shrunken form to rehearse. Its ModelProvider needs a `shrink` function.")
+    for key in ("hybrid_layer_pattern", "pipeline_model_parallel_layout"):
+        if getattr(model, key, None):
+            raise MegaplugError(
+                f"This model has no shrunken form to rehearse, since model.{key} is set and its ModelProvider has no "
+                "`shrink` function. `megaplug check` still checks the job."
+            )
     tp = model.tensor_model_parallel_size
     model.num_layers = max(2, model.pipeline_model_parallel_size * (model.virtual_pipeline_model_parallel_size or 1))
     model.num_layers_in_first_pipeline_stage = model.num_layers_in_last_pipeline_stage = None
@@ -172,9 +172,24 @@ def _shrink_transformer(config: Config) -> None:
     model.ffn_hidden_size = 32 * tp
     model.num_query_groups = tp
     model.num_attention_heads = 2 * tp
+    if model.multi_latent_attention:
+        _shrink_latent_attention(model)
     if model.num_moe_experts:
         model.moe_layer_freq = 1
-        model.num_moe_experts = math.lcm(model.expert_model_parallel_size, 2 * model.moe_router_topk)
+        # The groups that a token may choose from must hold more experts than it takes.
+        groups = model.moe_router_num_groups or 1
+        model.num_moe_experts = math.lcm(model.expert_model_parallel_size, 2 * groups * model.moe_router_topk)
         model.moe_ffn_hidden_size = 16 * tp
         if model.moe_shared_expert_intermediate_size:
             model.moe_shared_expert_intermediate_size = 16 * tp
+
+
+def _shrink_latent_attention(model: ModelConfig) -> None:
+    """Keys and values keep heads of one size if they had that, since it decides which kernels can run."""
+    has_equal_heads = model.qk_head_dim + model.qk_pos_emb_head_dim == model.v_head_dim
+    model.num_query_groups = model.num_attention_heads
+    model.qk_head_dim = model.qk_pos_emb_head_dim = model.kv_channels
+    model.v_head_dim = model.kv_channels * (2 if has_equal_heads else 1)
+    model.kv_lora_rank = 16 * model.tensor_model_parallel_size
+    if model.q_lora_rank:
+        model.q_lora_rank = 2 * model.kv_lora_rank
