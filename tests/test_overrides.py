@@ -82,6 +82,11 @@ def test_interpolation_is_refused(word):
         read_overrides([word])
 
 
+@pytest.mark.parametrize("key", ["peft.r", "peft.rank"])
+def test_other_names_for_loras_rank_lead_to_bridges(megaplug, key):
+    assert "Did you mean peft.dim?" in megaplug("show", TINY, "peft=lora", f"{key}=8").error()
+
+
 def test_every_mistyped_override_is_reported_at_once(megaplug, tmp_path):
     cases = {
         "train.train_iter=3": "Did you mean train.train_iters?",

@@ -50,7 +50,7 @@ def choose_base_weights(request: Request, config: Config, machine: Machine, spee
     if reason:
         raise MegaplugError(
             f"{BASE_WEIGHTS_SLOT}={record.name}, {choice.reason}, cannot run: {reason}. "
-            f"Or set {BASE_WEIGHTS_SLOT}=none."
+            f"{BASE_WEIGHTS_SLOT}=none keeps the weights as they are."
         )
     return {BASE_WEIGHTS_SLOT: choice}
 

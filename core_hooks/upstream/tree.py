@@ -11,7 +11,7 @@ from core_hooks.api.errors import MegaplugError, suggest
 # The hooks are functions and not settings. The fields of `transformer` appear as the model's own.
 _HIDDEN = {"pre_wrap_hooks", "post_wrap_hooks", "transformer"}
 
-# This maps the names that axolotl, ms-swift, LLaMA-Factory and transformers have for a setting to its key here.
+# This maps the names that axolotl, ms-swift, LLaMA-Factory, transformers and PEFT use for a setting to its key here.
 _OTHER_TRAINERS = {
     name: key
     for key, names in {
@@ -26,8 +26,8 @@ _OTHER_TRAINERS = {
         "optimizer.clip_grad": ["max_grad_norm"],
         "checkpoint.save_interval": ["save_steps"],
         "validation.eval_interval": ["eval_steps"],
-        "peft.dim": ["lora_r", "lora_rank"],
-        "peft.alpha": ["lora_alpha"],
+        "peft.dim": ["lora_r", "lora_rank", "peft.r", "peft.rank"],
+        "peft.alpha": ["lora_alpha", "peft.lora_alpha"],
         "peft.dropout": ["lora_dropout"],
     }.items()
     for name in names

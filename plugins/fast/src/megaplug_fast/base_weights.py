@@ -32,8 +32,11 @@ def _needs_fused_branches(model: ModelConfig) -> str | None:
 
 
 def _fp8_unavailable(machine: Machine, config: Config) -> str | None:
+    if reason := _needs_fused_branches(config.model):
+        return reason
     # Before Ada, Triton has no E4M3 type to read.
-    return _needs_fused_branches(config.model) or rules.needs_capability(machine, (8, 9), "Ada")
+    reason = rules.needs_capability(machine, (8, 9), "Ada")
+    return reason and f"{reason}; base_weights=nf4 runs from Ampere on"
 
 
 def _nf4_unavailable(machine: Machine, config: Config) -> str | None:
