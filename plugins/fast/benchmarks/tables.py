@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = tomllib.loads(Path(__file__).with_name("results.toml").read_text())
 BLOCK = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8", "nano-pretrain")
+HEADLINE_FAMILIES = ("Qwen3-8B LoRA", "Qwen3-30B-A3B LoRA, with full recompute", "Gemma 3 12B LoRA")
 
 type Cell = str | int | float
 type Section = Mapping[str, Any]
@@ -73,6 +74,12 @@ def fp8_table(speed: Section) -> str:
     return markdown_table(columns, rows)
 
 
+def cell(table: str, row: Cell, column: str) -> Cell:
+    section = RESULTS["tables"][table]
+    (cells,) = (cells for cells in section["rows"] if cells[0] == row)
+    return cells[section["columns"].index(column)]
+
+
 def headline_table(speed: Section) -> str:
     rows = []
     for name in HEADLINE_JOBS:
@@ -82,21 +89,23 @@ def headline_table(speed: Section) -> str:
         # An FP8 job's ratio is to BF16, so it does not belong in this column.
         ratio = job["ratio"] if is_bf16 else ""
         rows.append([job["title"], run["tokens_per_second"], ratio, run["peak_gib"]])
+    for title in HEADLINE_FAMILIES:
+        rows.append(
+            [title, *(cell("families", title, name) for name in ("Tokens/s", "Times the baseline", "Peak GiB"))]
+        )
     return markdown_table(["Job", "Tokens/s a GPU", "Times the baseline", "Peak GiB"], rows)
 
 
-def headline_comparisons(tables: Section) -> str:
-    def cell(table: str, row: Cell, column: str) -> Cell:
-        (cells,) = (cells for cells in tables[table]["rows"] if cells[0] == row)
-        return cells[tables[table]["columns"].index(column)]
-
-    unsloth = cell("unsloth", "Unsloth with its FlashQLA backend", "Our speed / its speed")
+def headline_comparisons() -> str:
+    unsloth_8b = cell("unsloth", "Qwen3-8B", "Our speed / its speed")
+    unsloth_9b = cell("unsloth", "Qwen3.5-9B, with Unsloth's FlashQLA backend", "Our speed / its speed")
     dpo = cell("dpo", "Bridge's DPO, 24 rows a micro-batch", "Our DPO's speed / this speed")
     small_pack = cell("packing", 7473, "Ratio")
     large_pack = cell("packing", 74730, "Ratio")
     blend = cell("large_blends", "100, random weights", "Time")
     return (
-        f"- The 9B's LoRA is {unsloth} times as fast as [Unsloth's](docs/performance.md#other-comparisons).\n"
+        f"- LoRA is {unsloth_8b} times as fast as [Unsloth's](docs/performance.md#other-comparisons) for Qwen3-8B, "
+        f"and {unsloth_9b} times for Qwen3.5-9B.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."
@@ -107,7 +116,7 @@ def blocks() -> dict[str, str]:
     """Return the Markdown of every block, by name."""
     speed = RESULTS["speed"]
     generated = {
-        "headlines": headline_table(speed) + "\n\n" + headline_comparisons(RESULTS["tables"]),
+        "headlines": headline_table(speed) + "\n\n" + headline_comparisons(),
         "bf16": with_method(bf16_table(speed), speed),
         "fp8": fp8_table(speed),
     }

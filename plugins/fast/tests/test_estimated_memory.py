@@ -1,4 +1,4 @@
-"""With the speedups, `check` is near the peaks measured on an H100 or an H200."""
+"""With the speedups, `check` is near the peaks measured on an H100."""
 
 import runpy
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The speedup `cuda_graphs`. No model lists it, since it has never run on a GPU."""
+"""The speedup `cuda_graphs`. No model lists it, since no gain has been measured."""
 
 from core_hooks import Config, Machine, Speedup, Stages, lazy
 from megaplug_fast.speedups import rules
@@ -38,7 +38,7 @@ def _configure(config: Config) -> None:
 
 SPEEDUP = Speedup(
     name="cuda_graphs",
-    summary="Replay the fused layers from CUDA graphs; it has never run on a GPU, so auto leaves it out",
+    summary="Replay the fused layers from CUDA graphs; no gain is measured yet, so auto leaves it out",
     unavailable=_unavailable,
     configure=_configure,
     install=lazy("megaplug_fast.step.graphs:install"),
