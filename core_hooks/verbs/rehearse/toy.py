@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.layout import Parallel, world_size
@@ -184,7 +184,7 @@ def _shrink_transformer(config: Config) -> None:
             model.moe_shared_expert_intermediate_size = 16 * tp
 
 
-def _shrink_latent_attention(model: ModelConfig) -> None:
+def _shrink_latent_attention(model: Any) -> None:
     """Keys and values keep heads of one size if they had that, since it decides which kernels can run."""
     has_equal_heads = model.qk_head_dim + model.qk_pos_emb_head_dim == model.v_head_dim
     model.num_query_groups = model.num_attention_heads
