@@ -45,7 +45,16 @@ class Job(NamedTuple):
     """The job also runs with its allocator held to this size, as on a smaller card."""
 
 
+def _gb200_slice(title: str, recipe: str, model: str, experts: bool = True) -> Job:
+    """The baseline keeps the recipe's own CUDA graphs. They rule out the fused layers, so the other runs drop them."""
+    words = f"{recipe}_pretrain_config model={model} train.global_batch_size=8 dataset=mock"
+    if experts:
+        words += f" -ep 1 {ALL_TO_ALL}"
+    return Job(title, f"{words} model.cuda_graph_impl=none", for_stock="model.cuda_graph_impl=transformer_engine")
+
+
 JOBS = {
+    "0.8b": Job("Qwen3.5-0.8B SFT", "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config"),
     "2b": Job("Qwen3.5-2B SFT", QWEN_2B),
     "long": Job(
         "The same on samples of 32,768 tokens",
@@ -87,6 +96,18 @@ JOBS = {
         8,
         8,
     ),
+    # This is the fastest layout without offload that `plan` finds for eight H100s.
+    "nano-pretrain-4096": Job(
+        "Nano pretraining in rows of 4,096, TP4 EP8",
+        f"""nemotron_3_nano_pretrain_8gpu_h100_bf16_config train.global_batch_size=128 dataset=mock {ALL_TO_ALL}
+        model.seq_length=4096 -tp 4 train.micro_batch_size=8 {FULL_RECOMPUTE}""",
+        8,
+        4,
+        for_stock=None,
+    ),
+    "9b-gb200": _gb200_slice("8 layers of the 9B, GB200 recipe", "qwen35_text_9b", "qwen35_9b_stage", experts=False),
+    "35b-gb200": _gb200_slice("A slice of 35B-A3B, GB200 recipe", "qwen35_text_35b_a3b", "qwen35_35b_a3b_slice"),
+    "nano-gb200": _gb200_slice("A slice of Nano, GB200 recipe", "nemotron_3_nano_gb200", "nemotron_3_nano_slice"),
     "35b-fp8": Job("35B-A3B LoRA, FP8 weights and GEMMs", SMALL_35B, for_stock=None),
     "nano-fp8": Job("Nano LoRA, FP8 weights and GEMMs", SMALL_NANO, for_stock=None),
     "35b-roomy": Job("That 35B, recomputing only GDN", f"{SMALL_35B} {GDN_RECOMPUTE}", for_stock=None),

@@ -1,24 +1,26 @@
-"""A plugin for speed.py: half the layers of Qwen3.5-35B-A3B, as one stage of its pipeline has."""
+"""A plugin for speed.py: Qwen3.5 at its real widths, with only the layers that one stage of a pipeline has."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from core_hooks import ModelProvider, hookimpl
 from megaplug_qwen35 import plugin
 
-WHOLE = "qwen35_35b_a3b"
+STAGE_LAYERS = {"qwen35_35b_a3b": 20, "qwen35_9b": 8}
 
 
-def build(folder: str | None) -> Any:
+def build(whole: str, folder: str | None) -> Any:
     from megatron.bridge import AutoBridge
 
     from megaplug_qwen35.model import text_config
 
-    return AutoBridge.from_hf_config(text_config(WHOLE, num_hidden_layers=20)).get_model_config()
+    return AutoBridge.from_hf_config(text_config(whole, num_hidden_layers=STAGE_LAYERS[whole])).get_model_config()
 
 
 @hookimpl
 def megaplug_model_providers() -> Iterator[ModelProvider]:
-    whole = next(each for each in plugin.megaplug_model_providers() if each.name == WHOLE)
-    yield replace(whole, name=f"{WHOLE}_stage", build=build)
+    for whole in plugin.megaplug_model_providers():
+        if whole.name in STAGE_LAYERS:
+            yield replace(whole, name=f"{whole.name}_stage", build=partial(build, whole.name))
