@@ -159,13 +159,17 @@ STAND_INS = {"CUDAGraph": Graph, "graph": capture, "graph_pool_handle": Pool}
 def install(chunk):
     from triton.runtime.interpreter import GridExecutor
 
+    from megaplug_fast.kernels.triton import convolution
     from megaplug_fast.ops import delta_inputs
 
     vars(torch.cuda).update(STAND_INS)
     torch.distributed.destroy_process_group = partial(destroy_groups, torch.distributed.destroy_process_group)
     GridExecutor.__call__ = triton_launch(GridExecutor.__call__)
     for name in ("convolve", "convolve_backward"):
-        setattr(delta_inputs, name, partial(as_kernel, getattr(delta_inputs, name)))
+        function = getattr(delta_inputs, name)
+        # The probe replaces these by plain torch. The real ones launch Triton kernels, which are recorded already.
+        if function is not getattr(convolution, name):
+            setattr(delta_inputs, name, partial(as_kernel, function))
 
 
 @hookimpl

@@ -26,6 +26,7 @@ from megaplug_fast.graphs.recording import Recording
 ROW = 64
 PLUGINS = (f"--plugin={HERE}/fast_interpreter.py", f"--plugin={HERE}/fast_graphs_on_cpu.py")
 GRAPHS = "graphs_on_cpu,cuda_graphs"
+NO_TOKENIZER = "tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=384 tokenizer.tokenizer_model=null"
 SELECTIVE = "model.recompute_granularity=selective model.recompute_modules=[moe]"
 
 
@@ -84,6 +85,21 @@ def test_a_run_with_an_objective_validates_saves_and_resumes(interpreting_megapl
         assert run.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
     assert run.metrics[2]["validation"]["loss"] == pytest.approx(stock.metrics[2]["validation"]["loss"], rel=2e-5)
     require_replays(tmp_path, 2)
+
+
+@pytest.mark.slow
+def test_a_gb200_recipe_with_mtp_takes_these_graphs_in_place_of_its_own(interpreting_megaplug, tmp_path):
+    """Its micro-batch has two rows that are not packed."""
+    words = f"""qwen35_text_9b_pretrain_config model=qwen35_tiny model.cuda_graph_impl=none platform=cpu --nproc 1
+        dataset=mock model.seq_length=16 {NO_TOKENIZER} train.global_batch_size=2 train.train_iters=3
+        scheduler.lr_warmup_iters=1 optimizer.adam_eps=1e-5 checkpoint.save=null validation.eval_iters=0""".split()
+    stock = interpreting_megaplug.train(*words)
+    words += [*PLUGINS, f"speedups=[auto,{GRAPHS}]"]
+    run = interpreting_megaplug.train(*words, out=tmp_path, env={"PROBE_OUT": str(tmp_path)})
+    assert run.manifest["config"]["model"]["mtp_num_layers"] == 1
+    for column in ("loss", "grad_norm"):
+        assert run.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
+    require_replays(tmp_path, 1)
 
 
 @pytest.fixture
