@@ -29,7 +29,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         return "it needs rows that are packed offline"
     if _max_rows(config) < 2:
         tokens = math.ceil(2 * config.dataset.seq_length / model.context_parallel_size)
-        return f"the token budget holds only one row; if memory allows, two rows take max_tokens_per_gpu={tokens}"
+        return f"the token budget holds only one row, and two rows take max_tokens_per_gpu={tokens}"
     if not model.calculate_per_token_loss:
         return "each row's loss is its own mean; set model.calculate_per_token_loss=true"
     if model.num_moe_experts:
