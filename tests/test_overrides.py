@@ -83,7 +83,7 @@ def test_interpolation_is_refused(word):
 
 
 @pytest.mark.parametrize("key", ["peft.r", "peft.rank"])
-def test_other_names_for_loras_rank_lead_to_bridges(megaplug, key):
+def test_a_guessed_name_for_the_lora_rank_is_pointed_to_peft_dim(megaplug, key):
     assert "Did you mean peft.dim?" in megaplug("show", TINY, "peft=lora", f"{key}=8").error()
 
 

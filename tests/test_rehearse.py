@@ -1,13 +1,14 @@
 """`megaplug rehearse` holds a recipe's layout to one process."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
-import transformers
 
 RECOMPUTE = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"
 SIXTEEN = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config"
+FAMILY_CONFIGS = Path(__file__).parent / "contracts_support/family_configs.py"
 FAULTY = Path(__file__).parent / "support/boundless_stage.py"
 
 
@@ -45,12 +46,10 @@ def test_lora_with_adapters_that_experts_share(megaplug):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "sizes"), [("glm4_moe_lite", {"tp": 2, "ep": 2}), ("deepseek_v3", {"ep": 2})])
-def test_a_releases_folder_with_latent_attention(megaplug, tmp_path, model_type, sizes):
-    """transformers' defaults are the sizes of GLM-4.7-Flash and of DeepSeek-V3, whose experts are chosen by groups."""
-    config = transformers.AutoConfig.for_model(model_type)
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    config.save_pretrained(tmp_path)
+@pytest.mark.parametrize(("name", "sizes"), [("glm47_flash", {"tp": 2, "ep": 2}), ("deepseek_v3_671b", {"ep": 2})])
+def test_a_releases_folder_with_latent_attention(megaplug, tmp_path, name, sizes):
+    """DeepSeek-V3 chooses its experts by groups."""
+    runpy.run_path(str(FAMILY_CONFIGS))["FAMILIES"][name]().save_pretrained(tmp_path)
     words = (f"hf_model={tmp_path}", f"model.sequence_parallel={'tp' in sizes}", "--nproc", "2")
     rehearse(megaplug, "hf_peft_config", *words, **sizes)
 

@@ -10,6 +10,7 @@ from core_hooks.runs.checkpoints import checkpoint_in
 from core_hooks.upstream.tree import read
 
 BASE_WEIGHTS_SLOT = "base_weights"
+_USE_NO_FORMAT = f"{BASE_WEIGHTS_SLOT}=none keeps the weights as they are."
 
 # Each of these would read the parameter of a frozen weight, or leave its quantized form off the GPU.
 _UNSUPPORTED_SETTINGS = (
@@ -32,7 +33,7 @@ def requested_format(request: Request) -> Choice[WeightFormat] | None:
     try:
         entry = request.catalog.find(WeightFormat, name, "weight format")
     except MegaplugError as error:
-        raise MegaplugError(f"{error} {BASE_WEIGHTS_SLOT}=none keeps the weights as they are.") from None
+        raise MegaplugError(f"{error} {_USE_NO_FORMAT}") from None
     return Choice(entry, "named by the user" if named_by_user else "named by the recipe")
 
 
@@ -49,8 +50,7 @@ def choose_base_weights(request: Request, config: Config, machine: Machine, spee
     )
     if reason:
         raise MegaplugError(
-            f"{BASE_WEIGHTS_SLOT}={record.name}, {choice.reason}, cannot run: {reason}. "
-            f"{BASE_WEIGHTS_SLOT}=none keeps the weights as they are."
+            f"{BASE_WEIGHTS_SLOT}={record.name}, {choice.reason}, cannot run: {reason}. {_USE_NO_FORMAT}"
         )
     return {BASE_WEIGHTS_SLOT: choice}
 

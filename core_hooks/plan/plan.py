@@ -33,7 +33,7 @@ class Start:
     """This is `earlier`, or else the `first_release` and `config` of another run's checkpoint that is continued."""
 
     code_checksums: Mapping[str, str] = field(default_factory=dict)
-    """These are for the components from a user's file, under names such as "objective scaled"."""
+    """Each model, dataset source, objective and reward from a user's file has one, under a key like "reward score"."""
 
 
 @dataclass(frozen=True, kw_only=True)

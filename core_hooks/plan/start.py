@@ -1,6 +1,8 @@
 """Stage 6 of planning: find the step at which a run starts, and what it resumes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from core_hooks.api.errors import MegaplugError
@@ -45,43 +47,45 @@ def _checked_start(plan: Plan) -> Start:
 
     step = resume.starting_step(config.checkpoint)
     is_complete = not config.validation.skip_train and 0 < (config.train.train_iters or 0) <= step
-    checksums, edits, deciding_edits = _compare_code(plan, earlier)
+    checksums, edits = _compare_code(_component_files(plan), earlier)
+    reward_checksums, reward_edits = _compare_code(_reward_files(plan), earlier)
     if not plan.request.allow_changes:
-        refused = changes | deciding_edits
+        refused = changes | edits
+        # A reward that is only reported does not decide what the run learns.
+        if plan.components.objective.record.learns_from == "rewards":
+            refused |= reward_edits
         if is_complete:
             # A key with a space names what only further steps need, such as "optimizer state" or a component's code.
             refused = {key: change for key, change in changes.items() if " " not in key}
         resume.refuse_changes(refused, plan.folder)
     continued = earlier or continued_run(config.checkpoint, None)
-    return Start(step, is_complete, earlier, changes | edits, continued, checksums)
+    return Start(step, is_complete, earlier, changes | edits | reward_edits, continued, checksums | reward_checksums)
 
 
-def _compare_code(plan: Plan, earlier: dict[str, Any]) -> tuple[dict[str, str], _Changes, _Changes]:
-    """Take a checksum of the model, dataset source, objective and rewards, if they come from a user's file.
-
-    Return the checksums, the edits since the manifest `earlier`, and those edits that change what the run learns.
-    """
+def _component_files(plan: Plan) -> dict[str, Path | None]:
+    """Return the user's file that declares the model, the dataset source and the objective, if one does."""
     components = plan.components
     chosen = {"model": components.model, "dataset": components.dataset, "objective": components.objective}
-    learned = {f"{slot} {each.record.name}": each.entry.plugin.file for slot, each in chosen.items() if each}
-    rewards = {f"reward {reward.name}": entry.plugin.file for reward, entry in components.rewards}
-    if components.objective.record.learns_from == "rewards":
-        learned |= rewards
+    return {f"{slot} {each.record.name}": each.entry.plugin.file for slot, each in chosen.items() if each}
 
+
+def _reward_files(plan: Plan) -> dict[str, Path | None]:
+    return {f"reward {reward.name}": entry.plugin.file for reward, entry in plan.components.rewards}
+
+
+def _compare_code(files: Mapping[str, Path | None], earlier: dict[str, Any]) -> tuple[dict[str, str], _Changes]:
+    """Return the checksum of each file, and the edits since the manifest `earlier`."""
     checksums = {}
     edits = {}
-    deciding_edits = {}
-    for name, file in (learned | rewards).items():
+    for name, file in files.items():
         if not file:
             continue
-        now = checksums[name] = code_checksum(file)
-        before = earlier.get("code_checksums", {}).get(name, now)
-        if before != now:
+        checksums[name] = code_checksum(file)
+        before = earlier.get("code_checksums", {}).get(name)
+        if before and before != checksums[name]:
             label = f"{name} (checksum of {file.name} and the modules that it imports from its folder)"
-            edits[label] = [before, now]
-            if name in learned:
-                deciding_edits[label] = edits[label]
-    return checksums, edits, deciding_edits
+            edits[label] = [before, checksums[name]]
+    return checksums, edits
 
 
 def _require_same_trained_weights(plan: Plan, earlier: dict[str, Any]) -> None:

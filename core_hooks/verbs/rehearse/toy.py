@@ -185,7 +185,7 @@ def _shrink_transformer(config: Config) -> None:
 
 
 def _shrink_latent_attention(model: Any) -> None:
-    """Keys and values keep heads of one size if they had that, since it decides which kernels can run."""
+    """Core pads the values of a packed row if their heads are smaller than the keys'. The toy keeps that relation."""
     has_equal_heads = model.qk_head_dim + model.qk_pos_emb_head_dim == model.v_head_dim
     model.num_query_groups = model.num_attention_heads
     model.qk_head_dim = model.qk_pos_emb_head_dim = model.kv_channels

@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
 def _gb200_slice(title: str, recipe: str, model: str, experts: bool = True) -> Job:
     """The baseline keeps the recipe's own CUDA graphs. They rule out the fused layers, so the other runs drop them."""
-    words = f"{recipe}_pretrain_config model={model} train.global_batch_size=8 dataset=mock"
+    words = f"{recipe} model={model} train.global_batch_size=8 dataset=mock"
     if experts:
         words += f" -ep 1 {ALL_TO_ALL}"
     return Job(title, f"{words} model.cuda_graph_impl=none", for_stock="model.cuda_graph_impl=transformer_engine")
@@ -96,7 +96,7 @@ JOBS = {
         8,
         8,
     ),
-    # This is the fastest layout without offload that `plan` finds for eight H100s.
+    # This is the fastest layout without offload that `plan` finds for this job on eight H100s.
     "nano-pretrain-4096": Job(
         "Nano pretraining in rows of 4,096, TP4 EP8",
         f"""nemotron_3_nano_pretrain_8gpu_h100_bf16_config train.global_batch_size=128 dataset=mock {ALL_TO_ALL}
@@ -105,9 +105,15 @@ JOBS = {
         4,
         for_stock=None,
     ),
-    "9b-gb200": _gb200_slice("8 layers of the 9B, GB200 recipe", "qwen35_text_9b", "qwen35_9b_stage", experts=False),
-    "35b-gb200": _gb200_slice("A slice of 35B-A3B, GB200 recipe", "qwen35_text_35b_a3b", "qwen35_35b_a3b_slice"),
-    "nano-gb200": _gb200_slice("A slice of Nano, GB200 recipe", "nemotron_3_nano_gb200", "nemotron_3_nano_slice"),
+    "9b-gb200": _gb200_slice(
+        "8 layers of the 9B, GB200 recipe", "qwen35_text_9b_pretrain_config", "qwen35_9b_stage", experts=False
+    ),
+    "35b-gb200": _gb200_slice(
+        "A slice of 35B-A3B, GB200 recipe", "qwen35_text_35b_a3b_pretrain_config", "qwen35_35b_a3b_slice"
+    ),
+    "nano-gb200": _gb200_slice(
+        "A slice of Nano, GB200 recipe", "nemotron_3_nano_gb200_pretrain_config", "nemotron_3_nano_slice"
+    ),
     "35b-fp8": Job("35B-A3B LoRA, FP8 weights and GEMMs", SMALL_35B, for_stock=None),
     "nano-fp8": Job("Nano LoRA, FP8 weights and GEMMs", SMALL_NANO, for_stock=None),
     "35b-roomy": Job("That 35B, recomputing only GDN", f"{SMALL_35B} {GDN_RECOMPUTE}", for_stock=None),

@@ -7,7 +7,7 @@ Run it in an environment of Unsloth's own. It gets megaplug's tokens and masks, 
 Keep to Unsloth's pins there. With transformers 5.23, its compiled layers ignore --recompute.
 
 Unsloth gives each expert its own adapter. For Qwen3-30B-A3B their FP32 states would take 19 GiB beside 57 GiB of
-weights, so add `--recompute --optimizer adamw_8bit`.
+weights, so add `--recompute --optimizer adamw_8bit`. Neither that nor --four-bits has been run.
 """
 
 import argparse
