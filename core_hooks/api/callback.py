@@ -110,6 +110,12 @@ class Callback:
     def check(self, config: Config) -> None:
         """Raise `MegaplugError` for unusable settings or config. This runs before training and in `megaplug check`."""
 
+    def check_data(self, config: Config) -> None:
+        """Raise `MegaplugError` for unusable files. This runs once the dataset is prepared, if `check` has passed.
+
+        It may be slow, since the search for a layout, which tries many configs, does not call it.
+        """
+
     def metric_names(self) -> Collection[str]:
         """Name the metrics that are logged by the end of each `on_validation`, so that `early_stop` can monitor one."""
         return ()

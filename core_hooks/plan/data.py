@@ -1,4 +1,4 @@
-"""Stage 3 of planning: let the dataset check its files and fill its caches."""
+"""Stage 3 of planning: let the dataset check its files and fill its caches, and then the callbacks check theirs."""
 
 from dataclasses import replace
 from typing import TextIO
@@ -23,4 +23,8 @@ def prepare_data(plan: Plan, *, optional: bool = False, terminal: TextIO | None 
     prepare = source.prepare if source else prepare_unmanaged
     with showing_progress(terminal), findings.problems.collect():
         plan = replace(plan, data=prepare(plan.config))
+    if not (plan.problems or findings.problems):
+        for callback in plan.settings.callbacks.values():
+            with findings.problems.collect():
+                callback.check_data(plan.config)
     return plan.with_findings(findings)

@@ -168,6 +168,20 @@ def test_check_names_a_record_that_a_reward_cannot_score(megaplug, toy, sums):
     assert "line 1: the reward exact cannot score it" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("second", "setting", "message"),
+    [
+        ({"question": "B?"}, "max_tokens=8", "line 2: the reward exact cannot score it"),
+        ({"question": "B?", "answer": 2}, "max_tokens=32768", "Lower callbacks.eval.max_tokens to"),
+    ],
+)
+def test_check_reads_all_prompts_of_the_callback_eval(megaplug, toy, sums, write, second, setting, message):
+    prompts = write([{"question": "A?", "answer": 1}, second], "prompts.jsonl")
+    words = ("rewards=[exact]", "dataset.validation_proportion=0.2", "callbacks=[eval]", f"callbacks.eval.{setting}")
+    result = megaplug("check", *small_run(toy, sums), *words, f"callbacks.eval.data={prompts}")
+    assert result.status == 1 and message in result.stdout
+
+
 def test_a_reward_that_needs_a_missing_field_is_refused_before_the_model_loads(megaplug, toy, sums, write, tmp_path):
     """Only the second of the callback's records has the field, and that is enough."""
     reward = write("def by_level(level, **others): ...", "own.py")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core_hooks import Callback, Config, MegaplugError, Run, RunParts
-from megaplug_parquet_blend import Prompt, read_prompts
-from megaplug_rl.prompts import EncodedPrompt, require_positions
+from megaplug_parquet_blend import read_prompts
+from megaplug_rl.prompts import Codec, EncodedPrompt, require_positions
 from megaplug_rl.rewards.grader import DEFAULT_TIMEOUT, Grader
 from megaplug_rl.rollouts import Group, Sampler, answer_metrics, logged_metrics, reward_metrics
 from megaplug_rl.training.data import model_folder, run_codec
@@ -47,37 +47,35 @@ class EvalCallback(Callback):
                 "validation.eval_iters and validation.eval_interval."
             )
         model_folder(config)
-        grader = Grader(self._parts.rewards, self.reward_timeout)
-        try:
-            # The search for a layout checks many configs, so the first record stands for the file.
-            grader.check_records(self._read(limit=1)[0])
-        except MegaplugError:
-            # A reward may need a field that only later records have.
-            grader.check_records(self._read(self.limit)[0])
 
-    def _read(self, limit: int | None) -> tuple[list[Prompt], list[str]]:
+    def check_data(self, config: Config) -> None:
+        self._read(config, run_codec(config))
+
+    def _read(self, config: Config, codec: Codec) -> tuple[list[EncodedPrompt], Grader, list[str]]:
+        """Return the prompts, a grader that has accepted their records, and the reader's notes."""
         with setting_hints("callbacks.eval"):
-            return read_prompts(
+            records, notes = read_prompts(
                 [str(self.data)],
                 columns=self.columns,
                 ignore_fields=self.ignore_fields or (),
                 encoding=self.encoding,
-                limit=limit,
+                limit=self.limit,
             )
+        grader = Grader(self._parts.rewards, self.reward_timeout)
+        grader.check_records(records)
+        prompts = codec.encode(records)
+        require_positions(model_folder(config), prompts, self.max_tokens, setting="callbacks.eval.max_tokens")
+        return prompts, grader, notes
 
     def metric_names(self) -> list[str]:
         names = ["reward", *(f"reward_{reward.name}" for reward in self._parts.rewards), "answer_tokens", "cut_off"]
         return [f"eval_{name}" for name in names]
 
     def on_start(self, run: Run) -> None:
-        records, notes = self._read(self.limit)
+        codec = run_codec(run.config)
+        self._prompts, grader, notes = self._read(run.config, codec)
         if notes and run.rank == 0:
             print(*notes, sep="\n")
-        grader = Grader(self._parts.rewards, self.reward_timeout)
-        grader.check_records(records)
-        codec = run_codec(run.config)
-        self._prompts = codec.encode(records)
-        require_positions(model_folder(run.config), self._prompts, self.max_tokens, setting="callbacks.eval.max_tokens")
         self._sampler = Sampler(
             engine=start_engine(self._parts, run, model_folder(run.config)),
             codec=codec,

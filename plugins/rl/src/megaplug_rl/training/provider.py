@@ -11,7 +11,6 @@ from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
 from megatron.bridge.data.packing.config import PackedSequenceSpecs
 
 from core_hooks import Config
-from megaplug_rl.rewards.grader import Grader  # noqa: F401 - A type comment names it.
 from megaplug_rl.training.data import PromptData, open_data  # noqa: F401 - A type comment names PromptData.
 from megaplug_rl.training.packing import PackedRows, Sample
 from megaplug_rl.training.settings import PromptSettings
@@ -32,7 +31,6 @@ class PromptsConfig(PromptSettings, DatasetProvider):
 
     # These are not fields, so they stay out of run_config.yaml.
     opened = None  # type: PromptData | None
-    pending_grader = None  # type: Grader | None
     training_rows = None  # type: PackedRows | None
     validation_rows = None  # type: PackedRows | None
 

@@ -53,12 +53,13 @@ class RolloutCallback(Callback):
         self._parts = parts
         self._objective = parts.objective
 
-    def check(self, config: Config) -> None:
-        """The prompts may not be read yet, so the source's `prepare` checks them with this grader."""
-        settings_of(config).pending_grader = self._build_grader(config)
+    def check_data(self, config: Config) -> None:
+        self._checked_grader(config)
 
-    def _build_grader(self, config: Config) -> Grader:
-        return Grader(self._parts.rewards, settings_of(config).reward_timeout)
+    def _checked_grader(self, config: Config) -> Grader:
+        grader = Grader(self._parts.rewards, settings_of(config).reward_timeout)
+        grader.check_records(open_data(config).records)
+        return grader
 
     def metric_names(self) -> list[str]:
         rewards = [f"reward_{reward.name}" for reward in self._parts.rewards]
@@ -67,8 +68,6 @@ class RolloutCallback(Callback):
     def on_start(self, run: Run) -> None:
         dataset = settings_of(run.config)
         data = open_data(run.config)
-        grader = self._build_grader(run.config)
-        grader.check_records(data.records)
         second_model = self._objective.second_model(run.config)
         if second_model:
             tokens = dataset.max_answer_tokens
@@ -78,7 +77,7 @@ class RolloutCallback(Callback):
         self._sampler = Sampler(
             engine=self._engines[0],
             codec=data.codec,
-            grader=grader,
+            grader=self._checked_grader(run.config),
             max_tokens=dataset.max_answer_tokens,
             temperature=self._objective.temperature,
         )

@@ -46,10 +46,6 @@ def configure(config: Config) -> None:
 def prepare(config: Config) -> PreparedData:
     dataset = settings_of(config)
     data = open_data(config)
-    # The grader does not stay in the config, since a user's reward may not bear being copied with it.
-    grader, dataset.pending_grader = dataset.pending_grader, None
-    if grader:
-        grader.check_records(data.records)
     require_positions(model_folder(config), [data.longest], dataset.max_answer_tokens, setting=ANSWER_SETTING)
     longest_sample = len(data.longest.ids) + dataset.max_answer_tokens - 1
     slot = round_up(longest_sample, dataset.multiple)
