@@ -8,8 +8,8 @@ from core_hooks.api.records import WeightFormat
 from core_hooks.api.types import Config
 from core_hooks.api.work import Work, checked_work
 from core_hooks.config.components import Backends
-from core_hooks.config.offload import OFFLOAD_SLOT
-from core_hooks.estimate.job import WEIGHT_MATRICES, Job
+from core_hooks.config.offload import OFFLOAD_SLOT, offloads_embedding
+from core_hooks.estimate.job import EMBEDDING, WEIGHT_MATRICES, Job
 from core_hooks.estimate.memory.activations import ReviseFootprint
 from core_hooks.estimate.memory.passes import SEGMENT_INPUTS
 from core_hooks.estimate.speed.cards import gpu_spec
@@ -24,6 +24,8 @@ def memory_reviser(machine: Machine, config: Config, backends: Backends) -> Revi
             return _with_weight_format(footprint, backends)
         if footprint.part == SEGMENT_INPUTS:
             return footprint.without("inputs") if OFFLOAD_SLOT in backends else footprint
+        if footprint.part == EMBEDDING:
+            return footprint.without("weight") if offloads_embedding(backends) else footprint
         for choice in backends.values():
             if not choice.record.memory:
                 continue

@@ -38,6 +38,9 @@ _UNSUPPORTED_SETTINGS = (
 WEIGHT_MATRICES = "matrices"
 """Only the weight format revises the footprint of this part. Its one term, "weight", is the bytes of one weight."""
 
+EMBEDDING = "embedding"
+"""Only offload revises the footprint of this part, by taking its one term, "weight", off the GPU."""
+
 
 @dataclass(frozen=True)
 class PipelineStage:
@@ -78,7 +81,10 @@ def read_job(config: Config, world_size: int, revise: ReviseFootprint, provider:
     vocab_size = padded_vocab_size(config)
     fp8_bytes = _fp8_bytes_per_weight(config.model)
     bytes_per_weight = revise(Footprint(WEIGHT_MATRICES, 1)).kept.get("weight") or fp8_bytes
-    counter = ParameterCounter(shape, config.peft, parallel, vocab_size or 0, bytes_per_weight, fp8_bytes)
+    is_embedding_offloaded = not revise(Footprint(EMBEDDING, 1, {"weight": 1})).kept
+    counter = ParameterCounter(
+        shape, config.peft, parallel, vocab_size or 0, bytes_per_weight, fp8_bytes, is_embedding_offloaded
+    )
     stages = _distinct_stages(counter, sizes)
 
     row_length = _row_length(config)

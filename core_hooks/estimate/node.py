@@ -16,7 +16,7 @@ def ranks_per_node(machine: Machine, world_size: int) -> int:
 
 
 def offloaded_gib_per_node(job: Job, machine: Machine) -> float:
-    """Return the CPU memory that the offloaded optimizer and activations take on one node."""
+    """Return the CPU memory that offload takes on one node."""
     return offloaded_gib_per_rank(job) * ranks_per_node(machine, job.parallel.world)
 
 

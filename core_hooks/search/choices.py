@@ -9,7 +9,7 @@ from typing import Any
 from core_hooks.api.layout import SIZE_FIELDS, Parallel
 from core_hooks.check.layout.batches import divisors
 from core_hooks.check.layout.problems import parallel_rules
-from core_hooks.config.offload import ACTIVATIONS, OFFLOAD_SLOT
+from core_hooks.config.offload import ACTIVATIONS, OFFLOAD_SLOT, OFFLOADS
 from core_hooks.estimate.job import Job
 from core_hooks.estimate.speed.cards import gpu_spec
 from core_hooks.search.trials import Settings, Trials
@@ -136,7 +136,7 @@ def recompute_levels(trials: Trials, job: Job) -> list[Settings]:
         offloadable = levels if trials.config.model.recompute_granularity == "full" else []
     else:
         offloadable = _whole_recompute_levels(trials, job)
-        must_offload = trials.request.selected(OFFLOAD_SLOT) == ACTIVATIONS
+        must_offload = trials.request.selected(OFFLOAD_SLOT) in OFFLOADS
         levels = offloadable if must_offload else [*_partial_recompute_levels(trials, job), *offloadable]
     return [*levels, *({**level, OFFLOAD_SLOT: ACTIVATIONS} for level in offloadable if may_offload)]
 

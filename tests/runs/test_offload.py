@@ -1,4 +1,4 @@
-"""`offload=activations` frees what full recompute keeps, and changes no result."""
+"""`offload=` frees what full recompute keeps, and a frozen embedding, and changes no result."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ import pytest
 SPY = ("--plugin", Path(__file__).parents[1] / "support/offload_spy.py", "callbacks=[inputs]")
 TINY = "qwen35_tiny_sft_thd_config train.train_iters=3 checkpoint.save=null attention.gdn=reference"
 FULL = "model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers="
+MODELS = Path(__file__).parents[1] / "support/exported_models.py"
+WITH_EMBEDDING = "offload=activations_and_embedding"
 LONG = "hf_peft_config model=qwen35_9b model.seq_length=262144"
 
 
@@ -34,6 +36,27 @@ def test_on_a_gpu_it_trains_as_without(gpu_megaplug):
     assert max(offloaded.column("inputs")) <= 1 < min(plain.column("inputs"))
 
 
+def lora_runs(megaplug, folder):
+    """Train LoRA on a model with an untied embedding, with that embedding on the GPU and then without."""
+    megaplug.call(MODELS, "save_released", size="qwen35_tiny_moe", folder=folder)
+    words = [*TINY.split(), f"hf_model={folder}", "peft=lora", "optimizer.lr=0.01", "speedups=watch", *SPY]
+    return [megaplug.train(*words, offload) for offload in ("offload=activations", WITH_EMBEDDING)]
+
+
+def test_with_the_embedding_it_offloads_the_activations_too(megaplug, tmp_path):
+    plain, offloaded = lora_runs(megaplug, tmp_path / "base")
+    assert offloaded.column("loss") == plain.column("loss")
+    assert max(offloaded.column("inputs")) <= 1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_embedding_takes_no_memory_and_trains_as_without(gpu_megaplug, tmp_path):
+    plain, offloaded = lora_runs(gpu_megaplug, tmp_path / "base")
+    for name in ("loss", "grad_norm"):
+        assert offloaded.column(name) == pytest.approx(plain.column(name), rel=2e-3)
+    assert (set(plain.column("embedding_on_gpu")), set(offloaded.column("embedding_on_gpu"))) == ({1}, {0})
+
+
 def test_alone_it_turns_full_recompute_on(megaplug):
     model = megaplug.show(*TINY.split(), "offload=activations")["config"]["model"]
     assert (model["recompute_granularity"], model["recompute_num_layers"]) == ("full", 1)
@@ -42,7 +65,9 @@ def test_alone_it_turns_full_recompute_on(megaplug):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("offload=weights", "Give activations or none"),
+        ("offload=weights", "Give activations, activations_and_embedding or none"),
+        (WITH_EMBEDDING, "this run trains the embedding. Use offload=activations."),
+        (f"{WITH_EMBEDDING} peft=lora", "is its output layer too"),
         ("offload=activations model.recompute_granularity=selective", "model.recompute_granularity"),
         ("offload=activations model.distribute_saved_activations=true", "Turn that off"),
     ],
@@ -60,6 +85,17 @@ def test_the_estimate_moves_each_segments_input_to_the_cpu(megaplug):
     one_input = 262144 * 4096 * 2 / 2**30
     assert (plain["host"], offloaded["host"]) == (0, 32 * one_input)
     assert plain["total"] - offloaded["total"] == pytest.approx(31 * one_input)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_estimate_moves_a_ranks_part_of_the_embedding_to_the_cpu(megaplug, tp):
+    def estimate(offload):
+        return megaplug("check", *f"{LONG} {offload} -tp {tp} --on b300:{tp} --json".split()).json()["memory"]
+
+    plain, offloaded = estimate("offload=activations"), estimate(WITH_EMBEDDING)
+    assert plain["total"] - offloaded["total"] == pytest.approx(248320 * 4096 * 2 / tp / 2**30)
+    assert offloaded["host"] - plain["host"] == pytest.approx(2 / tp)
+    assert offloaded["parameters"] == plain["parameters"]
 
 
 def test_plan_offloads_only_what_would_not_fit_otherwise(megaplug):

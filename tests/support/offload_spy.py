@@ -1,14 +1,19 @@
-"""A plugin whose callback logs how many inputs of the decoder's layers were still in memory after a forward pass."""
+"""A plugin whose callback logs how many inputs of the decoder's layers were still in memory after a forward pass.
+
+It also logs whether the embedding lies in the memory of the GPU's allocator.
+"""
 
 from core_hooks import Callback, CallbackProvider, Speedup, hookimpl
 
 ALIVE = []
+CHUNKS = []
 
 
 def watch(chunk):
     import torch
     from torch.multiprocessing.reductions import StorageWeakRef
 
+    CHUNKS.append(chunk)
     inputs = []
 
     def note(layer, arguments, options):
@@ -21,9 +26,17 @@ def watch(chunk):
     chunk.register_forward_hook(lambda *unused: ALIVE.append(sum(not each.expired() for each in inputs)))
 
 
+def is_on_gpu(weight):
+    import torch
+
+    segments = torch.cuda.memory_snapshot() if weight.is_cuda else []
+    return any(0 <= weight.data_ptr() - each["address"] < each["total_size"] for each in segments)
+
+
 class Inputs(Callback):
     def on_step(self, run):
-        run.log(inputs=ALIVE[-1])
+        embeddings = [chunk.embedding.word_embeddings.weight for chunk in CHUNKS if chunk.pre_process]
+        run.log(inputs=ALIVE[-1], embedding_on_gpu=any(map(is_on_gpu, embeddings)))
 
 
 @hookimpl

@@ -56,13 +56,13 @@ def peak_gib_by_part(job: Job) -> dict[str, float]:
 
 
 def offloaded_gib_per_rank(job: Job) -> float:
-    """Return the most CPU memory that any rank's offloaded optimizer and activations take."""
+    """Return the most CPU memory that any rank's offloaded optimizer, embedding and activations take."""
 
     def offloaded_bytes(stage: PipelineStage) -> float:
         per_token = sum(chunk_activations(job.activations, chunk).offloaded for chunk in stage.chunks)
         per_pass = job.activations.tokens * per_token / len(stage.chunks)
-        optimizer = state_bytes(job.config, job.parallel, stage.parameters).offloaded
-        return optimizer + per_pass * _passes_in_flight(job, stage)
+        state = state_bytes(job.config, job.parallel, stage.parameters).offloaded
+        return state + per_pass * _passes_in_flight(job, stage)
 
     return max(map(offloaded_bytes, job.stages)) / GIB
 

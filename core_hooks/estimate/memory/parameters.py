@@ -39,6 +39,9 @@ class ParameterGroup:
     element_size: float | None = None
     """This is the bytes per parameter, if they are stored in another format than the model's dtype."""
 
+    is_offloaded: bool = False
+    """The group is one tensor in pinned CPU memory."""
+
 
 @dataclass(frozen=True)
 class ParameterCounter:
@@ -52,6 +55,8 @@ class ParameterCounter:
     bytes_per_latent_weight: float | None = None
     """This applies in its place to a latent MoE's two projections, which no weight format stores."""
 
+    is_embedding_offloaded: bool = False
+
     def count_stage(self, blocks: Iterable[Block], *, is_first: bool, is_last: bool) -> list[ParameterGroup]:
         """Count what one rank holds of a pipeline stage with these decoder blocks."""
         shape = self.shape
@@ -63,7 +68,7 @@ class ParameterCounter:
         ]
         embedding = self.vocab_size * model.hidden_size // self.parallel.tp
         if is_first or (is_last and shape.mtp_depth):
-            groups.append(self._base_group(embedding))
+            groups.append(replace(self._base_group(embedding), is_offloaded=self.is_embedding_offloaded))
             if model.position_embedding_type == "learned_absolute":
                 groups.append(self._base_group(model.seq_length * model.hidden_size))
         if is_first and shape.per_layer_width:

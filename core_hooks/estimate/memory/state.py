@@ -18,7 +18,7 @@ class StateBytes:
     """The optimizer makes FP32 copies of 16-bit gradients, which live only during its step."""
 
     offloaded: float
-    """An offloaded optimizer keeps this much in CPU memory."""
+    """An offloaded optimizer and embedding keep this much in CPU memory."""
 
 
 def state_bytes(config: Config, parallel: Parallel, groups: Sequence[ParameterGroup]) -> StateBytes:
@@ -28,14 +28,20 @@ def state_bytes(config: Config, parallel: Parallel, groups: Sequence[ParameterGr
     fraction = offload_fraction(config)
     owned_on_gpu = owned * (1 - fraction)
     copies_gradients = gradient_size < FP32 and not _uses_configured_dtypes(config)
+    pinned = sum(_pinned_bytes(group.count * weight_size) for group in groups if group.is_offloaded)
     return StateBytes(
-        weights=sum(group.count * (group.element_size or weight_size) for group in groups),
+        weights=sum(group.count * (group.element_size or weight_size) for group in groups if not group.is_offloaded),
         gradients=gradient_size * sum(group.count for group in groups if group.is_trainable),
         optimizer=owned_on_gpu * _optimizer_bytes_per_parameter(config),
         during_step=owned_on_gpu * FP32 if copies_gradients else 0,
         # Beside the moments, the CPU holds the master weight and a copy of its gradient.
-        offloaded=owned * fraction * (2 * FP32 + _fp32_moment_bytes(config)),
+        offloaded=owned * fraction * (2 * FP32 + _fp32_moment_bytes(config)) + pinned,
     )
+
+
+def _pinned_bytes(size: int) -> int:
+    """torch rounds a pinned allocation up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def owned_parameters(config: Config, parallel: Parallel, groups: Sequence[ParameterGroup]) -> float:

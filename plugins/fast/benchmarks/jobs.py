@@ -24,8 +24,8 @@ ONE_ROW = "max_tokens_per_gpu=4096"
 MOE_LORA = "hf_peft_config train.global_batch_size=2 model.seq_length=8192"
 LARGE_MOE_IN_NF4 = f"{MOE_LORA} {FULL_RECOMPUTE} max_tokens_per_gpu=8192 base_weights=nf4"
 ON_A_SMALL_CARD = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4"
-PAIRS_OFFLOADED = "model.recompute_num_layers=2 offload=activations"
-ONE_LONG_ROW = f"hf_peft_config train.global_batch_size=1 {FULL_RECOMPUTE} {PAIRS_OFFLOADED}"
+PAIRS = "model.recompute_num_layers=2"
+ONE_LONG_ROW = f"hf_peft_config train.global_batch_size=1 {FULL_RECOMPUTE} {PAIRS} offload=activations"
 
 
 class Job(NamedTuple):
@@ -141,7 +141,7 @@ JOBS = {
     ),
     "27b-nf4": Job(
         "Qwen3.5-27B LoRA, NF4 weights, one row of 4,096 at a time",
-        f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS_OFFLOADED}",
+        f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS} offload=activations_and_embedding",
         for_stock=None,
         for_graphs=None,
         cap_gib=22,
