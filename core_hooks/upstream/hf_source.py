@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from core_hooks.api.seams import Seam
+from core_hooks.upstream.stacked_experts import holding_one_layers_stacks
 from core_hooks.weights.folder import WeightFolder
 
 _SOURCE = "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource"
@@ -58,5 +59,9 @@ def reading_hf_weights(open_folder: Callable[[Path], WeightFolder]) -> Iterator[
         prefix = source.key_prefix or ""
         return {key: folder.read(prefix + key) for key in keys_to_load}
 
-    with _FILES_BY_KEY.replaced(property(files_by_key)), _LOAD_TENSORS.replaced(load_tensors):
+    with (
+        _FILES_BY_KEY.replaced(property(files_by_key)),
+        _LOAD_TENSORS.replaced(load_tensors),
+        holding_one_layers_stacks(),
+    ):
         yield

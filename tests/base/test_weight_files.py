@@ -157,6 +157,13 @@ def test_it_trains_and_exports_as_its_plain_twin_does(megaplug, toy, short, tmp_
     assert not (exports[0] / "hf_quant_config.json").exists()
 
 
+def test_loading_reads_each_stack_of_experts_once_and_holds_one_layers(megaplug, toy, short, tmp_path):
+    """Each of the two layers has two stacks."""
+    spy = ("speedups=watch", "--plugin", SUPPORT / "stacks_spy.py")
+    megaplug.train(*short(toy("gpt_oss"), lora=True), *spy, env={"STACKS": str(tmp_path / "counts")})
+    assert (tmp_path / "counts").read_text().split() == ["0", "1", "0", "1"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
