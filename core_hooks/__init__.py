@@ -37,6 +37,7 @@ from core_hooks.api.seams import Seam, require_seams
 from core_hooks.api.streams import printing_to_stderr
 from core_hooks.api.types import Chunk, Config, ModelConfig
 from core_hooks.api.work import Work
+from core_hooks.stack.cpu_memory import cpu_memory_bytes
 from core_hooks.stack.probe import this_machine
 from core_hooks.upstream.code_caches import own_cache_folder
 from core_hooks.upstream.text_only import allow_text_only
@@ -96,6 +97,7 @@ __all__ = [
     "__version__",
     "allow_text_only",
     "context_parallel_order",
+    "cpu_memory_bytes",
     "file_lock",
     "head_rows",
     "hookimpl",

@@ -1,12 +1,12 @@
 """Estimate what a job needs of each node's CPU memory."""
 
 import math
-import os
 
 from core_hooks.api.machine import Machine
 from core_hooks.estimate.job import Job
 from core_hooks.estimate.memory.estimate import GIB, offloaded_gib_per_rank
 from core_hooks.estimate.speed.cards import gpu_spec
+from core_hooks.stack.cpu_memory import cpu_memory_bytes
 
 
 def ranks_per_node(machine: Machine, world_size: int) -> int:
@@ -21,7 +21,7 @@ def offloaded_gib_per_node(job: Job, machine: Machine) -> float:
 
 
 def cpu_memory_gib(machine: Machine) -> float:
-    """Return the CPU memory of one node. A described machine is assumed to have enough."""
+    """Return the CPU memory that the job may use on one node. A described machine is assumed to have enough."""
     if machine.is_described:
         return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+    return cpu_memory_bytes() / GIB

@@ -1,6 +1,7 @@
 """A plugin that writes to $STACKS, for each stack of gpt-oss's experts that Bridge reads, how many it holds already."""
 
 import os
+from pathlib import Path
 
 from core_hooks import Speedup, hookimpl
 
@@ -15,7 +16,7 @@ def watch(config):
     def counted(*arguments):
         weight = original(*arguments)
         if getattr(weight, "ndim", 0) == 3:
-            with open(os.environ["STACKS"], "a") as file:
+            with Path(os.environ["STACKS"]).open("a") as file:
                 print(sum(not each.expired() for each in stacks), file=file)
             stacks.append(StorageWeakRef(weight.untyped_storage()))
         return weight

@@ -49,7 +49,7 @@ def test_a_model_too_large_for_the_machine_is_refused(megaplug):
 
 @pytest.mark.parametrize(("gib", "peft", "fits"), [(16, None, False), (16, "LoRA", True), (64, None, True)])
 def test_only_trained_weights_need_gradients_and_moments(monkeypatch, gib, peft, fits):
-    monkeypatch.setattr(memory, "total_bytes", lambda: gib * 2**30)
+    monkeypatch.setattr(memory, "cpu_memory_bytes", lambda: gib * 2**30)
     model = SimpleNamespace(seq_length=2048, vocab_size=248320)
     config = SimpleNamespace(model=model, peft=peft, train=SimpleNamespace(micro_batch_size=1))
     assert (memory.too_large(config, 1_900_000_000) is None) == fits

@@ -1,12 +1,9 @@
 """Refuse a model that cannot fit, before the operating system kills its ranks with no message."""
 
 import os
-from pathlib import Path
 
-from core_hooks import Config
+from core_hooks import Config, cpu_memory_bytes
 from megaplug_cpu.fields import read
-
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def too_large(config: Config, parameter_count: int) -> str | None:
@@ -19,7 +16,7 @@ def too_large(config: Config, parameter_count: int) -> str | None:
     tokens = (read(config, "model.seq_length") or 0) * (config.train.micro_batch_size or 1)
     logit_bytes = 4 * tokens * (read(config, "model.vocab_size") or 0)
     needed_gib = (state_bytes + logit_bytes) * _local_fraction_of_ranks() / 2**30
-    total_gib = total_bytes() / 2**30
+    total_gib = cpu_memory_bytes() / 2**30
     if needed_gib > total_gib:
         return (
             f"On a CPU this model (about {parameter_count / 1e9:.1f}B parameters, {tokens:,} tokens in a micro-batch) "
@@ -28,13 +25,6 @@ def too_large(config: Config, parameter_count: int) -> str | None:
             "`megaplug list recipes` shows the recipes made for a CPU."
         )
     return None
-
-
-def total_bytes() -> int:
-    """Return the machine's memory, or the container's limit if that is lower."""
-    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if os.access(path, os.R_OK)]
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def _local_fraction_of_ranks() -> float:
