@@ -72,7 +72,8 @@ def _launch(x: Tensor, key_heads: int, tiles: dict[str, int], *tensors: Tensor |
     block_heads = math.gcd(tiles["BLOCK_HEADS"], key_heads, heads)
     sizes = {"STRIDE": x.stride(0), "KEY_HEADS": key_heads, "VALUE_HEADS": heads - 2 * key_heads, "HEAD_DIM": head_dim}
     options = sizes | tiles | {"BLOCK_HEADS": block_heads}
-    _convolution[(heads // block_heads, cdiv(tokens, tiles["SPAN"]))](x, *tensors, tokens, **options)
+    # A grid's second axis has at most 65,535 programs, which is too few spans for a row of a million tokens.
+    _convolution[(heads // block_heads * cdiv(tokens, tiles["SPAN"]),)](x, *tensors, tokens, **options)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -83,8 +84,10 @@ def _convolution(
     BLOCK_HEADS: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """This is the forward pass if `grad_inputs` is None. Otherwise `queries`, `keys` and `values` are gradients."""
-    head = tl.program_id(0) * BLOCK_HEADS
-    first = tl.program_id(1) * SPAN
+    HEAD_BLOCKS: tl.constexpr = (2 * KEY_HEADS + VALUE_HEADS) // BLOCK_HEADS
+    head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS
+    span_index = tl.program_id(0) // HEAD_BLOCKS
+    first = span_index * SPAN
     heads = head + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, HEAD_DIM)[None, :]
     channels = heads * HEAD_DIM + columns
@@ -105,7 +108,7 @@ def _convolution(
     span = (inputs + channels, positions, first, tokens)
     v_out = values + channels - 2 * KEY_HEADS * HEAD_DIM
     b = None if bias is None else tl.load(bias + channels).to(tl.float32)
-    partial_offsets = tl.program_id(1).to(tl.int64) * ((2 * KEY_HEADS + VALUE_HEADS) * HEAD_DIM) + channels
+    partial_offsets = span_index.to(tl.int64) * ((2 * KEY_HEADS + VALUE_HEADS) * HEAD_DIM) + channels
     grad_x = None if grad_inputs is None else grad_inputs + channels
     grad_w = None if grad_weight is None else grad_weight + partial_offsets[:, :, None] * 4 + tl.arange(0, 4)
     grad_b = None if grad_bias is None else grad_bias + partial_offsets
