@@ -346,6 +346,8 @@ class Activations:
             )
         # These are the residual's gradient, and the gradient of the hidden states gathered over the sequence.
         terms = {"stream": self.hidden_bytes * (1 + parallel.sp)}
+        if block.symbol == ATTENTION:
+            terms["accumulators"] = self._attention_accumulator_bytes(block)
         if block.symbol != MOE:
             terms["gradients"] = inner_width * self._sharded_element_size
             return terms
@@ -355,3 +357,14 @@ class Activations:
         terms["gradients"] = routed_element_size * (width + inner_width / parallel.etp)
         terms["sent"] = (routed_element_size + 2 * gathered_copies * self.element_size / parallel.sp) * width
         return terms
+
+    def _attention_accumulator_bytes(self, block: Block) -> float:
+        """Size cuDNN's FP32 gradients for each query head: of its query, and under GQA of its key and value too.
+
+        FlashAttention needs less.
+        """
+        heads = attention_heads(self.shape, block.variant)
+        channels = heads.key_dim
+        if heads.kv_groups < heads.query_heads:
+            channels += heads.key_dim + heads.value_dim
+        return heads.query_heads / self.parallel.tp * channels * FP32

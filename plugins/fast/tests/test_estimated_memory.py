@@ -14,6 +14,8 @@ OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 50.6, "9b-fp8": 49.3, "2b-fp8-merge
 OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 60.1, "nano-fp8": 41.5, "nano-roomy": 62.3}
 OF_JOBS |= {"qwen3-8b": 45.1, "qwen3-1.7b": 53.2, "gemma3-12b": 49.7, "qwen3-30b": 62.5, "gpt-oss-20b": 55.1}
 OF_JOBS |= {"glm-4.7-flash": 62.2, "llama-8b": 64.0, "qwen3-8b-nf4": 62.9}
+RECOMPUTED_30B = """hf_peft_config model=qwen3_30b_a3b train.global_batch_size=1
+    model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"""
 PLUGINS = ("--plugin", BENCHMARKS / "stage.py", "--plugin", BENCHMARKS / "families.py")
 
 
@@ -56,15 +58,26 @@ def test_the_largest_models_are_sized_to_fit_one_h100_in_nf4(megaplug, name):
 
 
 def test_experts_have_the_gradients_of_one_tile_in_memory(megaplug):
-    """Beyond one tile, a further token adds only what the recomputed layer saves of it."""
-    job = "hf_peft_config model=qwen3_30b_a3b model.recompute_granularity=full model.recompute_method=uniform"
-    job += " model.recompute_num_layers=1 train.global_batch_size=1"
+    """Beyond one tile, a further token adds only what the recomputed layer saves of it.
+
+    The model has few heads, so that the peak stays in the experts' backward pass.
+    """
+    job = f"{RECOMPUTED_30B} model.num_attention_heads=4"
     half, one, two = (
         estimate(megaplug, f"{job} model.seq_length={tokens}", "b300:1")["other"] * 2**30
         for tokens in (16384, 32768, 65536)
     )
     gradients = 2 * 8 * (2048 + 3 * 768)
     assert (one - half) / 16384 - (two - one) / 32768 == pytest.approx(gradients)
+
+
+def test_a_long_row_peaks_where_cudnn_holds_fp32_gradients_for_each_query_head(megaplug):
+    job = f"{RECOMPUTED_30B} model.seq_length=131072"
+    grouped, plain = (estimate(megaplug, f"{job} model.num_query_groups={groups}", "b300:1") for groups in (16, 32))
+    # Without GQA, keys and values need no accumulator. But there are twice as many, with their norms and gradients.
+    accumulators = 2 * 32 * 128 * 4
+    more_heads = 3 * 2 * 16 * 128 * 2
+    assert (grouped["other"] - plain["other"]) * 2**30 / 131072 == pytest.approx(accumulators - more_heads)
 
 
 def test_lora_dropout_keeps_a_byte_for_each_input_of_an_adapter(megaplug):
