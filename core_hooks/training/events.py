@@ -1,9 +1,10 @@
 """Translate the events of Bridge's loop into calls of megaplug's callbacks, with the same metrics on every rank."""
 
+import contextlib
 import math
 import resource
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,16 @@ class Events(bridge.Callback):
         self._step_start_time = 0.0
         self._lr = 0.0
         self._callback_results: dict[str, float] = {}
+        self.is_generating = False
+        """The callbacks may be waiting for a generator, which can take minutes for one call."""
+
+    @contextlib.contextmanager
+    def _maybe_generating(self) -> Iterator[None]:
+        self.is_generating = self._plan.components.generator is not None
+        try:
+            yield
+        finally:
+            self.is_generating = False
 
     def _dispatch(self, event: Callable[[Callback], None], *, sync_requests: bool = True) -> None:
         for callback in self._plugin_callbacks:
@@ -93,10 +104,11 @@ class Events(bridge.Callback):
     def _start_validation(self) -> None:
         """Keep the metrics that the callbacks return on rank 0, until the validation's other results are there."""
         results = {}
-        for callback in self._plugin_callbacks:
-            for name, value in (callback.on_validation_start(self._run) or {}).items():
-                require_free_name(name)
-                results[name] = float(value)
+        with self._maybe_generating():
+            for callback in self._plugin_callbacks:
+                for name, value in (callback.on_validation_start(self._run) or {}).items():
+                    require_free_name(name)
+                    results[name] = float(value)
         self._callback_results = gather(results)[0] if self._plugin_callbacks else {}
 
     def on_train_start(self, context: bridge.CallbackContext) -> None:
@@ -126,8 +138,9 @@ class Events(bridge.Callback):
         self._step_start_time = time.perf_counter()
         # Only now does `step` count a step that Bridge has skipped.
         self._run.step = context.state.train_state.step
-        for callback in self._plugin_callbacks:
-            callback.on_step_start(self._run)
+        with self._maybe_generating():
+            for callback in self._plugin_callbacks:
+                callback.on_step_start(self._run)
 
     def on_train_step_end(self, context: bridge.CallbackContext) -> None:
         run = self._run

@@ -137,13 +137,14 @@ def _build_callbacks(
     host_callbacks: list[Callback] = [recorder, compiles]
     if run.rank == 0:
         host_callbacks.append(progress)
+    events = Events(plan, run, step, meter, saver, host_callbacks)
     return _Callbacks(
         saver=saver,
         recorder=recorder,
         progress=progress,
         compiles=compiles,
-        events=Events(plan, run, step, meter, saver, host_callbacks),
-        watchdog=Watchdog(plan.folder.path, saver, terminal, on_failure),
+        events=events,
+        watchdog=Watchdog(plan.folder.path, saver, events, terminal, on_failure),
         loggers=Loggers(plan, recorder.manifest, terminal),
     )
 

@@ -17,6 +17,7 @@ from core_hooks import upstream
 from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.stalls import RESUME, Stalls, Status, Stuck
 from core_hooks.training.collectives import gather
+from core_hooks.training.events import Events
 from core_hooks.training.saver import Saver
 from core_hooks.training.signals import exit_now
 
@@ -49,10 +50,11 @@ class Watchdog(Callback):
     """A rank that is only slow is never ended here: that is for `dist.distributed_timeout_minutes` to decide."""
 
     def __init__(
-        self, folder: Path, saver: Saver, terminal: TextIO, on_failure: Callable[[BaseException], None]
+        self, folder: Path, saver: Saver, events: Events, terminal: TextIO, on_failure: Callable[[BaseException], None]
     ) -> None:
         self._rank = int(os.environ["RANK"])
         self._saver = saver
+        self._events = events
         self._terminal = terminal
         self._on_failure = on_failure
         self._stalls = Stalls(folder, int(os.environ["WORLD_SIZE"]))
@@ -123,7 +125,8 @@ class Watchdog(Callback):
             self._stalled_ticks = 0
             return
         stack = _main_thread_stack()
-        self._stalled_ticks = self._stalled_ticks + 1 if stack == self._last_stack else 0
+        is_stalled = stack == self._last_stack and not self._events.is_generating
+        self._stalled_ticks = self._stalled_ticks + 1 if is_stalled else 0
         self._last_stack = stack
         if self._ticks_since_step % _REPORT_TICKS == 0:
             self._has_reported = True

@@ -2,7 +2,9 @@
 
     python speed.py MODEL train.jsonl --out DIR [--lora] [--trl-python PYTHON]
 
-The file is GSM8K's. PYTHON has trl, vLLM and Liger. With random weights, nearly every answer has the full length.
+The file is GSM8K's. PYTHON has trl, datasets, PEFT, vLLM and Liger. trl's engine gets megaplug's settings, but it
+does not sleep. It reads MODEL itself, so a Qwen3.5 must be in its released layout.
+With random weights, nearly every answer has the full length.
 It prints a line of JSON for each side, with the medians from the third step on.
 """
 
@@ -20,6 +22,14 @@ from typing import Any
 ANSWERS_PER_PROMPT = 8
 LORA_RANK = 32
 WARM_UP = 2
+SHARED_VLLM_OPTIONS = [
+    "kv_cache_memory_bytes",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "compilation_config",
+    "gdn_prefill_backend",
+    "language_model_only",
+]
 
 type Steps = list[dict[str, float]]
 
@@ -30,16 +40,23 @@ def parity(completion_ids: list[list[int]], **others: Any) -> list[float]:
 
 
 def time_megaplug(options: argparse.Namespace) -> Steps:
+    import torch
+
+    from megaplug_rl.engines.vllm.options import llm_options
+
+    is_gpu = torch.cuda.is_available()
     run = options.out / "megaplug"
     overrides = f"""dataset.prompts_per_step={options.prompts} dataset.answers_per_prompt={ANSWERS_PER_PROMPT}
         dataset.max_answer_tokens={options.tokens} dataset.validation_proportion=0 train.train_iters={options.steps}
-        checkpoint.save=null"""
+        checkpoint.save=null generator={"vllm" if is_gpu else "transformers"}"""
     command = [sys.executable, "-m", "core_hooks", "train", options.model, str(options.data), "--out", str(run)]
     lora = ["--lora", str(LORA_RANK)] if options.lora else []
     subprocess.run([*command, "--reward", f"{__file__}:parity", *overrides.split(), *lora], check=True, stdout=2)
+    engine = llm_options(options.model, torch.device("cuda" if is_gpu else "cpu"))
+    (options.out / "vllm.json").write_text(json.dumps({name: engine.get(name) for name in SHARED_VLLM_OPTIONS}))
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [
-        {"step": line["seconds"], "handover": line["handover_seconds"], "generation": line["rollout_seconds"]}
+        {"step": line["seconds"], "handover": line["handover_seconds"], "generation": line["generation_seconds"]}
         for line in lines
     ]
 
@@ -51,6 +68,7 @@ def time_trl(options: argparse.Namespace) -> Steps:
     import trl
     from datasets import Dataset
     from transformers import TrainerCallback
+    from trl.generation import vllm_generation
 
     is_gpu = torch.cuda.is_available()
     answers = options.prompts * ANSWERS_PER_PROMPT
@@ -99,6 +117,10 @@ def time_trl(options: argparse.Namespace) -> Steps:
 
         return call
 
+    if is_gpu:
+        shared = json.loads((options.out / "vllm.json").read_text())
+        build_engine = vllm_generation.LLM
+        vllm_generation.LLM = lambda **own: build_engine(**own | shared)
     trainer = trl.GRPOTrainer(options.model, parity, config, data, callbacks=[Timer()], peft_config=adapter)
     if is_gpu:
         engine = trainer.vllm_generation
@@ -121,10 +143,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--trl-python", default=sys.executable)
     parser.add_argument("--trl-batch", type=int, default=32, help="the answers in one of trl's micro-batches")
-    parser.add_argument("--side", choices=["megaplug", "trl"], help="run only this side, in this process")
+    parser.add_argument(
+        "--side", choices=["megaplug", "trl"], help="run only this side; trl needs the DIR of megaplug's"
+    )
     options = parser.parse_args()
 
     if not options.side:
+        # A package that trl's side lacks should show before megaplug's side has taken its minutes.
+        subprocess.run([options.trl_python, "-c", "import datasets, peft, trl"], check=True)
         for side, python in (("megaplug", sys.executable), ("trl", options.trl_python)):
             subprocess.run([python, __file__, *sys.argv[1:], "--side", side], check=True)
         return

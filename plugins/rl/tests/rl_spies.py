@@ -4,7 +4,9 @@ import json
 import math
 import os
 import signal
+import time
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from core_hooks import Callback, CallbackProvider, Generator, hookimpl
@@ -17,6 +19,21 @@ def arbitrary(completion_ids, **others):
 def low_tokens(completion_ids, **others):
     """A toy can learn this in a few steps."""
     return [sum(token < 96 for token in ids) / len(ids) for ids in completion_ids]
+
+
+@cache
+def _signal_and_wait():
+    from core_hooks.training import watchdog  # noqa: TID251
+
+    watchdog.TICK = 0.02
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(4)
+
+
+def slow_and_signalled(completion_ids, **others):
+    """Its first call gets SIGTERM, and then takes what the watchdog counts as over two minutes."""
+    _signal_and_wait()
+    return arbitrary(completion_ids)
 
 
 def recording(folder, device):

@@ -46,8 +46,9 @@ class CompareLoads(Callback):
         handed = vllm_on_cpu(base, "cpu", SAVE_PARAMETERS=files[1])
         reading.generate([], [], GREEDY)
         reading.sleep()
-        # The second load starts from weights that sleep has lost.
+        # The second load starts from weights that sleep has lost. Like a rank without prompts, it never generates.
         for _ in range(2):
+            Path(files[1]).unlink(missing_ok=True)
             handed.load_weights(run.hf_weights())
             handed.sleep()
         expected, actual = map(torch.load, files)

@@ -192,6 +192,14 @@ def test_a_reward_that_needs_a_missing_field_is_refused_before_the_model_loads(m
     assert not (tmp_path / "run/manifest.json").exists()
 
 
+def test_a_signal_during_a_long_rollout_saves_the_step(megaplug, toy, sums, tmp_path):
+    """The rank's stack stands still for longer than the watchdog allows a rank that hangs."""
+    out = tmp_path / "run"
+    result = megaplug("run", *small_run(toy, sums), f"rewards=[{SPIES}:slow_and_signalled]", "--out", out)
+    assert result.status == 143, result.stderr
+    assert (out / "checkpoints/iter_0000001").is_dir() and "stuck" not in result.stderr
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(megaplug, toy, sums, tmp_path):
     teacher = shutil.copytree(toy(), tmp_path / "teacher")
     tokenizer = json.loads((teacher / "tokenizer.json").read_text())

@@ -10,7 +10,8 @@ _TAKEN_NAMES = {
     # Bridge calls its loss this.
     "lm loss",
     # This plugin's rollouts and objectives report these.
-    *("reward", "answer_tokens", "cut_off", "tied_groups", "handover_seconds", "rollout_seconds"),
+    *("reward", "answer_tokens", "cut_off", "tied_groups"),
+    *("handover_seconds", "rollout_seconds", "generation_seconds"),
     *("entropy", "sampler_gap", "importance_capped", "kl", "loss_standard_error", "prompt_rewards"),
 }
 

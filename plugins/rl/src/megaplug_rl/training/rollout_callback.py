@@ -38,6 +38,7 @@ class RolloutCallback(Callback):
         """The first generates. A second one, if there is one, holds the reference or the teacher."""
 
         self._step_metrics: dict[str, float] = {}
+        self._generation_seconds = 0.0
         self._has_had_signal = False
         """Whether any step has had something to learn from."""
 
@@ -102,6 +103,7 @@ class RolloutCallback(Callback):
         if self._parts.rewards and dataset.answers_per_prompt > 1:
             self._step_metrics["tied_groups"] = fmean(len(set(group.grades.totals)) == 1 for group in groups)
         self._step_metrics["handover_seconds"] = handed_over - start_time
+        self._step_metrics["generation_seconds"] = self._generation_seconds
         self._step_metrics["rollout_seconds"] = time.perf_counter() - handed_over
         self._prompt_rewards = [fmean(group.grades.totals) for group in groups if group.grades.totals]
         self._examples = [group.example() for group in groups[:_EXAMPLES_PER_STEP]]
@@ -143,7 +145,10 @@ class RolloutCallback(Callback):
     ) -> list[_Rollout]:
         def work(own: range) -> list[_Rollout]:
             steps = (run.step, run.config.train.train_iters)
-            groups = self._sampler.sample([prompts[i] for i in own], [keys[i] for i in own], count, steps)
+            start_time = time.perf_counter()
+            answered = self._sampler.answer([prompts[i] for i in own], [keys[i] for i in own], count)
+            self._generation_seconds = time.perf_counter() - start_time
+            groups = [self._sampler.grade(group, steps) for group in answered]
             self._engines[0].sleep()
             columns = self._score(groups, run.config) or [{}] * (len(groups) * count)
             return [(group, columns[index * count : (index + 1) * count]) for index, group in enumerate(groups)]

@@ -94,7 +94,9 @@ class Server:
         return sorted(name for name in names if not {name, name.replace(".routed_experts.", ".")} & loaded)
 
     def sleep(self, keeps_weights: bool) -> None:
-        if not self._asleep:
+        if "weights" not in self._asleep:
+            # A rank without prompts has woken only the weights, and vLLM does not sleep while it is half asleep.
+            self._wake("kv_cache")
             self._llm.sleep(level=1 if keeps_weights else 2)
             self._asleep = ["weights", "kv_cache"]
 
