@@ -18,8 +18,8 @@ def _recompute_fully(config: Config) -> None:
     model = config.model
     if model.recompute_granularity != "full":
         model.recompute_granularity = "full"
-        model.recompute_method = "uniform"
-        model.recompute_num_layers = 1
+        model.recompute_method = model.recompute_method or "uniform"
+        model.recompute_num_layers = model.recompute_num_layers or 1
 
 
 def _install_with_embedding(chunk: Chunk) -> None:

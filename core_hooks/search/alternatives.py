@@ -80,6 +80,16 @@ def finest_weight_format(trials: Trials, shape: Shape, ranks: int) -> str | None
     return None
 
 
+def rounded_and_shorter(trials: Trials, shape: Shape, ranks: int) -> tuple[str, int] | None:
+    """Return the override for the smallest weight format, and the longest row with which a LoRA job then fits."""
+    formats = trials.request.catalog.entries(WeightFormat)
+    if not (formats and trials.config.peft) or trials.request.selected(BASE_WEIGHTS_SLOT):
+        return None
+    override = f"{BASE_WEIGHTS_SLOT}={min(formats, key=lambda each: each.record.bytes_per_weight).record.name}"
+    length = longest_row(with_lora(trials, override), shape, ranks)
+    return (override, length) if length else None
+
+
 def longest_row(trials: Trials, shape: Shape, ranks: int) -> int | None:
     """Return the longest row that fits, among those that are shorter than the job's own."""
 

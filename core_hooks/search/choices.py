@@ -26,6 +26,7 @@ CPU_OFFLOAD = "optimizer.optimizer_cpu_offload"
 OFFLOAD_FRACTION = "optimizer.optimizer_offload_fraction"
 OFFLOAD_KEYS = (CPU_OFFLOAD, OFFLOAD_FRACTION)
 
+_SEGMENT_LAYERS = "model.recompute_num_layers"
 _ETP = f"model.{SIZE_FIELDS['given_etp']}"
 
 _EVEN_PIPELINE_SPLIT = {
@@ -131,13 +132,20 @@ def larger_micro_batches(trials: Trials, job: Job) -> Iterator[Settings]:
 def recompute_levels(trials: Trials, job: Job) -> list[Settings]:
     """List ways to keep fewer and fewer activations on the GPU, beginning with no recompute and ending in offload."""
     may_offload = OFFLOAD_SLOT not in trials.fixed
-    if trials.fixed.intersection(RECOMPUTE_KEYS):
-        levels: list[Settings] = [{}]
-        offloadable = levels if trials.config.model.recompute_granularity == "full" else []
+    model = trials.config.model
+    fixed = trials.fixed.intersection(RECOMPUTE_KEYS)
+    if fixed == {_SEGMENT_LAYERS} and model.recompute_num_layers and not model.recompute_granularity:
+        # A count of layers has a meaning only under full recompute.
+        levels = offloadable = [_full_recompute(trials, "uniform", model.recompute_num_layers)]
+    elif fixed:
+        levels = [{}]
+        offloadable = levels if model.recompute_granularity == "full" else []
     else:
-        offloadable = _whole_recompute_levels(trials, job)
+        whole = _whole_recompute_levels(trials, job)
+        # Longer segments are as fast, and pin less of the CPU's memory.
+        offloadable = whole[::-1]
         must_offload = trials.request.selected(OFFLOAD_SLOT) in OFFLOADS
-        levels = offloadable if must_offload else [*_partial_recompute_levels(trials, job), *offloadable]
+        levels = offloadable if must_offload else [*_partial_recompute_levels(trials, job), *whole]
     return [*levels, *({**level, OFFLOAD_SLOT: ACTIVATIONS} for level in offloadable if may_offload)]
 
 

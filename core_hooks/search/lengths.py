@@ -37,6 +37,9 @@ class RowContents:
     error: str | None = None
     """If data is named but its lengths could not be read, this gives the cause and the remedy."""
 
+    splits_samples: bool = False
+    """A sample that is longer than a row goes on in the next, so a shorter row loses nothing."""
+
     @property
     def assumptions(self) -> Assumptions:
         return Assumptions(sample_lengths=self.lengths)
@@ -100,7 +103,7 @@ def rows_of_samples(config: Config, measured: Measured) -> RowContents:
         share = f"{100 * overlong / sum(counts.values()):.3g}%"
         fate = "truncated" if policy == "truncate" else "dropped"
         note += f" About {share} are longer than a row, and count as {fate}."
-    return RowContents(lengths, note)
+    return RowContents(lengths, note, splits_samples=policy == "split")
 
 
 def _full_rows(config: Config, reason: str, advice: str = "", *, error: str | None = None) -> RowContents:

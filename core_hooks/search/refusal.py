@@ -15,6 +15,7 @@ from core_hooks.search.alternatives import (
     first_count_that_fits,
     fits,
     longest_row,
+    rounded_and_shorter,
     usual_gpu_counts,
     with_lora,
 )
@@ -90,10 +91,25 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
 
     if length := longest_row(trials, shape, ranks):
         sentences.append(f"Rows of up to {length:,} tokens would fit on {ranks}: add model.seq_length={length}.")
+        sentences += _overlong_samples(trials, length)
     elif not fewest:
         sentences.append(f"{'Take a smaller model' if trials.engine else 'Shorten the rows'}, or take larger GPUs.")
     advice = _lora_advice(trials, shape, ranks, lora_argument, more_gpus_help=bool(fewest))
+    if not (length or advice.rounding_arguments) and (both := rounded_and_shorter(trials, shape, ranks)):
+        override, length = both
+        arguments = [override, f"model.seq_length={length}"]
+        sentence = f"On rounded weights, rows of up to {length:,} tokens would fit: add {shlex.join(arguments)}."
+        return Refusal([*sentences, sentence, *_overlong_samples(trials, length)])
     return replace(advice, sentences=[*sentences, *advice.sentences])
+
+
+def _overlong_samples(trials: Trials, length: int) -> list[str]:
+    """Say what shorter rows would do to the data, if its lengths are known."""
+    lengths = trials.rows.lengths
+    share = lengths.share_longer_than(length) if lengths else 0
+    if not share or trials.rows.splits_samples:
+        return []
+    return [f"About {100 * share:.3g}% of your samples are longer; dataset.overlong=truncate would cut them."]
 
 
 def _leanest_gib(ranking: Ranking) -> float | None:

@@ -92,6 +92,22 @@ def test_a_refusal_names_the_longest_row_that_fits(megaplug):
     assert f"Rows of up to {length:,} tokens" in megaplug(*words, f"model.seq_length={length + 1024}").error()
 
 
+def test_a_refusal_names_rounded_weights_with_shorter_rows_if_it_takes_both(megaplug):
+    words = ("plan", "qwen35_27b", "--lora", "--on", "rtx4090:1", "--seq-length", "32768")
+    advice = re.search(r"would fit: add (base_weights=nf4 model.seq_length=\d+)\.", megaplug(*words).error())[1]
+    assert megaplug(*words, *advice.split()).status == 0
+
+
+def test_a_refusal_says_how_many_samples_a_shorter_row_would_not_hold(megaplug, tmp_path):
+    """The toy's tokenizer has a token for each byte."""
+    model = folder_with(tmp_path / "model", LLAMA)
+    shutil.copytree(SAMPLE / "tokenizer", model, dirs_exist_ok=True)
+    records = [{"prompt": f"{index}?", "response": "2" * length} for index, length in enumerate((9, 9, 9, 120_000))]
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    words = ("--lora", "--on", "rtx4090:1", "--seq-length", "131072", f"dataset.raw_train_data_path={data}")
+    assert "About 25% of your samples are longer; dataset.overlong=truncate" in megaplug("plan", model, *words).error()
+
+
 def test_train_prints_the_users_whole_command_with_their_text_quoted(megaplug, tmp_path):
     """The user's FP8 is too large, so the command has NF4 in its place."""
     model = folder_with(tmp_path / "it's $(a); b", LLAMA | {"num_hidden_layers": 160})

@@ -57,9 +57,10 @@ def test_on_a_gpu_the_embedding_takes_no_memory_and_trains_as_without(gpu_megapl
     assert (set(plain.column("embedding_on_gpu")), set(offloaded.column("embedding_on_gpu"))) == ({1}, {0})
 
 
-def test_alone_it_turns_full_recompute_on(megaplug):
-    model = megaplug.show(*TINY.split(), "offload=activations")["config"]["model"]
-    assert (model["recompute_granularity"], model["recompute_num_layers"]) == ("full", 1)
+@pytest.mark.parametrize(("words", "layers"), [((), 1), (("model.recompute_num_layers=2",), 2)])
+def test_alone_it_turns_full_recompute_on(megaplug, words, layers):
+    model = megaplug.show(*TINY.split(), "offload=activations", *words)["config"]["model"]
+    assert (model["recompute_granularity"], model["recompute_num_layers"]) == ("full", layers)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +100,12 @@ def test_the_estimate_moves_a_ranks_part_of_the_embedding_to_the_cpu(megaplug, t
 
 
 def test_plan_offloads_only_what_would_not_fit_otherwise(megaplug):
-    def best(length):
-        return megaplug("plan", "qwen35_9b", "--lora", "--seq-length", length, "--on", "h100:1", "--json").json()[0]
+    def best(length, *more):
+        words = ("qwen35_9b", "--lora", "--seq-length", length, "--on", "h100:1", *more)
+        return megaplug("plan", *words, "--json").json()[0]
 
     assert not [word for word in best("65536")["overrides"] if "offload" in word]
-    assert "offload=activations" in best("262144")["overrides"]
+    assert {"offload=activations", "model.recompute_num_layers=2"} <= set(best("262144")["overrides"])
+    assert "offload=activations" in best("262144", "model.recompute_num_layers=2")["overrides"]
     typo = megaplug("plan", "qwen35_9b", "--lora", "--on", "h100:1", "offload=activation").error()
     assert typo.startswith("error: offload=activation is unknown")

@@ -144,6 +144,7 @@ def test_another_job_in_a_used_folder_is_told_whose_choices_it_gets(megaplug, in
     [
         (["{model}", "missing.jsonl"], "missing.jsonl"),
         (["{model}", "train.train_iters=3"], "Name the data"),
+        (["qwen35_tiny", "{data}", "base_weights=nf4", "--dry-run"], "it is for frozen weights"),
         (["qwen35_tiny", "{data}", "--lora", "--dry-run"], "LoRA needs weights to adapt, and this model has none"),
         (["{model}", "{data}", "--lora", "0"], "--lora must be above 0"),
         (["{model}", "{data}", "--epochs", "2", "train.train_iters=3"], "both give the length"),

@@ -1,6 +1,7 @@
 """Add up the activations of one micro-batch at the embedding, in a model chunk, in the MTP layers and at the loss."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from core_hooks.api.footprint import FP32, Footprint
 from core_hooks.estimate.memory.activations import ActivationBytes, Activations
@@ -39,9 +40,8 @@ def chunk_activations(activations: Activations, layers: Sequence[Layer], *, is_m
     others = _without_full_recompute(activations, other_layers)
     working = others.working
     for segment in segments:
-        recomputed = _without_full_recompute(activations, segment)
         # By the time that a segment is recomputed, the later layers have freed their activations.
-        working = max(working, recomputed.kept + recomputed.working - others.kept)
+        working = max(working, _segment_peak(activations, segment) - others.kept)
     inputs = len(segments) * activations.hidden_bytes
     stays_on_gpu = activations.revise(Footprint(SEGMENT_INPUTS, activations.tokens, {"inputs": inputs})).kept
     if is_mtp or stays_on_gpu or not segments:
@@ -78,6 +78,13 @@ def logit_bytes(activations: Activations, vocab_size: int) -> float:
         # The soft cap saves its tanh. While it runs, it holds three tensors of that size.
         per_logit = max(per_logit + heads * logit_size, 3 * logit_size)
     return per_logit * vocab_size / activations.parallel.tp
+
+
+def _segment_peak(activations: Activations, layers: Sequence[Layer]) -> float:
+    """A block's backward pass follows those of the later blocks, which have freed what they kept."""
+    blocks = [activations.block_bytes(block) for layer in layers for block in layer]
+    kept_so_far = accumulate(block.kept for block in blocks)
+    return max(kept + block.working for kept, block in zip(kept_so_far, blocks, strict=True))
 
 
 def _without_full_recompute(activations: Activations, layers: Sequence[Layer]) -> ActivationBytes:

@@ -140,9 +140,10 @@ def _choose_validation(
         else:
             yield Choice(["validation.eval_iters=0"], "the data is too little to hold any out")
     if validates:
+        every = plan.config.validation.eval_interval if "validation.eval_interval" in user_keys else interval
         yield Choice(
             ["validation.start_eval_at_iter=0", f"validation.eval_interval={interval}"],
-            f"validates before the first step, every {interval} steps, and after the last",
+            f"validates before the first step, every {every} steps, and after the last",
         )
 
 
@@ -183,5 +184,7 @@ def _choose_layout(
     assert search.refusal, "A search without layouts gives its reason."
     if search.can_size and not ignore_memory:
         raise MegaplugError(search.refusal.message(command, "--ignore-memory tries anyway."))
+    # A search confirms the layout that it finds. Without one, a dry run would print a command that is refused.
+    plan_without_data(request, machine, ranks=machine.hardware.count).checked()
     on_cpu = choose_platform(request, machine).record.device == "cpu"
     return Choice([], "none is searched for on the CPU" if on_cpu else str(search.refusal))
