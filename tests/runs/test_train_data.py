@@ -70,8 +70,8 @@ def test_a_run_under_its_own_glob_resumes_and_drops_the_longest_percent_of_all_f
 def test_a_folder_s_validation_data_is_evaluated_and_nothing_else_is_promised(megaplug, llama, tmp_path):
     words = ("train", llama, write(tmp_path / "a.jsonl", SHORT[:60]), *QUICK)
     root = write(tmp_path / "root/validation.jsonl", SHORT[60:65]).parent
-    said = megaplug(*words, f"dataset.dataset_root={root}", "--out", tmp_path / "run")
-    assert "validates before the first step" in said.stderr and "held out" not in said.stderr
+    said = megaplug(*words, f"dataset.dataset_root={root}", "validation.eval_interval=7", "--out", tmp_path / "run")
+    assert "validates before the first step, every 7 steps" in said.stderr and "held out" not in said.stderr
     losses = validations(tmp_path / "run")
     assert losses[2] < losses[0]
     off = megaplug(*words, "dataset.do_validation=false", "--out", tmp_path / "off")
