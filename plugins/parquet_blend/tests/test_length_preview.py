@@ -53,6 +53,14 @@ def test_it_agrees_with_a_full_count_and_builds_no_pack_or_index(config, packed,
         preview_lengths(config)
 
 
+def test_short_samples_are_counted_beside_a_few_that_have_nearly_all_tokens(config, tmp_path):
+    records = [{"question": f"What is {n}?", "answer": "word " * (2 if n % 10 else 30_000)} for n in range(100, 150)]
+    use_raw(config, tmp_path / "raw.jsonl", "\n".join(map(json.dumps, records)))
+    counts = preview_lengths(config)
+    short = sum(count for length, count in counts.items() if length < 1000)
+    assert (short, sum(counts.values())) == pytest.approx((45, 50))
+
+
 def test_documents_are_split_and_a_blend_is_weighted(config, tmp_path):
     use_raw(config, book := tmp_path / "book.txt", "It is two. " * 30_000)
     pieces = preview_lengths(config)

@@ -165,7 +165,8 @@ def _representatives(
     """Choose records of about `budget` characters in all. Each comes with its size and the number that it stands for.
 
     The records are sorted by size and cut into equal shares of the characters, and each share gives its middle one.
-    A few long samples with many of the tokens are then sure to be among them.
+    A few long samples with many of the tokens are then sure to be among them. Each power of two in size is cut by
+    itself, so that short samples are counted even if they have few of the tokens.
     """
     ordered = sorted(records, key=lambda each: each[1])
     sizes = np.array([max(chars, 1) for _, chars, _ in ordered])
@@ -175,8 +176,13 @@ def _representatives(
     if len(ordered) <= shares:
         yield from ordered
         return
-    share = masses.sum() / shares
-    middles = np.searchsorted(masses.cumsum(), (np.arange(shares) + 0.5) * share)
-    for index, times in zip(*np.unique(middles, return_counts=True), strict=True):
-        record, chars, _ = ordered[index]
-        yield record, chars, float(times * share / sizes[index])
+    powers = np.log2(sizes).astype(int)
+    for power in np.unique(powers):
+        members = np.flatnonzero(powers == power)
+        mass = masses[members].sum()
+        parts = max(1, round(shares * mass / masses.sum()))
+        share = mass / parts
+        middles = members[np.searchsorted(masses[members].cumsum(), (np.arange(parts) + 0.5) * share)]
+        for index, times in zip(*np.unique(middles, return_counts=True), strict=True):
+            record, chars, _ = ordered[index]
+            yield record, chars, float(times * share / sizes[index])
