@@ -80,7 +80,7 @@ def finest_weight_format(trials: Trials, shape: Shape, ranks: int) -> str | None
     return None
 
 
-def rounded_and_shorter(trials: Trials, shape: Shape, ranks: int) -> tuple[str, int] | None:
+def longest_row_on_rounded_weights(trials: Trials, shape: Shape, ranks: int) -> tuple[str, int] | None:
     """Return the override for the smallest weight format, and the longest row with which a LoRA job then fits."""
     formats = trials.request.catalog.entries(WeightFormat)
     if not (formats and trials.config.peft) or trials.request.selected(BASE_WEIGHTS_SLOT):

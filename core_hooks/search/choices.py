@@ -142,7 +142,7 @@ def recompute_levels(trials: Trials, job: Job) -> list[Settings]:
         offloadable = levels if model.recompute_granularity == "full" else []
     else:
         whole = _whole_recompute_levels(trials, job)
-        # Longer segments are as fast, and pin less of the CPU's memory.
+        # Longer segments come first, since they recompute the same layers and pin less of the CPU's memory.
         offloadable = whole[::-1]
         must_offload = trials.request.selected(OFFLOAD_SLOT) in OFFLOADS
         levels = offloadable if must_offload else [*_partial_recompute_levels(trials, job), *whole]

@@ -23,6 +23,10 @@ class Measured:
     are_documents: bool = False
     """A document that is longer than a row goes on in the next. Other samples follow `dataset.overlong`."""
 
+    def share_longer_than(self, row_length: int) -> float:
+        overlong = sum(count for length, count in self.counts.items() if length > row_length)
+        return overlong / sum(self.counts.values()) if overlong else 0
+
 
 @dataclass(frozen=True)
 class RowContents:
@@ -37,8 +41,8 @@ class RowContents:
     error: str | None = None
     """If data is named but its lengths could not be read, this gives the cause and the remedy."""
 
-    splits_samples: bool = False
-    """A sample that is longer than a row goes on in the next, so a shorter row loses nothing."""
+    whole_samples: Measured | None = None
+    """These samples must each fit in one row. This is None if their lengths are unknown, or if they are split."""
 
     @property
     def assumptions(self) -> Assumptions:
@@ -87,7 +91,7 @@ def rows_of_samples(config: Config, measured: Measured) -> RowContents:
             fitted[row_length] += length // row_length * count
             fitted[length % row_length] += count
     fitted = {length: count for length, count in fitted.items() if length and count}
-    overlong = sum(count for length, count in counts.items() if length > row_length)
+    overlong = measured.share_longer_than(row_length)
     if not fitted or (overlong and policy == "error"):
         cause = "The data has no sample to learn from. `megaplug data inspect` shows how it is read."
         if overlong:
@@ -99,11 +103,12 @@ def rows_of_samples(config: Config, measured: Measured) -> RowContents:
         f"The speeds are for the data's samples: about {lengths.mean:,.0f} tokens on average, "
         f"and {lengths.token_weighted_mean:,.0f} weighted by tokens."
     )
-    if overlong and policy != "split":
-        share = f"{100 * overlong / sum(counts.values()):.3g}%"
+    if policy == "split":
+        return RowContents(lengths, note)
+    if overlong:
         fate = "truncated" if policy == "truncate" else "dropped"
-        note += f" About {share} are longer than a row, and count as {fate}."
-    return RowContents(lengths, note, splits_samples=policy == "split")
+        note += f" About {100 * overlong:.3g}% are longer than a row, and count as {fate}."
+    return RowContents(lengths, note, whole_samples=measured)
 
 
 def _full_rows(config: Config, reason: str, advice: str = "", *, error: str | None = None) -> RowContents:

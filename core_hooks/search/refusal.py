@@ -15,7 +15,7 @@ from core_hooks.search.alternatives import (
     first_count_that_fits,
     fits,
     longest_row,
-    rounded_and_shorter,
+    longest_row_on_rounded_weights,
     usual_gpu_counts,
     with_lora,
 )
@@ -95,8 +95,8 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
     elif not fewest:
         sentences.append(f"{'Take a smaller model' if trials.engine else 'Shorten the rows'}, or take larger GPUs.")
     advice = _lora_advice(trials, shape, ranks, lora_argument, more_gpus_help=bool(fewest))
-    if not (length or advice.rounding_arguments) and (both := rounded_and_shorter(trials, shape, ranks)):
-        override, length = both
+    if not (length or advice.rounding_arguments) and (remedy := longest_row_on_rounded_weights(trials, shape, ranks)):
+        override, length = remedy
         arguments = [override, f"model.seq_length={length}"]
         sentence = f"On rounded weights, rows of up to {length:,} tokens would fit: add {shlex.join(arguments)}."
         return Refusal([*sentences, sentence, *_overlong_samples(trials, length)])
@@ -105,9 +105,9 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
 
 def _overlong_samples(trials: Trials, length: int) -> list[str]:
     """Say what shorter rows would do to the data, if its lengths are known."""
-    lengths = trials.rows.lengths
-    share = lengths.share_longer_than(length) if lengths else 0
-    if not share or trials.rows.splits_samples:
+    samples = trials.rows.whole_samples
+    share = samples.share_longer_than(length) if samples else 0
+    if not share:
         return []
     return [f"About {100 * share:.3g}% of your samples are longer; dataset.overlong=truncate would cut them."]
 

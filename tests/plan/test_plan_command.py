@@ -107,6 +107,10 @@ def test_a_refusal_says_how_many_samples_a_shorter_row_would_not_hold(megaplug, 
     words = ("--lora", "--on", "rtx4090:1", "--seq-length", "131072", f"dataset.raw_train_data_path={data}")
     assert "About 25% of your samples are longer; dataset.overlong=truncate" in megaplug("plan", model, *words).error()
 
+    # A sample that is too long for the job's own row counts too.
+    data.write_text("\n".join(map(json.dumps, [*records, {"prompt": "4?", "response": "2" * 140_000}])))
+    assert "About 40% of your samples are longer" in megaplug("plan", model, *words, "dataset.overlong=drop").error()
+
 
 def test_train_prints_the_users_whole_command_with_their_text_quoted(megaplug, tmp_path):
     """The user's FP8 is too large, so the command has NF4 in its place."""

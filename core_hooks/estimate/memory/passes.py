@@ -81,7 +81,7 @@ def logit_bytes(activations: Activations, vocab_size: int) -> float:
 
 
 def _segment_peak(activations: Activations, layers: Sequence[Layer]) -> float:
-    """A block's backward pass follows those of the later blocks, which have freed what they kept."""
+    """Size a segment's backward pass. When it reaches a block, the later blocks have freed what they kept."""
     blocks = [activations.block_bytes(block) for layer in layers for block in layer]
     kept_so_far = accumulate(block.kept for block in blocks)
     return max(kept + block.working for kept, block in zip(kept_so_far, blocks, strict=True))

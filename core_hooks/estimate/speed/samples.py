@@ -12,9 +12,6 @@ class SampleLengths:
         self._mean_keys_by_window: dict[int | None, float] = {}
         self.mean = self._tokens / sum(counts.values())
 
-    def share_longer_than(self, tokens: int) -> float:
-        return sum(count for length, count in self._counts.items() if length > tokens) / sum(self._counts.values())
-
     @property
     def token_weighted_mean(self) -> float:
         """The mean over all tokens of the length of the token's sample."""
