@@ -1,46 +1,84 @@
-"""`python in_turn.py RANKS GIB WORD...` is `megaplug WORD...` for speed.py, with LoRA on random weights.
+"""Run `megaplug` commands one after another for speed.py, with LoRA on random weights.
 
-It waits for a line of input before it uses the GPU, so that it can import Bridge and plan while another job trains.
-Unless GIB is 0, the allocator may take only that much.
+Each is a fork of this process, which imports Bridge once. It plans and packs its data while the one before it trains.
 """
 
 import contextlib
 import os
-import runpy
 import sys
-from collections.abc import Callable
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
-from mirror import become_first_of
+import mirror
 
-
-def after_a_line(function: Callable[..., None], cap_gib: int) -> Callable[..., None]:
-    def wait_and_call(*arguments: Any) -> None:
-        if not sys.stdin.readline():
-            os._exit(1)
-        if cap_gib:
-            torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
-        function(*arguments)
-
-    return wait_and_call
+from core_hooks.cli import main  # noqa: TID251
+from core_hooks.launch.process import Forked  # noqa: TID251
+from core_hooks.training.signals import exit_now  # noqa: TID251
+from core_hooks.upstream.deferred_cuda import deferring_cuda  # noqa: TID251
 
 
-if __name__ == "__main__":
-    os.environ.update(RANK="0", WORLD_SIZE="1", GROUP_RANK="0")
-    # The recipes set this too, but only after the import below, which is too late.
+class Command(NamedTuple):
+    words: Sequence[str]
+    ranks: int = 1
+    """Above 1, it runs as the first of that many ranks, with mirror images for peers."""
+    cap_gib: int | None = None
+    """The allocator may take only this much."""
+
+
+def import_bridge() -> None:
+    # The recipes set this too, but only after the import, which is too late.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    ranks, cap_gib = map(int, sys.argv[1:3])
-    if ranks > 1:
-        become_first_of(ranks)
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), deferring_cuda():
+        mirror.wrap_collectives()
         import megatron.bridge.training.gpt_step
         import megatron.bridge.training.pretrain  # noqa: F401
+
+        import core_hooks.training.train  # noqa: F401, TID251
+
+
+class Waiting:
+    """A command that has started, and stops short of the GPU until `go`."""
+
+    def __init__(self, command: Command) -> None:
+        self._gate, self._opener = os.pipe()
+        self.process = Forked(lambda: self._run(command))
+
+    def go(self) -> None:
+        os.write(self._opener, b"1")
+
+    def _run(self, command: Command) -> None:
+        import torch
         from megatron.bridge.training import setup
 
         from core_hooks.training.compiles import Compiles  # noqa: TID251
-    # LoRA needs a base checkpoint. Skipping its load leaves the random weights in place.
-    setup._load_checkpoint_from_path = lambda **unused: None
-    Compiles.start = after_a_line(Compiles.start, cap_gib)
-    del sys.argv[1:3]
-    runpy.run_module("core_hooks", run_name="__main__")
+
+        start_compiling = Compiles.start
+
+        def start_in_turn(compiles: Compiles, stack: contextlib.ExitStack) -> None:
+            os.read(self._gate, 1)
+            if command.cap_gib:
+                torch.cuda.set_per_process_memory_fraction(command.cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
+            start_compiling(compiles, stack)
+
+        Compiles.start = start_in_turn
+        # LoRA needs a base checkpoint. Skipping its load leaves the random weights in place.
+        setup._load_checkpoint_from_path = lambda **unused: None
+        os.environ.update(RANK="0", WORLD_SIZE="1", GROUP_RANK="0")
+        if command.ranks > 1:
+            mirror.become_first_of(command.ranks)
+        exit_now(main(list(command.words)))
+
+
+def in_turn(commands: Sequence[Command]) -> Iterator[int]:
+    """Yield each command's exit status."""
+    import_bridge()
+    started: deque[Waiting] = deque()
+    for index in range(len(commands)):
+        started.extend(map(Waiting, commands[index + len(started) : index + 2]))
+        current = started.popleft()
+        current.go()
+        while (status := current.process.poll()) is None:
+            time.sleep(0.1)
+        yield status

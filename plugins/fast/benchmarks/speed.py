@@ -10,8 +10,6 @@ import json
 import statistics
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
+from in_turn import Command, in_turn
 from jobs import JOBS
 
 from core_hooks import this_machine
 
 HERE = Path(__file__).parent
 WARM_UP = 3
-CONCURRENT_IMPORTS = 2
 HEADINGS = (
     "Job|Tokens/s a GPU|With graphs|With graphs, on a busy core|In capped memory|Baseline|Times the baseline|"
     "Slowest step|Peak GiB|Estimate|Baseline's peak|Loss gap"
@@ -48,7 +46,7 @@ def long_samples(length: int, options: argparse.Namespace) -> Path:
     return path
 
 
-def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
+def command(name: str, side: str, options: argparse.Namespace) -> Command:
     job = JOBS[name]
     graphs = f"speedups=[auto,cuda_graphs] {job.for_graphs}"
     by_side = {"stock": f"speedups=none {job.for_stock}", "graphs": graphs, "busy": graphs}
@@ -66,19 +64,7 @@ def command(name: str, side: str, options: argparse.Namespace) -> list[str]:
     words += ["--plugin", str(HERE / "stage.py"), "--plugin", str(HERE / "families.py")]
     if side == "busy":
         words += ["--plugin", str(HERE / "busy_core.py"), "callbacks=[busy_core]"]
-    cap_gib = job.cap_gib if side == "capped" else 0
-    return [sys.executable, str(HERE / "in_turn.py"), str(job.ranks), str(cap_gib), "run", *words]
-
-
-def in_turn(commands: list[list[str]]) -> Iterator[int]:
-    """Run the commands one after another, while the next few import Bridge. Yield each exit status."""
-    waiting: deque[subprocess.Popen[bytes]] = deque()
-    for index in range(len(commands)):
-        for words in commands[index + len(waiting) : index + 1 + CONCURRENT_IMPORTS]:
-            waiting.append(subprocess.Popen(words, stdin=subprocess.PIPE))
-        run = waiting.popleft()
-        run.communicate(b"go\n")
-        yield run.returncode
+    return Command(["run", *words], job.ranks, job.cap_gib if side == "capped" else None)
 
 
 def measure(folder: Path, sharers: int) -> dict[str, Any]:
