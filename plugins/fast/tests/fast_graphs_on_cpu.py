@@ -160,16 +160,17 @@ def install(chunk):
     from triton.runtime.interpreter import GridExecutor
 
     from megaplug_fast.kernels.triton import convolution
-    from megaplug_fast.ops import delta_inputs
+    from megaplug_fast.ops import delta_inputs, mamba
 
     vars(torch.cuda).update(STAND_INS)
     torch.distributed.destroy_process_group = partial(destroy_groups, torch.distributed.destroy_process_group)
     GridExecutor.__call__ = triton_launch(GridExecutor.__call__)
-    for name in ("convolve", "convolve_backward"):
-        function = getattr(delta_inputs, name)
-        # The probe replaces these by plain torch. The real ones launch Triton kernels, which are recorded already.
-        if function is not getattr(convolution, name):
-            setattr(delta_inputs, name, partial(as_kernel, function))
+    for module, forward in [(delta_inputs, "convolve"), (mamba, "convolve_channels")]:
+        for name in (forward, f"{forward}_backward"):
+            function = getattr(module, name)
+            # The probe replaces these by plain torch. The real ones launch Triton kernels, which are recorded already.
+            if function is not getattr(convolution, name):
+                setattr(module, name, partial(as_kernel, function))
 
 
 @hookimpl

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     batch: int
     words: str
     skewed: bool = False
+    skewed_step: int | None = None
+    """Only this step has the skewed routing."""
 
 
 ALONE = {
@@ -95,7 +97,8 @@ def probed_steps(count, megaplug, folder, row, recipe, layout, speedups, *more):
     if "fused_gdn" in LAYERS[layout.model]:
         words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
-    variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": "1" if layout.skewed else ""}
+    skewed_steps = [step for step in range(count) if layout.skewed or step == layout.skewed_step]
+    variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": " ".join(map(str, skewed_steps))}
     words += [f"train.train_iters={count}", f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
     run = megaplug.train(recipe, *words, out=out, env=variables)
     steps = [[torch.load(out / f"{step}-{rank}.pt") for rank in range(layout.ranks)] for step in range(count)]

@@ -119,6 +119,7 @@ def fill(step):
     """Numbers that BF16 holds exactly. No adapter is zero, since that would hide half of its gradients."""
     import torch
 
+    is_skewed = str(step) in os.environ.get("PROBE_SKEWED", "").split()
     for chunk in CHUNKS:
         groups = chunk.pg_collection
         for name, weight in [*chunk.named_parameters(), *chunk.named_buffers()]:
@@ -126,7 +127,7 @@ def fill(step):
                 name = "embedding.word_embeddings.weight"
             if isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias"):
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
-                weight.data.copy_(values(name, weight, generator, chunk.config).bfloat16())
+                weight.data.copy_(values(name, weight, generator, chunk.config, is_skewed).bfloat16())
     DRAWN.append(step)
     LOSSES.clear()
 
@@ -140,17 +141,17 @@ def owner(name, groups):
     return stage, bool(is_replicated) or groups.tp.rank()
 
 
-def values(name, weight, generator, config):
+def values(name, weight, generator, config, is_skewed):
     """The embedding spells out each token's experts, the layers write little there, and the routers read that. So
     rounding changes no route.
 
-    With PROBE_SKEWED, the first expert and the whole second half get no token.
+    In the steps that PROBE_SKEWED lists, the first expert and the whole second half get no token.
     """
     import torch
 
     noise, experts = torch.randn(weight.shape, generator=generator), config.num_moe_experts
     if "embedding" in name and experts:
-        allowed = torch.arange(1, experts // 2) if os.environ.get("PROBE_SKEWED") else torch.arange(experts)
+        allowed = torch.arange(1, experts // 2) if is_skewed else torch.arange(experts)
         draws = torch.rand(len(noise), len(allowed), generator=generator)
         if (config.moe_router_group_topk or 1) > 1:
             draws = within_groups(draws, config)

@@ -1,5 +1,6 @@
 """`cuda_graphs` on a CPU, with emulated graphs. test_gpu_graphs.py has the real ones."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,16 +18,17 @@ from fast_layouts import (
     probed_steps,
     write_inputs,
 )
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from core_hooks import MegaplugError
-from megaplug_fast.graphs.graph import Pool
+from megaplug_fast.branches.base import EagerRunner, LayerInputs
 from megaplug_fast.graphs.recording import Recording
+from megaplug_fast.graphs.tape import Pool
 
 ROW = 64
 PLUGINS = (f"--plugin={HERE}/fast_interpreter.py", f"--plugin={HERE}/fast_graphs_on_cpu.py")
 GRAPHS = "graphs_on_cpu,cuda_graphs"
 NO_TOKENIZER = "tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=384 tokenizer.tokenizer_model=null"
+OVERLAPPED = "ddp.overlap_grad_reduce=true ddp.bucket_size=4096"
 SELECTIVE = "model.recompute_granularity=selective model.recompute_modules=[moe]"
 
 
@@ -39,6 +41,7 @@ def require_replays(folder, ranks):
 CASES = {
     "merged rows, with recompute": ("lora", Layout("moe", 1, 2, f"{MERGED} {FULL_RECOMPUTE}")),
     "TP and EP": ("full", Layout("nano", 2, 1, f"-tp 2 -ep 2 {SP} {UNPACKED} train.micro_batch_size=1 {SELECTIVE}")),
+    "experts that overflow once": ("full", Layout("toy_qwen3_moe", 2, 2, f"-ep 2 {OVERLAPPED}", skewed_step=2)),
     "two micro-batches in flight": ("full", Layout("toy_gemma3_text", 2, 2, "-pp 2")),
     "Core's scheduler": ("lora", Layout("toy_llama", 1, 4, f"{SCHEDULED} model.pad_packed_seq_alignment=max")),
 }
@@ -50,7 +53,7 @@ def test_replays_give_megatrons_losses_and_gradients(interpreting_megaplug, tmp_
     """Each step has other weights. Each row has other boundaries, supervised tokens and routing."""
     recipe, layout = CASES[name]
     write_inputs(tmp_path, ROW)
-    run = (3, interpreting_megaplug, tmp_path, ROW, recipe, layout)
+    run = (4 if layout.skewed_step else 3, interpreting_megaplug, tmp_path, ROW, recipe, layout)
     stock, _ = probed_steps(*run, "probe")
     found, _ = probed_steps(*run, f"[auto,{GRAPHS}]", *PLUGINS)
     for sizes in map(errors, found, stock):
@@ -64,8 +67,8 @@ def test_replays_read_the_fp8_weights_of_their_own_step(interpreting_megaplug, t
     write_inputs(tmp_path, ROW)
     run = (3, interpreting_megaplug, tmp_path, ROW, "full", Layout("toy_llama", 1, 1, "model.num_layers=3"))
     more = (*PLUGINS, f"--plugin={HERE}/fast_fp8_on_cpu.py", "platform=fp8_on_cpu")
-    eager, manifest = probed_steps(*run, "[probe,fused_mlp]", *more)
-    found, _ = probed_steps(*run, f"[probe,fused_mlp,{GRAPHS}]", *more)
+    eager, manifest = probed_steps(*run, "[probe,fused_mlp,fused_attention]", *more)
+    found, _ = probed_steps(*run, f"[probe,fused_mlp,fused_attention,{GRAPHS}]", *more)
     assert "FP8 products" in manifest["kernels"]["speedup.fused_mlp"]
     assert not {name for sizes in map(errors, found, eager) for name, (off, _, _) in sizes.items() if off}
     require_replays(tmp_path, 1)
@@ -79,7 +82,7 @@ def test_a_run_with_an_objective_validates_saves_and_resumes(interpreting_megapl
         objective=by_sample --plugin {HERE.parents[2]}/tests/support/plugged.py""".split()
     stock = interpreting_megaplug.train(*words, "train.train_iters=5")
     interpreting_megaplug.train(*words, "train.train_iters=1", out=tmp_path)
-    words += [*PLUGINS, f"speedups=[fused_loss,fused_mlp,{GRAPHS}]", "train.train_iters=5"]
+    words += [*PLUGINS, f"speedups=[auto,{GRAPHS}]", "train.train_iters=5"]
     run = interpreting_megaplug.train(*words, out=tmp_path, env={"PROBE_OUT": str(tmp_path)})
     for column in ("loss", "grad_norm"):
         assert run.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
@@ -102,55 +105,46 @@ def test_a_gb200_recipe_with_mtp_takes_these_graphs_in_place_of_its_own(interpre
     require_replays(tmp_path, 1)
 
 
-@pytest.fixture
-def layer():
-    layer = torch.nn.Linear(3, 3, bias=False)
-    layer.weight.main_grad = torch.zeros(3, 3)
-    layer.weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))  # as DDP does
-    return layer
+def smooth(inputs, x):
+    """Its kernels depend on the samples, and it reads a value."""
+    return torch.cat([sample.cumsum(0) for sample in x.split(inputs.packed_seq_params.tolist())]).tanh()
+
+
+def scales(inputs):
+    return inputs.rotary_pos_emb
 
 
 @pytest.fixture
-def recording():
+def emulated():
     with mock.patch.dict(vars(torch.cuda), STAND_INS, current_stream=lambda: None):
-        yield Recording(Pool())
+        yield
 
 
-@pytest.fixture
-def train(recording):
-    """Run one pass through these functions."""
-
-    def train(*functions, rows=2):
-        x = torch.randn(rows, 3)
-        for function in functions:
-            x = recording.run(function, x)
-        x.sum().backward()
-        recording.end_pass()
-
-    return train
+def gradient(run, x, lengths, scale):
+    x = x.clone().requires_grad_()
+    output = run(x, LayerInputs(None, torch.tensor(lengths), rotary_pos_emb=scale))
+    output.square().sum().backward()
+    return x.grad
 
 
-@pytest.mark.parametrize("change", ["function", "shape", "more", "fewer"])
-def test_a_pass_that_differs_from_the_captured_one_is_stopped(train, layer, change):
-    train(layer, torch.tanh)
-    train(layer, torch.tanh)
-    functions = {"function": [layer, torch.relu], "more": [layer, torch.tanh, torch.tanh], "fewer": [layer]}
-    with pytest.raises(MegaplugError, match="another way through the layers"):
-        train(*functions.get(change, [layer, torch.tanh]), rows=1 if change == "shape" else 2)
+def test_a_replay_runs_no_python_of_the_layers_and_sees_its_own_samples(emulated):
+    calls = []
+
+    def layers(x, runner):
+        calls.append(runner)
+        return runner.eagerly(smooth, x.sin() * runner.read(scales)).exp() * runner.read(scales)
+
+    recording = Recording(Pool(), layers)
+    for lengths in ([1, 5], [6], [2, 3, 1]):
+        batch = (torch.randn(6, 3), lengths, torch.randn(3))
+        found = gradient(lambda x, inputs: recording(x, inputs, when_done=list), *batch)
+        assert torch.equal(found, gradient(lambda x, inputs: layers(x, EagerRunner(inputs)), *batch))
+    assert calls.count(recording) == 1
 
 
-@pytest.mark.parametrize("keep_results", [True, False])
-def test_a_result_that_nothing_saved_is_freed_only_on_request(recording, layer, keep_results):
-    result = recording.run(layer, torch.ones(2, 3), keep_results=keep_results)
-    storage, loss = StorageWeakRef(result.untyped_storage()), result.sum()
-    del result
-    assert storage.expired() != keep_results
-    loss.backward()
-    assert layer.weight.main_grad.eq(2).all()
-
-
-def test_a_parameter_that_has_moved_is_noticed(train, layer):
-    train(layer)
-    layer.weight.data = layer.weight.data.clone()
-    with pytest.raises(MegaplugError, match="has moved"):
-        train(layer)
+def test_a_pass_whose_shapes_differ_from_the_captured_ones_is_stopped(emulated):
+    recording = Recording(Pool(), lambda x, runner: x * runner.read(scales))
+    run = partial(recording, when_done=list)
+    gradient(run, torch.randn(6, 3), [6], torch.randn(3))
+    with pytest.raises(MegaplugError, match="shapes of a micro-batch have changed"):
+        gradient(run, torch.randn(6, 3), [6], torch.randn(1))

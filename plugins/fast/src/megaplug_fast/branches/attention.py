@@ -12,7 +12,7 @@ from torch import Tensor
 
 from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, LayerInputs, Runner
 from megaplug_fast.branches.modules import ProjectionBuilder, bias_of, norm_of
 from megaplug_fast.branches.residual import ResidualConnection
 from megaplug_fast.ops.attention_inputs import AttentionHeads, attention_inputs
@@ -51,9 +51,13 @@ class Attention(Branch):
         if config.qk_layernorm:
             self._qk_norms = (norm_of(attention.q_layernorm, config), norm_of(attention.k_layernorm, config))
 
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
-        qkv, gate, residual = call.stretch(self._before_core, x, self._cos_sin(call))
-        return call.stretch(self._after_core, self._core_attention(qkv, call), gate, residual, call.use)
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
+        qkv, gate, residual = self._before_core(x, runner.read(_cos_sin, *upstream.rope_of(self._attention)))
+        context = runner.eagerly(self._core_attention, *qkv)
+        del qkv
+        if gate:
+            context = gate_heads(context, *gate, self._heads.gate)
+        return self._connection(partial(linear, context, self._linear_proj), residual, use)
 
     def _before_core(self, x: Tensor, cos_sin: Tensor | None) -> tuple[tuple[Tensor, ...], GateInput | None, Tensor]:
         """Return the query, key and value, what any output gate reads, and the residual."""
@@ -66,17 +70,6 @@ class Attention(Branch):
         shared = SharedGradient(projected)
         qkv = attention_inputs(projected, shared, self._qk_norms, cos_sin, self._heads)
         return qkv, (projected.detach(), shared) if self._heads.gated else None, residual
-
-    def _after_core(self, context: Tensor, gate: GateInput | None, residual: Tensor, use: Output) -> Tensor:
-        if gate:
-            context = gate_heads(context, *gate, self._heads.gate)
-        return self._connection(partial(linear, context, self._linear_proj), residual, use)
-
-    def _cos_sin(self, call: BranchCall) -> Tensor | None:
-        if call.rotary_pos_emb is None:
-            return None
-        angles, scale = upstream.rotary_angles(self._attention, call.rotary_pos_emb)
-        return call.batch.cos_sin(angles, bool(call.packed_seq_params), scale)
 
     def _gather_own_heads(self, projected: Tensor) -> Tensor:
         """Return this rank's query heads and gates, followed by the key and the value of their query group.
@@ -94,13 +87,21 @@ class Attention(Branch):
         *queries_and_gates, key_and_value = group_columns.split(widths, dim=1)
         return torch.cat([*queries_and_gates[rank_in_group::ranks_per_group], key_and_value], dim=1)
 
-    def _core_attention(self, qkv: tuple[Tensor, ...], call: BranchCall) -> Tensor:
+    def _core_attention(self, inputs: LayerInputs, *qkv: Tensor) -> Tensor:
         """Turn the query, key and value, each [tokens, heads, head dim], into [tokens, heads * head dim]."""
         attention = self._attention
+        packing = inputs.packed_seq_params
         tokens = len(qkv[0])
-        if call.packed_seq_params is None:
-            qkv = tuple(part.unflatten(0, (-1, call.batch.batch_size)) for part in qkv)
+        if packing is None:
+            qkv = tuple(part.unflatten(0, (-1, inputs.batch.batch_size)) for part in qkv)
         context = attention.core_attention(
-            *qkv, call.attention_mask, attn_mask_type=attention.attn_mask_type, packed_seq_params=call.packed_seq_params
+            *qkv, inputs.attention_mask, attn_mask_type=attention.attn_mask_type, packed_seq_params=packing
         )
         return context.reshape(tokens, -1)
+
+
+def _cos_sin(inputs: LayerInputs, which: int | None, scale: float) -> Tensor | None:
+    if inputs.rotary_pos_emb is None:
+        return None
+    angles = inputs.rotary_pos_emb if which is None else inputs.rotary_pos_emb[which]
+    return inputs.batch.cos_sin(angles, bool(inputs.packed_seq_params), scale)

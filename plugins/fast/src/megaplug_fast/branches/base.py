@@ -1,49 +1,98 @@
 """The interface of a fused branch, which computes x + f(norm(x)): attention, an MLP, an MoE, GDN or Mamba."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from core_hooks import Chunk
 from megaplug_fast import upstream
 from megaplug_fast.branches.modules import ProjectionBuilder
+from megaplug_fast.ops.exchange import Exchange
 from megaplug_fast.ops.norm import Norm
 from megaplug_fast.ops.projection import Output
 from megaplug_fast.token_layout import TokenLayout
 
 
-class RunStretch(Protocol):
-    def __call__[Result](
-        self, function: Callable[..., Result], /, *arguments: Any, keep_results: bool = True
-    ) -> Result:
-        """Return `function(*arguments)`, perhaps by replaying CUDA graphs and without calling it.
-
-        So its shapes must not depend on the samples, and whatever differs between micro-batches must be a tensor among
-        the arguments. Tuples of tensors are looked into.
-
-        The results stay allocated until the backward pass, since the kernel that reads them may save them for some
-        samples and not for others. Without `keep_results`, every pass must drop them at the same point.
-        """
-
-
-def run_eagerly[Result](function: Callable[..., Result], /, *arguments: Any, keep_results: bool = True) -> Result:
-    return function(*arguments)
-
-
-class BranchCall(NamedTuple):
-    """The arguments of one pass through a branch. All but the first three are those that Megatron gives its layer."""
+class LayerInputs(NamedTuple):
+    """What differs between micro-batches, beside the hidden states. Megatron gives its layers all but the first."""
 
     batch: TokenLayout
-    use: Output
-    stretch: RunStretch = run_eagerly
     packed_seq_params: PackedSeqParams | None = None
     attention_mask: Tensor | None = None
     rotary_pos_emb: Tensor | None = None
     padding_mask: Tensor | None = None
+
+
+class Trip(Protocol):
+    """One pass of a layer's tokens through the all-to-all to their experts, and back."""
+
+    @property
+    def group(self) -> ProcessGroup: ...
+
+    @property
+    def is_unread(self) -> bool:
+        """Nothing reads the experts' output."""
+
+    @property
+    def skips_spare_rows(self) -> bool:
+        """`run_experts` may be given more rows than have arrived. Whatever those hold reaches no other result."""
+
+    def splits(self) -> tuple[list[int], list[int]]:
+        """Wait for the counts. Return how many rows go to each rank, and how many come from each."""
+
+    def run_experts(self, tokens: Tensor, probs: Tensor) -> Tensor: ...
+
+    def through_dispatcher(self, outgoing: list[Tensor]) -> Tensor:
+        """Make the whole trip with Megatron's dispatcher."""
+
+
+class Runner(Protocol):
+    """A branch's only way to its micro-batch.
+
+    Under CUDA graphs, a branch's own Python runs for one micro-batch, and the others replay its kernels. Only the
+    functions that it hands to these methods run every time.
+    """
+
+    def read[Result](self, function: Callable[..., Result], /, *constants: Hashable) -> Result:
+        """Return `function(layer_inputs, *constants)`. Micro-batches may differ only in the values of its tensors."""
+
+    def eagerly[Result](self, function: Callable[..., Result], /, *arguments: Any) -> Result:
+        """Return `function(layer_inputs, *arguments)`, whose kernels may depend on the samples.
+
+        Each tensor that it needs must be among the arguments, where tuples are looked into. Its results have the same
+        shapes for every micro-batch.
+        """
+
+    def on_cpu(self, step: Callable[[], object]) -> None:
+        """Call `step` at this point. It must own the tensors that it reads."""
+
+    def visit_experts(self, trip: Trip, outgoing: list[Tensor]) -> Tensor:
+        """Return the experts' output for the tokens and probabilities in `outgoing`, which is emptied to free them."""
+
+
+class EagerRunner(NamedTuple):
+    inputs: LayerInputs
+
+    def eagerly[Result](self, function: Callable[..., Result], /, *arguments: Any) -> Result:
+        return function(self.inputs, *arguments)
+
+    read = eagerly
+
+    def on_cpu(self, step: Callable[[], object]) -> None:
+        step()
+
+    def visit_experts(self, trip: Trip, outgoing: list[Tensor]) -> Tensor:
+        return trip.through_dispatcher(outgoing)
+
+
+def row_order(inputs: LayerInputs) -> tuple[Tensor, Exchange | None]:
+    """Return each token's position in its sample, and the way from this rank's tokens to that order."""
+    return inputs.batch.row.positions, inputs.batch.exchange
 
 
 class Branch(ABC):
@@ -65,5 +114,5 @@ class Branch(ABC):
     def __init__(self, layer: MegatronModule, chunk: Chunk, builder: ProjectionBuilder) -> None: ...
 
     @abstractmethod
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
         """Return the branch's output. It and `x` are [tokens, hidden size]."""

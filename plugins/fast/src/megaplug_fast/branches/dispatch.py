@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import BranchCall
+from megaplug_fast.branches.base import LayerInputs, Runner
 from megaplug_fast.branches.router import probs_and_routing_map
 from megaplug_fast.kernels.triton.schedule import Schedule
 from megaplug_fast.ops import collectives
@@ -43,6 +44,8 @@ class DispatchContext:
     experts: RunExperts
     shared_expert: Callable[[Tensor, Tensor, Output], Tensor]
     latent: LatentProjections | None
+    skips_spare_rows: bool
+    """See `Trip`."""
     use: Output
 
     @property
@@ -68,7 +71,7 @@ class DispatchContext:
         return linear(combine(None), self.latent.up, residual, self.use)
 
 
-type Dispatch = Callable[[Tensor, Tensor, Routing, DispatchContext, BranchCall], Tensor]
+type Dispatch = Callable[[Tensor, Tensor, Routing, DispatchContext, Runner], Tensor]
 """A function from the normed tokens and the residual to the layer's output, all [tokens, hidden size]."""
 
 
@@ -98,51 +101,67 @@ def without_dispatcher(x: Tensor, residual: Tensor, routing: Routing, context: D
     return context.add_routed(lambda base: experts(base, context.experts_use), context.add_shared_expert(x, residual))
 
 
-def _with_all_to_all(
-    x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext, call: BranchCall
-) -> Tensor:
-    """Use Megatron's all-to-all dispatcher only to send. The grouped GEMMs read what arrives without a second sort."""
-    dispatcher = context.moe.token_dispatcher
-    ep_group = context.moe.ep_group
-    ep_rank = ep_group.rank()
-    # This is [sending rank, receiving rank, local experts].
-    counts = collectives.all_gather(routing.tokens_per_expert[None], ep_group)().unflatten(1, (ep_group.size(), -1))
-    cpu_counts = counts.to("cpu", non_blocking=True)
-    counts_copied = torch.cuda.current_stream().record_event()
+class _Trip:
+    """Megatron's all-to-all dispatcher only sends. The grouped GEMMs read what arrives without a second sort."""
 
+    def __init__(self, routing: Routing, context: DispatchContext) -> None:
+        self._context = context
+        self.group: ProcessGroup = context.moe.ep_group
+        self.is_unread = context.experts_use is Output.UNREAD
+        self.skips_spare_rows = context.skips_spare_rows
+        gathered = collectives.all_gather(routing.tokens_per_expert[None], self.group)()
+        self._counts = gathered.unflatten(1, (self.group.size(), -1))
+        """This is [sending rank, receiving rank, local experts]."""
+
+    def fetch_counts(self) -> None:
+        self._cpu_counts = self._counts.to("cpu", non_blocking=True)
+        self._counts_copied = torch.cuda.current_stream().record_event()
+
+    def splits(self) -> tuple[list[int], list[int]]:
+        self._counts_copied.synchronize()
+        splits = self._cpu_counts.numpy().astype(int).sum(2)
+        rank = self.group.rank()
+        return splits[rank].tolist(), splits[:, rank].tolist()
+
+    def run_experts(self, tokens: Tensor, probs: Tensor) -> Tensor:
+        schedule = Schedule.build(self._counts[:, self.group.rank()], len(tokens))
+        return self._context.experts(schedule, 1, tokens, probs, None, self._context.experts_use)
+
+    def through_dispatcher(self, outgoing: list[Tensor]) -> Tensor:
+        dispatcher = self._context.moe.token_dispatcher
+        upstream.set_splits(dispatcher, *self.splits())
+        received = dispatcher.token_dispatch(*outgoing)
+        outgoing.clear()
+        return dispatcher.token_combine(self.run_experts(*received))
+
+
+def _with_all_to_all(x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext, runner: Runner) -> Tensor:
+    trip = _Trip(routing, context)
+    runner.on_cpu(trip.fetch_counts)
     # The all-to-all needs its split sizes on the CPU. This work keeps the GPU busy while the CPU waits for them.
-    permutation, outgoing, residual = call.stretch(_before_exchange, x, residual, routing, context, keep_results=False)
-    counts_copied.synchronize()
-
-    splits = cpu_counts.numpy().astype(int).sum(2)
-    upstream.set_splits(dispatcher, splits[ep_rank].tolist(), splits[:, ep_rank].tolist())
-    received, probs = dispatcher.token_dispatch(*outgoing)
-    del outgoing
-    schedule = Schedule.build(counts[:, ep_rank], len(received))
-    expert_output = context.experts(schedule, 1, received, probs, None, context.experts_use)
-    return context.add_routed(partial(unpermute, dispatcher.token_combine(expert_output), permutation), residual)
-
-
-def _before_exchange(
-    x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext
-) -> tuple[Permutation, tuple[Tensor, Tensor], Tensor]:
-    """Return the order by expert, the tokens and probabilities in it, and the residual with the shared expert."""
     order = _argsort_by_expert(routing)
     permutation = Permutation.from_order(order, routing.experts.size(1))
-    outgoing = (permute(context.project_down(x), permutation), routing.probs.flatten().index_select(0, order))
-    return permutation, outgoing, context.add_shared_expert(x, residual)
+    outgoing = [permute(context.project_down(x), permutation), routing.probs.flatten().index_select(0, order)]
+    residual = context.add_shared_expert(x, residual)
+    return context.add_routed(partial(unpermute, runner.visit_experts(trip, outgoing), permutation), residual)
 
 
 def _with_any_dispatcher(
-    x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext, call: BranchCall
+    x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext, runner: Runner
+) -> Tensor:
+    return runner.eagerly(_through_every_stage, x, residual, routing, context)
+
+
+def _through_every_stage(
+    inputs: LayerInputs, x: Tensor, residual: Tensor, routing: Routing, context: DispatchContext
 ) -> Tensor:
     """Run every stage of Megatron's dispatcher interface."""
     moe = context.moe
     dispatcher = moe.token_dispatcher
-    hidden_states = dispatcher.wrap_layer_input(x.unflatten(0, (-1, call.batch.batch_size)))
+    hidden_states = dispatcher.wrap_layer_input(x.unflatten(0, (-1, inputs.batch.batch_size)))
     # In a latent MoE, this also projects the tokens down.
     outgoing = moe.preprocess(
-        hidden_states, *probs_and_routing_map(routing), call.padding_mask, packed_seq_params=call.packed_seq_params
+        hidden_states, *probs_and_routing_map(routing), inputs.padding_mask, packed_seq_params=inputs.packed_seq_params
     )
     residual = context.add_shared_expert(x, residual)
     received, counts, probs = dispatcher.dispatch_postprocess(*moe.dispatch(*outgoing))

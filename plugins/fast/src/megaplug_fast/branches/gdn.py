@@ -7,7 +7,7 @@ from torch import Tensor
 
 from core_hooks import Chunk
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, LayerInputs, Runner, row_order
 from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
 from megaplug_fast.ops.exchange import Exchange
@@ -52,10 +52,13 @@ class Gdn(Branch):
         self._heads = GdnHeads(gdn.num_key_heads // shards, gdn.num_value_heads // shards, gdn.key_head_dim)
         self._has_packed_rule = isinstance(gdn.gated_delta_rule, PackedDeltaRule)
 
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
-        exchange = call.batch.exchange
-        inputs, gate, residual = call.stretch(self._before_rule, x, call.batch.row.positions, exchange)
-        return call.stretch(self._after_rule, self._delta_rule(inputs, call), gate, residual, exchange, call.use)
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
+        positions, exchange = runner.read(row_order)
+        rule_inputs, gate, residual = self._before_rule(x, positions, exchange)
+        mixed = runner.eagerly(self._delta_rule, *rule_inputs)
+        del rule_inputs
+        gated = gate_heads(mixed, *gate, self._heads.gate, self._out_norm)
+        return linear(exchange.to_tokens(gated) if exchange else gated, self._out_proj, residual, use)
 
     def _before_rule(
         self, x: Tensor, positions: Tensor, exchange: Exchange | None
@@ -69,12 +72,6 @@ class Gdn(Branch):
         inputs = delta_inputs(projected, shared, self._local_parameters(), positions, self._heads)
         return inputs, (projected.detach(), shared), residual
 
-    def _after_rule(
-        self, mixed: Tensor, gate: GateInput, residual: Tensor, exchange: Exchange | None, use: Output
-    ) -> Tensor:
-        gated = gate_heads(mixed, *gate, self._heads.gate, self._out_norm)
-        return linear(exchange.to_tokens(gated) if exchange else gated, self._out_proj, residual, use)
-
     def _local_parameters(self) -> list[Tensor]:
         """Return the convolution's weight, A_log and dt_bias for this CP rank's heads."""
         gdn = self._gdn
@@ -87,14 +84,14 @@ class Gdn(Branch):
             upstream.cp_shard(gdn.dt_bias, cp_group),
         ]
 
-    def _delta_rule(self, inputs: tuple[Tensor, ...], call: BranchCall) -> Tensor:
+    def _delta_rule(self, inputs: LayerInputs, *rule_inputs: Tensor) -> Tensor:
         rule = self._gdn.gated_delta_rule
-        q, k, v, g, beta = (each.unflatten(0, (call.batch.batch_size, -1)) for each in inputs)
+        q, k, v, g, beta = (each.unflatten(0, (inputs.batch.batch_size, -1)) for each in rule_inputs)
         cu_seqlens = None
-        if call.packed_seq_params is not None:
+        if inputs.packed_seq_params is not None:
             # The rule occupies one SM for each head and segment, so short samples are joined until all fit at once.
             # `delta_inputs` keeps them apart, by a decay that erases the state at each sample's first token.
-            segments = call.batch.row.coalesced(sm_count(q.device) // self._heads.value_heads)
+            segments = inputs.batch.row.coalesced(sm_count(q.device) // self._heads.value_heads)
             if self._has_packed_rule:
                 return rule.packed(q, k, v, g, beta, segments.cu_seqlens, segments.cpu_cu_seqlens)
             cu_seqlens = segments.cu_seqlens

@@ -6,7 +6,7 @@ from megatron.core.ssm.mamba_layer import MambaLayer
 from torch import Tensor
 
 from core_hooks import Chunk
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, LayerInputs, Runner, row_order
 from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
 from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.mamba import Mixer
@@ -57,34 +57,36 @@ class Mamba(Branch):
             )
             _FUSED_SCAN_USED[chunk] = True
 
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
-        projected, residual = call.stretch(self._before_scan, x)
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
+        projected, residual = self._before_scan(x)
         if self._fused_mixer:
-            mixed = _fused_scan(self._fused_mixer, projected, call)
+            mixed = _fused_scan(self._fused_mixer, projected, runner)
         else:
-            mixed = self._backend_scan(projected, call)
-        return call.stretch(self._after_scan, mixed, residual, call.use)
+            mixed = runner.eagerly(self._backend_scan, projected)
+        return linear(mixed, self._out_proj, residual, use)
 
     def _before_scan(self, x: Tensor) -> tuple[Tensor, Tensor]:
         normed, residual = norm_and_residual(x, self.norm)
         return linear(normed, self._in_proj), residual
 
-    def _after_scan(self, mixed: Tensor, residual: Tensor, use: Output) -> Tensor:
-        return linear(mixed, self._out_proj, residual, use)
-
-    def _backend_scan(self, projected: Tensor, call: BranchCall) -> Tensor:
-        packing = call.packed_seq_params
-        all_tokens = self._mixer.cp.pre_conv_ssm(projected.unflatten(0, (-1, call.batch.batch_size)), packing)
+    def _backend_scan(self, inputs: LayerInputs, projected: Tensor) -> Tensor:
+        packing = inputs.packed_seq_params
+        all_tokens = self._mixer.cp.pre_conv_ssm(projected.unflatten(0, (-1, inputs.batch.batch_size)), packing)
         return self._mixer._ssm_training(all_tokens, packing).flatten(0, 1)
 
 
-def _fused_scan(mixer: Mixer, projected: Tensor, call: BranchCall) -> Tensor:
-    row = call.batch.row
-    exchange = call.batch.exchange
-    # The scan launches a program for each head and segment, so short samples are joined into just enough segments.
-    num_heads = len(mixer.d_skip)
-    segments = row.coalesced(_SCAN_PROGRAMS_PER_SM * sm_count(projected.device) // num_heads).cu_seqlens
+def _fused_scan(mixer: Mixer, projected: Tensor, runner: Runner) -> Tensor:
+    positions, exchange = runner.read(row_order)
+    # The scan launches a program for each head and segment, so samples are joined into just enough segments.
+    count = max(_SCAN_PROGRAMS_PER_SM * sm_count(projected.device) // len(mixer.d_skip), 1)
+    segments = runner.read(_segments, count)
     if exchange is None:
-        return mixer(projected, row.positions, segments)
+        return mixer(projected, positions, segments)
     # `fused_scan` needs CP 1, so this exchange only undoes the interleaving of the micro-batch's sequences.
-    return exchange.to_tokens(mixer(exchange.to_heads(projected, [projected.size(1)]), row.positions, segments))
+    return exchange.to_tokens(mixer(exchange.to_heads(projected, [projected.size(1)]), positions, segments))
+
+
+def _segments(inputs: LayerInputs, count: int) -> Tensor:
+    """Return boundaries whose number does not depend on the samples."""
+    row = inputs.batch.row
+    return row.fixed_segments(count) if inputs.packed_seq_params else row.cu_seqlens

@@ -11,7 +11,7 @@ from torch import Tensor
 from core_hooks import Chunk
 from megaplug_fast.activations import SWIGLU
 from megaplug_fast.branches import gemms
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, LayerInputs, Runner
 from megaplug_fast.branches.modules import ProjectionBuilder, norm_of
 from megaplug_fast.branches.residual import ResidualConnection
 from megaplug_fast.ops.norm import norm_and_residual
@@ -27,6 +27,7 @@ class Mlp(Branch):
         mlp = cast(MLP, layer.mlp)
         self._layer = layer
         self._chunk = chunk
+        self._is_last = chunk.post_process and layer in chunk.decoder.layers[-1:]
         self.norm = norm_of(mlp.linear_fc1, layer.config)
         self._block = builder.feed_forward(mlp)
         self._connection = ResidualConnection(mlp.linear_fc2, layer.config)
@@ -43,15 +44,16 @@ class Mlp(Branch):
     def kernels(self) -> list[str]:  # type: ignore[override]
         return ["Triton norm" if self._quack else "Triton norm and activation"]
 
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
-        """As the model's last layer, compute only the supervised tokens, since `fused_loss` reads no others."""
-        supervised = call.batch.supervised
-        if not supervised or supervised.last_layer is not self._layer:
-            return call.stretch(self._in_tiles, x, call.use)
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
+        return runner.eagerly(self._as_last_layer, x, use) if self._is_last else self._in_tiles(x, use)
+
+    def _as_last_layer(self, inputs: LayerInputs, x: Tensor, use: Output) -> Tensor:
+        """Compute only the supervised tokens, if `fused_loss` says that it reads no others."""
+        supervised = inputs.batch.supervised
+        if not supervised or supervised.last_layer is not self._layer or not len(supervised.tokens):
+            return self._in_tiles(x, use)
         rows = supervised.tokens
-        if not len(rows):
-            return self._in_tiles(x, call.use)
-        return torch.zeros_like(x).index_copy_(0, rows, self._in_tiles(x.index_select(0, rows), call.use))
+        return torch.zeros_like(x).index_copy_(0, rows, self._in_tiles(x.index_select(0, rows), use))
 
     def _in_tiles(self, x: Tensor, use: Output) -> Tensor:
         if len(x) <= TILE_TOKENS:

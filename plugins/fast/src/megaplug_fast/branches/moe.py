@@ -3,13 +3,12 @@
 from typing import Any, cast
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import Branch, BranchCall, run_eagerly
+from megaplug_fast.branches.base import Branch, LayerInputs, Runner
 from megaplug_fast.branches.dispatch import DispatchContext, LatentProjections, choose_dispatch, without_dispatcher
 from megaplug_fast.branches.modules import ProjectionBuilder, expert_biases, norm_of
 from megaplug_fast.branches.router import FusedRouter, MegatronRouter
@@ -48,6 +47,9 @@ class Moe(Branch):
 
         self._make_fc1 = builder.experts(moe.experts.linear_fc1)
         self._make_fc2 = builder.experts(moe.experts.linear_fc2)
+        # A bias, an adapter and an FP8 scale are each computed over all rows at once.
+        has_adapter = any(upstream.unwrap_adapter(each)[1] for each in (moe.experts.linear_fc1, moe.experts.linear_fc2))
+        self._skips_spare_rows = not (self._has_biases or has_adapter or upstream.fp8_is_on())
         finalize.cache_searches(chunk)
         self._dispatch = choose_dispatch(moe)
 
@@ -63,36 +65,28 @@ class Moe(Branch):
             if moe.shared_experts.use_shared_expert_gate:
                 self._shared_expert_gate = Projection(Dense(moe.shared_experts.gate_weight))
 
-    def __call__(self, x: Tensor, call: BranchCall) -> Tensor:
-        # The mask comes as [batch, sequence], and the tokens as [sequence, batch].
-        padding = None if call.padding_mask is None else call.padding_mask.t()
-        inputs: tuple[Any, ...] = (x, call.batch.sequences, padding)
-        stretch = call.stretch
-        if self._has_core_router:
-            # Core's router may wait for the GPU, or draw random numbers.
-            inputs += (call.packed_seq_params,)
-            stretch = run_eagerly
-        if self._dispatch is None:
-            return stretch(self._on_this_rank, inputs, call.use)
-        return self._dispatch(*stretch(self._route, *inputs), self._context(call.use), call)
-
-    def _route(
-        self, x: Tensor, sequences: Sequences, padding: Tensor | None, packing: PackedSeqParams | None = None
-    ) -> tuple[Tensor, Tensor, Routing]:
-        """Return the normed tokens, the residual and the routing."""
+    def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
         normed, residual = norm_and_residual(x, self.norm)
-        return normed, residual, self.router(normed, sequences, None if padding is None else padding.bool(), packing)
-
-    def _on_this_rank(self, router_inputs: tuple[Any, ...], use: Output) -> Tensor:
-        normed, residual, routing = self._route(*router_inputs)
+        if self._has_core_router:
+            # Core's router may wait for the GPU.
+            routing = runner.eagerly(self._route_with_core, normed)
+        else:
+            routing = self.router(normed, *runner.read(_sequences_and_padding), None)
+        if self._dispatch:
+            return self._dispatch(normed, residual, routing, self._context(use), runner)
         if len(normed) <= TILE_TOKENS:
             return without_dispatcher(normed, residual, routing, self._context(use))
         # The router has seen all the tokens at once, so its auxiliary loss and its counts do not depend on the tiles.
         tiles = zip(normed.split(TILE_TOKENS), residual.split(TILE_TOKENS), routing.split(TILE_TOKENS), strict=True)
         return torch.cat([without_dispatcher(*tile, self._context(use.for_a_tile)) for tile in tiles])
 
+    def _route_with_core(self, inputs: LayerInputs, normed: Tensor) -> Routing:
+        return self.router(normed, *_sequences_and_padding(inputs), inputs.packed_seq_params)
+
     def _context(self, use: Output) -> DispatchContext:
-        return DispatchContext(self._moe, self._experts, self._add_shared_expert, self._latent, use)
+        return DispatchContext(
+            self._moe, self._experts, self._add_shared_expert, self._latent, self._skips_spare_rows, use
+        )
 
     def _experts(
         self, schedule: Schedule, top_k: int, x: Tensor, probs: Tensor, residual: Tensor | None, use: Output
@@ -120,3 +114,8 @@ class Moe(Branch):
             if self._tp_group.size() > 1:
                 gate = upstream.gather_sequence(gate, self._tp_group)
         return self._shared_expert(normed, gate, residual, use)
+
+
+def _sequences_and_padding(inputs: LayerInputs) -> tuple[Sequences, Tensor | None]:
+    # The mask comes as [batch, sequence], and the tokens as [sequence, batch].
+    return inputs.batch.sequences, None if inputs.padding_mask is None else inputs.padding_mask.t().bool()

@@ -1,8 +1,8 @@
-"""Replay the fused layers from CUDA graphs.
+"""Replay the decoder's fused layers from CUDA graphs.
 
-A *stretch* is a part of a branch whose shapes depend only on the row's length. It gets one graph for each direction.
-What lies between the stretches runs eagerly: the mixers' kernels, and the exchange with the experts.
+The first micro-batch runs the real Python of all layers, forward and backward, while the stream is captured. Wherever
+the samples decide a shape, the graph is cut, and a step in Python is put between the two parts. The result is a *tape*
+of graphs and steps. Later micro-batches only play the tape, without Megatron's modules and mostly without autograd.
 
-Graphs are captured in the course of a real micro-batch, in the order in which they will be replayed. So their pool
-reuses memory as the eager pass would, with any recompute.
+The graphs are captured in the order in which they are replayed. So their pool reuses memory as the eager pass would.
 """

@@ -1,64 +1,127 @@
-"""The graphs of one micro-batch's forward and backward pass, in the order in which they ran."""
+"""The tapes of one micro-batch's forward and backward pass through the decoder."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.autograd.graph import get_gradient_edge
 
-from core_hooks import MegaplugError
-from megaplug_fast.graphs.graph import Pool, Tensors
-from megaplug_fast.graphs.stretch import Stretch, only_tensors
+from megaplug_fast import upstream
+from megaplug_fast.branches.base import LayerInputs, Trip
+from megaplug_fast.graphs.cuts import through
+from megaplug_fast.graphs.eager_call import EagerCall
+from megaplug_fast.graphs.experts import CapturedTrip
+from megaplug_fast.graphs.tape import Pool, Step, Tape, unowned
 
-_REMEDY = "Leave cuda_graphs out of `speedups`."
+type Layers = Callable[[Tensor, "Recording"], Tensor]
 
 
 class Recording:
-    """Its first pass captures each stretch as it is met. Every later pass must meet the same ones, in that order."""
+    """While its first pass is captured, it is also the branches' `Runner`."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, layers: Layers) -> None:
         self._pool = pool
-        self._calls: list[tuple[Any, Stretch]] = []
-        """There is an entry for each graph: all that it takes for granted, and its stretch."""
-        self._position = 0
-        self._is_complete = False
+        self._layers = layers
+        self._forward_tape = Tape(pool)
+        self._backward_tape = Tape(pool)
+        self._is_captured = False
+        self._values: dict[Hashable, Any] = {}
+        """These are the results of `read`, which stay allocated for the whole pass."""
+        self._passed: Tensor | None = None
+        """A tape takes its input from here, and leaves its output here."""
 
-    def run[Result](self, function: Callable[..., Result], /, *arguments: Any, keep_results: bool = True) -> Result:
-        """This is the `RunStretch` of a captured pass."""
-        leaves = tree_leaves(arguments)
-        signature = (function, torch.is_grad_enabled(), _describe(leaves))
-        stretch = self._advance(signature, partial(Stretch, self._pool, function, arguments, keep_results))
-        if stretch.parameters_have_moved:
-            raise MegaplugError(f"A parameter or its gradient has moved since its CUDA graph was captured. {_REMEDY}")
-        return stretch(only_tensors(leaves), partial(self._before_backward, stretch))
+    def __call__(self, x: Tensor, inputs: LayerInputs, when_done: Step) -> Tensor:
+        """Run the layers. `when_done` is called once their backward pass has ended."""
+        self._inputs = inputs
+        # The layers' parameters get their gradients even if `x` needs none.
+        return _Pass.apply(x if x.requires_grad else x.detach().requires_grad_(), self, when_done)
 
-    def end_pass(self) -> None:
-        if not self._calls:
-            raise MegaplugError(f"cuda_graphs captures the fused layers, and this run has none. {_REMEDY}")
-        if self._position != len(self._calls):
-            raise self._differs()
-        self._position = 0
-        self._is_complete = True
+    def read[Result](self, function: Callable[..., Result], /, *constants: Hashable) -> Result:
+        key = (function, *constants)
+        if key not in self._values:
+            self._values[key] = self.eagerly(function, *constants)
+        return self._values[key]
 
-    def _before_backward(self, stretch: Stretch, grad_outputs: Tensors) -> None:
-        self._advance((stretch, _describe(grad_outputs)), lambda: stretch)
+    def eagerly[Result](self, function: Callable[..., Result], /, *arguments: Any) -> Result:
+        return EagerCall(self._pool, lambda *given: function(self._inputs, *given)).capture(arguments)
 
-    def _advance(self, signature: Any, capture: Callable[[], Stretch]) -> Stretch:
-        if not self._is_complete:
-            self._calls.append((signature, capture()))
-        elif self._position == len(self._calls) or self._calls[self._position][0] != signature:
-            raise self._differs()
-        self._position += 1
-        return self._calls[self._position - 1][1]
+    def on_cpu(self, step: Step) -> None:
+        self._tape.run(step)
 
-    def _differs(self) -> MegaplugError:
-        return MegaplugError(
-            f"This micro-batch takes another way through the layers than the one that was captured, "
-            f"from CUDA graph {self._position + 1} of {len(self._calls)} on. {_REMEDY}"
-        )
+    def before_graph(self, step: Step) -> None:
+        self._tape.before_graph(step)
+
+    def visit_experts(self, trip: Trip, outgoing: list[Tensor]) -> Tensor:
+        (combined,) = through(CapturedTrip(self._pool, trip), outgoing)
+        outgoing.clear()
+        return combined
+
+    @property
+    def _tape(self) -> Tape:
+        assert self._pool.open_tape
+        return self._pool.open_tape
+
+    def _forward(self, x: Tensor) -> Tensor:
+        self._passed = x
+        if self._is_captured:
+            self._forward_tape.play()
+            return self._take()
+        with self._forward_tape.capturing(), torch.enable_grad():
+            first = self._buffer_like(x).requires_grad_()
+            output = self._layers(first, self)
+            self._trace = (first, get_gradient_edge(output))
+            self._pass_on(output)
+        return self._take()
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        self._passed = grad
+        if self._is_captured:
+            self._backward_tape.play()
+            return self._take()
+        first, root = self._trace
+        del self._trace
+        with upstream.deferring_grad_ready(self._after_open_graph), self._backward_tape.capturing():
+            torch.autograd.backward([root], [self._buffer_like(grad)])
+            assert first.grad is not None
+            self._pass_on(first.grad)
+        self._values.clear()
+        self._is_captured = True
+        return self._take()
+
+    def _after_open_graph(self, step: Step) -> None:
+        if self._pool.open_tape:
+            self._pool.open_tape.after_graph(step)
+        else:
+            step()
+
+    def _buffer_like(self, tensor: Tensor) -> Tensor:
+        buffer = tensor.new_empty(tensor.shape)
+        target = unowned(buffer)
+        self._tape.before_graph(lambda: target.copy_(self._take().detach()))
+        return buffer
+
+    def _pass_on(self, result: Tensor) -> None:
+        """The caller gets a copy, since a pipeline may still be sending it when the next pass begins."""
+        source = unowned(result)
+        self._tape.after_graph(lambda: setattr(self, "_passed", source.clone()))
+
+    def _take(self) -> Tensor:
+        passed = self._passed
+        self._passed = None
+        assert passed is not None
+        return passed
 
 
-def _describe(leaves: Sequence[Any]) -> list[Any]:
-    return [(x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x for x in leaves]
+class _Pass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, recording: Recording, when_done: Step) -> Tensor:
+        ctx.recording = recording
+        ctx.when_done = when_done
+        return recording._forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad_x = ctx.recording._backward(grad)
+        ctx.when_done()
+        return grad_x, None, None

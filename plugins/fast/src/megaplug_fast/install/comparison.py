@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from core_hooks import Chunk, Seam
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, EagerRunner, LayerInputs
 from megaplug_fast.branches.modules import ProjectionBuilder
 from megaplug_fast.branches.moe import Moe
 from megaplug_fast.branches.router import probs_and_routing_map
+from megaplug_fast.ops.projection import Output
 from megaplug_fast.ops.storage import stored
 
 _MOE = "megatron.core.transformer.moe"
@@ -56,12 +57,12 @@ class Comparison:
 
     def __init__(
         self, branch_class: type[Branch], layer: Any, chunk: Chunk, megatron_forward: Callable[[Tensor], Any],
-        hidden_states: Tensor, call: BranchCall,
+        hidden_states: Tensor, inputs: LayerInputs,
     ) -> None:  # fmt: skip
         self.branch_class = branch_class
         self.layer = layer
         self.chunk = chunk
-        self.call = call
+        self.inputs = inputs
         self.hidden_states = hidden_states
         self._megatron_forward = megatron_forward
         self._rerouted = 0.0
@@ -131,7 +132,7 @@ class Comparison:
                 return routings[0]
 
             branch.router = route_and_note  # type: ignore[assignment]
-        output = branch(x.flatten(0, 1), self.call)
+        output = branch(x.flatten(0, 1), EagerRunner(self.inputs), Output.NEW)
         return output, probs_and_routing_map(routings[0])[1].cpu() if routings else None
 
     def _megatron(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -155,12 +156,12 @@ class Comparison:
     @cached_property
     def _compared_tokens(self) -> Tensor:
         """Return a mask of this rank's tokens without the padding, where each side may compute what it likes."""
-        packing = self.call.packed_seq_params
+        packing = self.inputs.packed_seq_params
         count = self.hidden_states.shape[:2].numel()
         if packing is None:
             return torch.ones(count, dtype=torch.bool)
         groups = self.chunk.pg_collection
-        exchange = self.call.batch.exchange
+        exchange = self.inputs.batch.exchange
         shards = groups.tp.size() if self.layer.config.sequence_parallel else 1
         positions = exchange.gathered.cpu() if exchange else torch.arange(count * shards)
         positions = positions.chunk(groups.cp.size())[groups.cp.rank()].chunk(shards)[groups.tp.rank() % shards]
@@ -185,7 +186,7 @@ class Comparison:
                 values = self._values(name, parameter.data, generator)
             stand_ins[name] = parameter if values is None else _stand_in(parameter, values)
         replacements = {id(self.parameters[name]): each for name, each in stand_ins.items()}
-        batch = self.call.batch
+        batch = self.inputs.batch
         with contextlib.ExitStack() as stack:
             stack.callback(_free, [each for name, each in stand_ins.items() if each is not self.parameters[name]])
             stack.enter_context(_FORK_RNG.get()())

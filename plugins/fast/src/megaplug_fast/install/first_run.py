@@ -209,6 +209,6 @@ def _settings(comparison: Comparison) -> dict[str, Any]:
         ],
         "dropouts": [each.p for each in comparison.modules.values() if isinstance(each, torch.nn.Dropout)],
         "fp8": upstream.fp8_is_on(),
-        "packed": comparison.call.packed_seq_params is not None,
+        "packed": comparison.inputs.packed_seq_params is not None,
         "fused_scan": mamba.has_fused_scan(comparison.chunk),
     }

@@ -1,6 +1,6 @@
 """Run a fused branch in place of Megatron's, with its recompute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,19 +9,31 @@ from torch import Tensor
 
 from core_hooks import Chunk
 from megaplug_fast import upstream
-from megaplug_fast.branches.base import Branch, BranchCall
+from megaplug_fast.branches.base import Branch, EagerRunner, LayerInputs
 from megaplug_fast.branches.modules import ProjectionBuilder
 from megaplug_fast.install.comparison import Comparison
 from megaplug_fast.install.first_run import Verdict, verdict_on
 from megaplug_fast.install.site import Site
 from megaplug_fast.ops.projection import Output
-from megaplug_fast.step.graphs import current_recording
 from megaplug_fast.token_layout import TokenLayout, token_layout
 
-_ONLY_FOR_MEGATRON = ("inference_context", "inference_params", "attention_bias")
+_ONLY_FOR_MEGATRON = ("inference_context", "inference_params", "attention_bias", "extract_layer_indices")
 """With one of these inputs, such as a KV cache, attention, GDN and Mamba are left to Megatron. No MLP reads them."""
 
 _FOR_THE_BRANCH = ("packed_seq_params", "attention_mask", "rotary_pos_emb", "padding_mask")
+
+
+def is_only_for_megatron(keywords: Mapping[str, Any]) -> bool:
+    return any(keywords.get(name) is not None for name in _ONLY_FOR_MEGATRON)
+
+
+def layer_inputs(chunk: Chunk, hidden_states: Tensor, keywords: Mapping[str, Any]) -> LayerInputs:
+    """`keywords` are those that Megatron gives a layer or the decoder."""
+    config = chunk.config
+    sequence_shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+    shape = (len(hidden_states) * sequence_shards, hidden_states.size(1))
+    batch = token_layout(keywords.get("packed_seq_params"), shape, chunk.pg_collection.cp, hidden_states.device)
+    return LayerInputs(batch, *map(keywords.get, _FOR_THE_BRANCH))
 
 
 class FusedForward:
@@ -38,9 +50,8 @@ class FusedForward:
         self._site = site
         self._layer = layer
         self._chunk = chunk
-        self._recomputes = recomputes
-        self._cp_group = chunk.pg_collection.cp
-        self._sequence_shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+        self.recomputes = recomputes
+        """This is true where selective recompute covers the branch."""
         self._builder = ProjectionBuilder(config, chunk)
         self._branches: dict[tuple[bool, ...], Branch] = {}
         # Nothing reads the recomputed output of the last branch in a checkpoint. In a GPT layer the MLP reads
@@ -78,35 +89,37 @@ class FusedForward:
     def _trainable(self) -> list[Tensor]:
         return [parameter for parameter in self._layer.parameters() if parameter.requires_grad]
 
-    def __call__(self, hidden_states: Tensor, *others: Any, **inputs: Any) -> Tensor | tuple[Tensor, None]:
-        """`hidden_states` is [sequence, batch, hidden size]."""
-        if self._branch_class.attribute != "mlp" and any(inputs.get(name) is not None for name in _ONLY_FOR_MEGATRON):
-            return self._megatron_forward(hidden_states, *others, **inputs)
+    def prepare(self) -> None:
+        """Do what a pass does only in a step's first micro-batch: wait for the weights, and cast them to FP8."""
         upstream.wait_for_parameters(self._trainable)
-        shape = (len(hidden_states) * self._sequence_shards, hidden_states.size(1))
-        batch = token_layout(inputs.get("packed_seq_params"), shape, self._cp_group, hidden_states.device)
-        megatron_inputs: dict[str, Any] = {name: inputs.get(name) for name in _FOR_THE_BRANCH}
+        self._builder.refresh_fp8_weights()
+
+    def addresses(self) -> list[int]:
+        """Return where the first and the last trained parameter lie, and their gradients."""
+        ends: list[Any] = self._trainable[:1] + self._trainable[-1:]
+        return [tensor.data_ptr() for each in ends for tensor in (each, each.main_grad)]
+
+    def __call__(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Tensor | tuple[Tensor, None]:
+        """`hidden_states` is [sequence, batch, hidden size]."""
+        if self._branch_class.attribute != "mlp" and is_only_for_megatron(keywords):
+            return self._megatron_forward(hidden_states, *others, **keywords)
+        upstream.wait_for_parameters(self._trainable)
+        inputs = layer_inputs(self._chunk, hidden_states, keywords)
+        batch = inputs.batch
 
         def run(x: Tensor) -> Tensor:
-            recording = current_recording(self._chunk)
-            call = BranchCall(batch, self._output_use(batch, x, is_captured=bool(recording)), **megatron_inputs)
-            if recording:
-                # The weights are cast in only the first pass of a step, so that stays out of the graphs.
-                self._builder.refresh_fp8_weights()
-                call = call._replace(stretch=recording.run)
-            return self.branch(x.flatten(0, 1), call).view_as(x)
+            return self.branch(x.flatten(0, 1), EagerRunner(inputs), self._output_use(batch, x)).view_as(x)
 
         def run_megatron(x: Tensor) -> Tensor | tuple[Tensor, None]:
-            return self._megatron_forward(x, *others, **inputs)
+            return self._megatron_forward(x, *others, **keywords)
 
         if self.verdict is None:
             sides = (self._branch_class, self._layer, self._chunk, run_megatron)
-            first_call = BranchCall(batch, Output.NEW, **megatron_inputs)
-            self.verdict = verdict_on(self._speedup, Comparison(*sides, hidden_states, first_call))
+            self.verdict = verdict_on(self._speedup, Comparison(*sides, hidden_states, inputs))
         if self.verdict.failure:
             return run_megatron(hidden_states)
 
-        if self._recomputes and self._layer.training:
+        if self.recomputes and self._layer.training:
             output = upstream.checkpoint(run, hidden_states)
         else:
             output = run(hidden_states)
@@ -115,9 +128,8 @@ class FusedForward:
             output = upstream.viewless(output)
         return (output, None) if self._site.returns_context else output
 
-    def _output_use(self, batch: TokenLayout, hidden_states: Tensor, *, is_captured: bool) -> Output:
+    def _output_use(self, batch: TokenLayout, hidden_states: Tensor) -> Output:
         # A checkpoint keeps its input, so that is never overwritten. Only its second pass has gradients enabled.
         if upstream.is_checkpointing(self._layer.config):
             return Output.UNREAD if self._ends_recomputation and torch.is_grad_enabled() else Output.NEW
-        # A graph's input is a leaf for autograd, which must not be overwritten.
-        return Output.IN_PLACE if not is_captured and batch.may_overwrite(hidden_states) else Output.NEW
+        return Output.IN_PLACE if batch.may_overwrite(hidden_states) else Output.NEW

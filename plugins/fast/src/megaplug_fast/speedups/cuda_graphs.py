@@ -3,6 +3,12 @@
 from core_hooks import Config, Machine, Speedup, Stages, lazy
 from megaplug_fast.speedups import rules
 
+EXPERT_ROOM = 1.25
+"""Under EP, the experts' graph takes this many times the mean load, or the captured pass's load if that is more."""
+
+_RANDOM = "attention_dropout moe_input_jitter_eps moe_router_force_load_balancing moe_router_force_biased"
+"""A captured recomputation does not restore the random state."""
+
 
 def _unavailable(machine: Machine, config: Config) -> str | None:
     if config.model.cuda_graph_impl != "none":
@@ -12,7 +18,8 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         or _needs_one_length(config)
         or rules.needs_one(config, "virtual_pipeline_model_parallel_size")
         or rules.needs_plain_context_parallelism(config)
-        or rules.refuses(config.model, "distribute_saved_activations")
+        or rules.refuses(config.model, f"distribute_saved_activations multi_latent_attention {_RANDOM}")
+        or rules.refuses(config.mixed_precision, "fp8_dot_product_attention", "mixed_precision")
         or rules.refuses(config.peft, "dropout", "peft")
     )
 
@@ -42,6 +49,7 @@ SPEEDUP = Speedup(
     unavailable=_unavailable,
     configure=_configure,
     install=lazy("megaplug_fast.step.graphs:install"),
+    notices=lazy("megaplug_fast.step.graphs:notices"),
     stages=Stages(forward=lazy("megaplug_fast.step.graphs:forward")),
     bypasses=("offload",),
 )

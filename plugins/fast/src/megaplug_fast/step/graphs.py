@@ -1,8 +1,9 @@
-"""The forward stage of `cuda_graphs`: give each training micro-batch a recording, for both of its passes."""
+"""The speedup `cuda_graphs`: send each training micro-batch through a recording, in place of Megatron's decoder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from core_hooks import Chunk, MicroBatch, ModelInputs
 from megaplug_fast import upstream
-from megaplug_fast.graphs.graph import Pool
+from megaplug_fast.graphs.layers import FusedLayers
 from megaplug_fast.graphs.recording import Recording
+from megaplug_fast.graphs.tape import Pool, differs
+from megaplug_fast.install.forward import is_only_for_megatron, layer_inputs
 
 
 @dataclass
@@ -19,19 +22,22 @@ class _Slot:
     """The memory of one micro-batch in flight. Its recordings never overlap in time, so they share a pool."""
 
     pool: Pool = field(default_factory=Pool)
-    recordings: dict[int, Recording] = field(default_factory=dict)
+    recordings: dict[int, tuple[Recording, list[Any]]] = field(default_factory=dict)
+    """Each number of merged rows has a recording, with all that it takes for granted."""
     is_taken: bool = False
 
 
 class Graphs:
     """The recordings of one model chunk."""
 
-    def __init__(self, in_flight: int) -> None:
-        self.current: Recording | None = None
-        """This belongs to the pass that is running now. It is None in an eager pass."""
+    def __init__(self, chunk: Chunk, in_flight: int) -> None:
+        self._chunk = chunk
+        self._megatron_forward = chunk.decoder.forward
         self._slots = [_Slot() for _ in range(in_flight)]
         self._rows_seen = 0
         self._warm_shapes: set[int] = set()
+        self._merged_rows: int | None = None
+        """This is None unless the pass that is running now may use graphs."""
 
     def forward(self, merged_rows: int, rows_in_step: int, run_model: Callable[[], Tensor]) -> Tensor:
         """The rows have one length, so a pass's shapes depend only on `merged_rows`. All ranks agree on that."""
@@ -39,20 +45,32 @@ class Graphs:
         is_warm = self._rows_seen >= rows_in_step and merged_rows in self._warm_shapes
         self._rows_seen += merged_rows
         self._warm_shapes.add(merged_rows)
-        slot = next((slot for slot in self._slots if not slot.is_taken), None)
-        if slot is None or not is_warm:
-            return run_model()
-        slot.is_taken = True
-        recording = self.current = slot.recordings.setdefault(merged_rows, Recording(slot.pool))
+        self._merged_rows = merged_rows if is_warm and self._layers.is_whole else None
         try:
-            output = run_model()
+            return run_model()
         finally:
-            self.current = None
-        if output.requires_grad:
-            output.register_hook(partial(self._begin_backward, slot, recording))
-        else:
-            self._end(slot, recording)
-        return output
+            self._merged_rows = None
+
+    def run_decoder(self, hidden_states: Any, *others: Any, **keywords: Any) -> Any:
+        """Stand in for the decoder's `forward`."""
+        slot = next((slot for slot in self._slots if not slot.is_taken), None)
+        if self._merged_rows is None or slot is None or others or is_only_for_megatron(keywords):
+            return self._megatron_forward(hidden_states, *others, **keywords)
+        decoder = self._chunk.decoder
+        if upstream.has_foreign_hooks(decoder):
+            raise differs("a layer has got a forward hook, which they would skip")
+        x = upstream.decoder_input(decoder, hidden_states)
+        assumptions = [x.shape, x.dtype, self._layers.assumptions()]
+        if self._merged_rows not in slot.recordings:
+            self._layers.prepare()
+            slot.recordings[self._merged_rows] = (Recording(slot.pool, self._layers), assumptions)
+        recording, assumed = slot.recordings[self._merged_rows]
+        if assumptions != assumed:
+            raise differs("the rows' shape or the enabled adapters have changed, or a parameter has moved")
+        slot.is_taken = True
+        inputs = layer_inputs(self._chunk, x, keywords)
+        output = recording(x.flatten(0, 1), inputs, partial(setattr, slot, "is_taken", False))
+        return upstream.decoder_output(decoder, output.view_as(x))
 
     def release(self) -> None:
         """NCCL can neither destroy nor abort a communicator while a graph holds one of its collectives."""
@@ -61,15 +79,9 @@ class Graphs:
                 graph.reset()
         self._slots = [_Slot() for _ in self._slots]
 
-    def _begin_backward(self, slot: _Slot, recording: Recording, grad: Tensor) -> None:
-        """Recomputed layers continue the recording of their forward pass."""
-        self.current = recording
-        torch.autograd.Variable._execution_engine.queue_callback(partial(self._end, slot, recording))
-
-    def _end(self, slot: _Slot, recording: Recording) -> None:
-        self.current = None
-        slot.is_taken = False
-        recording.end_pass()
+    @cached_property
+    def _layers(self) -> FusedLayers:
+        return FusedLayers(self._chunk)
 
 
 _INSTALLED: WeakKeyDictionary[Chunk, Graphs] = WeakKeyDictionary()
@@ -83,17 +95,20 @@ def install(chunk: Chunk) -> None:
     stream.wait_stream(torch.cuda.current_stream())
     torch.cuda.set_stream(stream)
     pipeline = chunk.pg_collection.pp
-    _INSTALLED[chunk] = Graphs(in_flight=pipeline.size() - pipeline.rank())
+    graphs = _INSTALLED[chunk] = Graphs(chunk, in_flight=pipeline.size() - pipeline.rank())
+    upstream.replace_decoder_forward(chunk, graphs.run_decoder)
     upstream.before_teardown(_release_all)
+
+
+def notices(chunk: Chunk) -> list[str]:
+    if FusedLayers(chunk).is_whole or not len(chunk.decoder.layers):
+        return []
+    return ["Running without cuda_graphs: it needs every branch of the layers to be fused."]
 
 
 def _release_all() -> None:
     for graphs in _INSTALLED.values():
         graphs.release()
-
-
-def current_recording(chunk: Chunk) -> Recording | None:
-    return _INSTALLED[chunk].current if chunk in _INSTALLED else None
 
 
 def forward(batch: MicroBatch, run_model: Callable[[ModelInputs], Tensor]) -> Tensor:
