@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import count
 
 from core_hooks import Dispatcher, Speedup, hookimpl
 
@@ -30,6 +31,17 @@ def doubled(step):
     return twice
 
 
+def spoil_a_gradient(chunk):
+    """From the second step on. The loss stays finite, and so do the other rank's gradients."""
+    passes = count()
+
+    def spoil(module, arguments):
+        if next(passes) and chunk.pg_collection.dp.rank() == 1:
+            module.weight.main_grad[0] = float("inf")
+
+    chunk.decoder.final_norm.register_forward_pre_hook(spoil)
+
+
 def copy_config(chunk):
     """As for Qwen3.5 in BF16, where the wrappers have one config and the chunk a copy."""
     chunks.append((chunk, copy.copy(chunk.config)))
@@ -44,6 +56,7 @@ def swap_configs(optimizer):
 def megaplug_speedups():
     yield Speedup(name="two_configs", install=copy_config, install_optimizer=swap_configs)
     yield Speedup(name="small_chunks", install=small_chunks)
+    yield Speedup(name="spoiled", install=spoil_a_gradient)
     yield Speedup(name="doubled", wrap_step=doubled)
 
 

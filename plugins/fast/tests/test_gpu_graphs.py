@@ -19,7 +19,13 @@ STEPS = 4
 """The first is eager and the second is captured. Each has other weights and rows."""
 
 FP8 = f"mixed_precision=bf16_with_fp8_current_scaling_mixed model.num_layers=4 {FULL_RECOMPUTE}"
-LAYOUTS = ALONE | RECIPES | FAMILIES | {"FP8": Layout("toy_qwen3_moe", 1, 2, FP8)}
+LAYOUTS = {
+    **ALONE,
+    **RECIPES,
+    **{name: layout for name, layout in FAMILIES.items() if name != "DeepSeek-V3"},  # Latent attention is not fused.
+    "FP8": Layout("toy_qwen3_moe", 1, 2, FP8),
+    "overflow": Layout("moe", 2, 2, "-cp 2 -ep 2 ddp.overlap_grad_reduce=true ddp.bucket_size=4096", skewed_step=2),
+}
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])

@@ -118,6 +118,13 @@ def test_the_fused_optimizer_with_tensor_context_and_expert_parallelism(interpre
 
 
 @pytest.mark.slow
+def test_the_fused_optimizer_stops_at_a_gradient_that_is_not_finite(interpreting_megaplug, tmp_path):
+    words = (QWEN, *SHORT, "train.global_batch_size=2", "--nproc", "2", "speedups=[fused_adam,spoiled]")
+    words += ("--plugin", HERE / "fast_interpreter.py", "--plugin", HERE / "fast_faults.py")
+    assert "The gradient after step 1 is not finite" in interpreting_megaplug("run", *words, "--out", tmp_path).error()
+
+
+@pytest.mark.slow
 def test_stock_resumes_what_the_fused_optimizer_saved(interpreting_megaplug, tmp_path):
     words = (QWEN, *SHORT[2:], "train.global_batch_size=2", "scheduler.lr_decay_iters=3", "--nproc", "2")
     words += ("--plugin", HERE / "fast_interpreter.py")

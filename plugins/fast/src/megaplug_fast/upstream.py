@@ -1,8 +1,7 @@
 """This plugin's reaches into Bridge's and Core's internals. `branches` also reads the attributes of Core's modules."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,19 +23,6 @@ _EXPERT_ADAPTERS = Seam(
 _RESET_ROUTERS = Seam(
     "megatron.core.distributed.finalize_model_grads:reset_model_temporary_tensors", "finding the routers only once"
 )
-_AFTER_PARAM_GATHER = Seam(
-    "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup._post_param_sync",
-    "less CPU overhead after the weights are gathered",
-)
-_CLIP = Seam("megatron.core.optimizer.optimizer:clip_grad_by_total_norm_fp32", "clipping inside the fused update")
-_COPY_TO_MODEL = Seam(
-    "megatron.core.optimizer:DistributedOptimizer._copy_main_params_to_model_params", "copying inside the fused update"
-)
-_OPTIMIZER_STEP = Seam("megatron.core.optimizer:ChainedOptimizer.step", "the fused update")
-_GRAD_NORM = Seam("megatron.core.optimizer:ChainedOptimizer.get_grad_norm", "the norm of gradients not yet averaged")
-_SCALE_GRADIENTS = Seam(
-    "megatron.core.distributed:DistributedDataParallel.scale_gradients", "averaging inside the fused update"
-)
 ROUTER_FORWARD = Seam(f"{_MOE}.router:TopKRouter.forward", "an auxiliary loss for each merged row")
 _LAYER_FORWARDS = "replacing a layer's forward pass with a fused one"
 TRANSFORMER_LAYER_FORWARD = Seam(
@@ -52,16 +38,6 @@ ATTENTION_FORWARD = Seam(
     "another attention kernel for short samples",
     check_at_start=False,
 )
-_REPLAYING = "replaying the layers from CUDA graphs"
-_HYBRID_DECODER_FORWARD = Seam("megatron.core.models.hybrid.hybrid_block:HybridStack.forward", _REPLAYING)
-_GPT_DECODER_FORWARD = Seam("megatron.core.transformer.transformer_block:TransformerBlock.forward", _REPLAYING)
-_GRAD_READY = Seam(
-    "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.register_grad_ready", _REPLAYING
-)
-_RELEASING_GRAPHS = "releasing CUDA graphs, which NCCL would wait for"
-_AFTER_TRAINING = Seam("megatron.bridge.training.train:_release_cuda_graph_references", _RELEASING_GRAPHS)
-_AFTER_FAILURE = Seam("megatron.bridge.training.pretrain:_release_cuda_graph_references", _RELEASING_GRAPHS)
-_ADAM_STEP = Seam("transformer_engine.pytorch.optimizers:FusedAdam.step", "the fused update", check_at_start=False)
 
 # These are read or imitated, and not patched.
 _READ = (
@@ -199,45 +175,6 @@ def gpt_layers(chunk: Chunk) -> list[Any]:
     return [module for module in chunk.modules() if type(module) is TransformerLayer]
 
 
-def branch_forwards(chunk: Chunk, layer: Any) -> list[Any]:
-    """Return the methods that compute a decoder layer's branches, in their order."""
-    from megatron.core.models.gpt import GPTModel
-
-    if isinstance(chunk, GPTModel) and "forward" not in vars(layer):
-        return [layer._forward_attention, layer._forward_mlp]
-    return [layer.forward]
-
-
-def replace_decoder_forward(chunk: Chunk, forward: Callable[..., Any]) -> None:
-    seam = _HYBRID_DECODER_FORWARD if hybrid_layers(chunk) else _GPT_DECODER_FORWARD
-    seam.replace(forward, on=chunk.decoder)
-
-
-def decoder_input(decoder: Any, hidden_states: Any) -> Tensor:
-    """Do what Core's decoders do before their first layer."""
-    if not decoder.pre_process:
-        return decoder.input_tensor
-    return hidden_states.unwrap() if isinstance(hidden_states, utils.WrappedTensor) else hidden_states
-
-
-def decoder_output(decoder: Any, hidden_states: Tensor) -> Tensor:
-    """Do what Core's decoders do after their last layer. Each has its own name for the final norm."""
-    norm = decoder.final_layernorm if hasattr(decoder, "final_layernorm") else getattr(decoder, "final_norm", None)
-    return viewless(hidden_states if norm is None else norm(hidden_states))
-
-
-def has_foreign_hooks(decoder: Any) -> bool:
-    """Say whether a layer has a forward hook beside the one with which Core's DDP waits for its weights."""
-    hooks = [hook for layer in decoder.layers for hook in (layer._forward_pre_hooks | layer._forward_hooks).values()]
-    return any(not getattr(hook, "__module__", "").startswith("megatron.") for hook in hooks)
-
-
-def deferring_grad_ready(defer: Callable[[Callable[[], None]], None]) -> contextlib.AbstractContextManager[None]:
-    """Hand `defer` each call that tells DDP of a complete gradient. The last for a bucket starts its reduction."""
-    register = _GRAD_READY.get()
-    return _GRAD_READY.replaced(lambda *arguments: defer(partial(register, *arguments)))
-
-
 def is_checkpointing(config: TransformerConfig) -> bool:
     """Return True in both forward passes of an activation checkpoint. In FP8, Transformer Engine makes those."""
     if config.fp8:
@@ -340,17 +277,6 @@ def wrap_searches(expert_adapters: Callable[..., Any], reset_routers: Callable[.
     _RESET_ROUTERS.replace(partial(reset_routers, _RESET_ROUTERS.get()))
 
 
-def before_teardown(release: Callable[[], None]) -> None:
-    """Call `release` where Bridge releases its own CUDA graphs: after training, and after a failure."""
-
-    def release_first(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        release()
-        return original(*arguments, **options)
-
-    for seam in (_AFTER_TRAINING, _AFTER_FAILURE):
-        seam.replace(partial(release_first, seam.get()))
-
-
 def expert_bias(router: Any) -> Tensor | None:
     router._maintain_float32_expert_bias()
     return router.expert_bias
@@ -367,63 +293,3 @@ def log_aux_loss(router: Any, name: str, value: Tensor, group: ProcessGroup, nee
     layer_number = router._get_metric_layer_number()
     tracker = moe_logging.get_moe_metrics_tracker()
     tracker.record(name, value, layer_number, layers, reduce_group=group, needs_dp_avg=needs_dp_avg)
-
-
-def distributed_optimizers(optimizer: Any) -> list[Any]:
-    """Return Core's distributed optimizers, each around a FusedAdam: one for dense weights, perhaps one for experts."""
-    parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
-    if not all(type(part.optimizer).__name__ == "FusedAdam" and part.optimizer.adam_w_mode for part in parts):
-        raise MegaplugError("fused_adam needs Transformer Engine's FusedAdam. Name the speedups without it.")
-    return parts
-
-
-def main_and_model_shards(part: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each of this rank's FP32 main weights, with the shard of the model's weight that it is rounded into."""
-    for mains, shards in zip(part.shard_fp32_from_float16_groups, part.shard_float16_groups, strict=True):
-        yield from zip(mains, shards, strict=True)
-
-
-def replace_optimizer_step(optimizer: Any, step: Callable[[], Any], grad_norm: Callable[[], Any]) -> None:
-    _OPTIMIZER_STEP.replace(step, on=optimizer)
-    _GRAD_NORM.replace(grad_norm, on=optimizer)
-
-
-def replace_adam_step(adam: Any, step: Callable[[], None]) -> None:
-    _ADAM_STEP.replace(step, on=adam)
-
-
-def replace_gradient_scaling(wrapped_chunk: Any, scale: Callable[[Any], None]) -> None:
-    _SCALE_GRADIENTS.replace(scale, on=wrapped_chunk)
-
-
-def skip_checks_after_gathering(wrapped_chunk: Any) -> None:
-    """After an all-gather, Core looks at every parameter, for any that is quantised or has left its buffer.
-
-    `fused_adam` allows none of the first kind, and the second kind shows in its address.
-    """
-
-    def check_if_moved(original: Callable[[], None], addresses: list[tuple[Tensor, int]]) -> None:
-        if any(parameter.data_ptr() != address for parameter, address in addresses):
-            original()
-
-    for group in [*wrapped_chunk.bucket_groups, *wrapped_chunk.expert_parallel_bucket_groups]:
-        addresses = [
-            (parameter, bucket.param_data[bucket.param_to_index[parameter][0] :].data_ptr())
-            for bucket in group.buckets
-            for parameter in bucket.params
-        ]
-        _AFTER_PARAM_GATHER.replace(partial(check_if_moved, group._post_param_sync, addresses), on=group)
-
-
-@contextlib.contextmanager
-def without_clip_and_copy(parts: list[Any], clip: Callable[[float, Any], None]) -> Iterator[None]:
-    """Call `clip(max_norm, total_norm)` where Core would clip, and keep Core from copying to the model's weights."""
-
-    def note_clip(parameters: Any, max_norm: float, total_norm: Any, **unused: Any) -> None:
-        clip(max_norm, total_norm)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_CLIP.replaced(note_clip))
-        for part in parts:
-            stack.enter_context(_COPY_TO_MODEL.replaced(lambda: None, on=part))
-        yield

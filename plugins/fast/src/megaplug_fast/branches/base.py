@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -75,7 +76,8 @@ class Runner(Protocol):
         """Return the experts' output for the tokens and probabilities in `outgoing`, which is emptied to free them."""
 
 
-class EagerRunner(NamedTuple):
+@dataclass(frozen=True)
+class EagerRunner:
     inputs: LayerInputs
 
     def eagerly[Result](self, function: Callable[..., Result], /, *arguments: Any) -> Result:

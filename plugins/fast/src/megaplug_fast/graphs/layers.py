@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from core_hooks import Chunk
-from megaplug_fast import upstream
+from megaplug_fast.graphs import upstream
 from megaplug_fast.graphs.recording import Recording
 from megaplug_fast.install.forward import FusedForward
 from megaplug_fast.ops.projection import Output
@@ -65,7 +65,7 @@ class FusedLayers:
         size = 1
         if config.recompute_granularity == "full":
             is_uniform = config.recompute_method == "uniform"
-            size = config.recompute_num_layers if is_uniform else 1
+            size = (config.recompute_num_layers or 1) if is_uniform else 1
             recomputed = self._layers if is_uniform else self._layers[: config.recompute_num_layers]
         for layers in batched(recomputed, size):
             yield _Segment(list(chain.from_iterable(layers)), True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from megaplug_fast import upstream
 from megaplug_fast.branches.base import LayerInputs, Trip
+from megaplug_fast.graphs import upstream
 from megaplug_fast.graphs.cuts import through
 from megaplug_fast.graphs.eager_call import EagerCall
 from megaplug_fast.graphs.experts import CapturedTrip

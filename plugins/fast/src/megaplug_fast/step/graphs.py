@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from core_hooks import Chunk, MicroBatch, ModelInputs
-from megaplug_fast import upstream
+from megaplug_fast.graphs import upstream
 from megaplug_fast.graphs.layers import FusedLayers
 from megaplug_fast.graphs.recording import Recording
 from megaplug_fast.graphs.tape import Pool, differs

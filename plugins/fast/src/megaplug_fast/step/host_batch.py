@@ -26,7 +26,7 @@ def shard(batch: MicroBatch, packed_seq_params: PackedSeqParams) -> None:
         packed_seq_params.total_tokens = rows.length
         packed_seq_params.seq_idx = layout.row.sample_ids[None]
 
-    # A loss that is not finite makes the gradients so, and their check also comes before the weights change.
+    # A loss that is not finite makes the gradients so, and their check ends the run in the same step.
     if batch.config.ddp.check_for_nan_in_grad and batch.config.rerun_state_machine.rerun_mode == "disabled":
         batch.checks_loss_for_nan = False
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaplug_fast import upstream
 from megaplug_fast.kernels.triton.adam import Entry, update
+from megaplug_fast.step import upstream_optimizer as upstream
 
 
 def install(optimizer: Any) -> None:
@@ -31,15 +31,22 @@ class _FusedStep:
         self._clip_factor: Tensor | float = 1.0
         for part in self._parts:
             upstream.replace_adam_step(part.optimizer, partial(self._update, part.optimizer))
+            upstream.keep_gradient_views(part)
+        self._checks_norm = False
         for chunk in {chunk for part in self._parts for chunk in part.model_chunks}:
             upstream.replace_gradient_scaling(chunk, self._note_average)
             upstream.skip_checks_after_gathering(chunk)
+            self._checks_norm |= upstream.take_over_nan_check(chunk)
 
     def step(self) -> Any:
         with upstream.without_clip_and_copy(self._parts, self._note_clip):
             result = self._core_step()
         self._average_factor = 1.0
         self._clip_factor = 1.0
+        _, grad_norm, _ = result
+        if self._checks_norm:
+            # The update is queued by now, so the GPU does not idle. The error ends the run before anything is saved.
+            upstream.require_finite(float(grad_norm))
         return result
 
     def grad_norm(self) -> Tensor | float:
