@@ -98,6 +98,7 @@ def headline_table(speed: Section) -> str:
 
 def headline_comparisons() -> str:
     unsloth_8b = cell("unsloth", "Qwen3-8B", "Our speed / its speed")
+    unsloth_30b = cell("unsloth", "Qwen3-30B-A3B", "Our speed / its speed")
     unsloth_9b = cell("unsloth", "Qwen3.5-9B, with Unsloth's FlashQLA backend", "Our speed / its speed")
     dpo = cell("dpo", "Bridge's DPO, 24 rows a micro-batch", "Our DPO's speed / this speed")
     small_pack = cell("packing", 7473, "Ratio")
@@ -105,7 +106,7 @@ def headline_comparisons() -> str:
     blend = cell("large_blends", "100, random weights", "Time")
     return (
         f"- LoRA is {unsloth_8b} times as fast as [Unsloth's](docs/performance.md#other-comparisons) for Qwen3-8B, "
-        f"and {unsloth_9b} times for Qwen3.5-9B.\n"
+        f"{unsloth_9b} times for Qwen3.5-9B, and {unsloth_30b} times for Qwen3-30B-A3B.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."

@@ -4,10 +4,10 @@
     python unsloth_lora.py Qwen/Qwen3-8B PACKS [--rows 8] [--row 4096] [--recompute] [--four-bits]
 
 Run it in an environment of Unsloth's own. It gets megaplug's tokens and masks, and fills its rows itself.
-Keep to Unsloth's pins there. With transformers 5.23, its compiled layers ignore --recompute.
 
 Unsloth gives each expert its own adapter. For Qwen3-30B-A3B their FP32 states would take 19 GiB beside 57 GiB of
-weights, so add `--recompute --optimizer adamw_8bit`. Neither that nor --four-bits has been run.
+weights, so add `--recompute --optimizer adamw_8bit`. Also set UNSLOTH_BLOCK_COMPILE=0, since the trial passes of its
+compiled blocks run out of memory. --four-bits has never been run.
 """
 
 import argparse
