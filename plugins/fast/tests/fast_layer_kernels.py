@@ -113,7 +113,7 @@ def gdn(bench, keys, values, size):
     return compare(fast, plain, [projected], [*weights, bench.weight(size, std=0.5)])
 
 
-def mamba(bench, heads, size, groups, state, runs):
+def mamba(bench, heads, size, groups, state):
     """The rates are slow enough for a state to outlast several chunks. The reference is in FP64: in FP32 its own
     gradient of the rates cancels. Its scan gets inputs of the bench's precision, as mamba_ssm's does: that rounding
     alone can move the gradient of the steps' bias by 1%."""
@@ -121,7 +121,7 @@ def mamba(bench, heads, size, groups, state, runs):
     channels = width + 2 * groups * state
 
     def fast(projected, *weights):
-        return [Mixer(*weights, 1e-6, groups)(projected, row.positions, row.coalesced(runs).cu_seqlens)]
+        return [Mixer(*weights, 1e-6, groups)(projected, row.positions)]
 
     def plain(*tensors):
         projected, taps, bias, step_bias, a_log, skip, gain = (each.double() for each in tensors)

@@ -36,8 +36,8 @@ CASES = {
     "99 KiB: experts at rank 256": (120, torch.bfloat16, 2 * BF16, experts, 2048, 768, SWIGLU, 8, 4, 256),
     "99 KiB: FP8 experts at rank 8": (89, torch.bfloat16, BF16, fp8_experts, 2048, 1536, 8, 4, 8),
     "before Hopper: wgrad without atomics": (80, torch.bfloat16, BF16, narrow_wgrad, 1856, 2688),
-    "99 and 163 KiB: Nano's scan": (80, torch.bfloat16, 2 * BF16, mamba, 64, 64, 8, 128, 2),
-    "99 KiB: the scan in FP32": (86, torch.float32, 1e-3, mamba, 4, 16, 2, 16, 2),
+    "99 and 163 KiB: Nano's scan": (80, torch.bfloat16, 2 * BF16, mamba, 64, 64, 8, 128),
+    "99 KiB: the scan in FP32": (86, torch.float32, 1e-3, mamba, 4, 16, 2, 16),
 }
 
 

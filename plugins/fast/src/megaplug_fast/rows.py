@@ -1,6 +1,5 @@
 """Where the samples of a packed row lie. It is worked out on the CPU, once for a micro-batch."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -16,7 +15,7 @@ _PADDING_SAMPLE = 256
 """Padding is cut into samples of this many tokens."""
 
 _SCAN_CHUNK = 64
-"""The GDN and Mamba kernels go through a sequence in chunks of this many tokens."""
+"""The GDN kernels go through a sequence in chunks of this many tokens."""
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
@@ -53,7 +52,6 @@ class Row:
         self._lengths = np.diff(self._boundaries)
         self._device = device
         self._coalesced: dict[int, Row] = {}
-        self._fixed_segments: dict[int, Tensor] = {}
         self._bands: dict[int | None, Bands] = {}
         self.tokens = tokens
         self.max_seqlen = int(self._lengths.max())
@@ -97,31 +95,16 @@ class Row:
         if self.max_seqlen > SHORT_SAMPLE or not 0 < count < len(self._lengths):
             return self
         if count not in self._coalesced:
-            self._coalesced[count] = Row(torch.from_numpy(self._balanced_ends(count)), self.tokens, self._device)
+            limit = (self.tokens // count // _SCAN_CHUNK + 1) * _SCAN_CHUNK
+            while (ends := self._group_ends(count, limit))[-1] < self.tokens:
+                limit += _SCAN_CHUNK
+            self._coalesced[count] = Row(torch.from_numpy(np.array(ends)), self.tokens, self._device)
         return self._coalesced[count]
-
-    def fixed_segments(self, count: int) -> Tensor:
-        """Return the boundaries of exactly `count` groups of neighbouring samples. The last ones may be empty."""
-        if count not in self._fixed_segments:
-            self._fixed_segments[count] = upload(torch.from_numpy(self._balanced_ends(count)), self._device)
-        return self._fixed_segments[count]
-
-    def _balanced_ends(self, count: int) -> np.ndarray:
-        if len(self._lengths) <= count:
-            return np.pad(self._boundaries, (0, count - len(self._lengths)), "edge")
-
-        def is_enough(limit: int) -> bool:
-            return self._group_ends(count, limit)[-1] == self.tokens
-
-        limits = range(
-            (self.tokens // count // _SCAN_CHUNK + 1) * _SCAN_CHUNK, 2 * self.tokens + _SCAN_CHUNK, _SCAN_CHUNK
-        )
-        return np.array(self._group_ends(count, limits[bisect_left(limits, True, key=is_enough)]), np.int32)
 
     def _group_ends(self, count: int, limit: int) -> list[int]:
         """Fill `count` groups in turn, each with as many samples as fit in `limit` tokens. Return their boundaries."""
-        boundaries = self._boundaries.tolist()
         ends = [0]
         for _ in range(count):
-            ends.append(boundaries[bisect_right(boundaries, ends[-1] + limit) - 1])
+            last_that_fits = np.searchsorted(self._boundaries, ends[-1] + limit, "right") - 1
+            ends.append(int(self._boundaries[last_that_fits]))
         return ends

@@ -12,12 +12,9 @@ from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.mamba import Mixer
 from megaplug_fast.ops.norm import norm_and_residual
 from megaplug_fast.ops.projection import Output
-from megaplug_fast.rows import sm_count
 
 _FUSED_SCAN_USED: WeakKeyDictionary[Chunk, bool] = WeakKeyDictionary()
 """This has a key for each chunk on which `fused_scan` is installed. The value says whether a layer has used it."""
-
-_SCAN_PROGRAMS_PER_SM = 4
 
 
 def install_scan(chunk: Chunk) -> None:
@@ -77,16 +74,7 @@ class Mamba(Branch):
 
 def _fused_scan(mixer: Mixer, projected: Tensor, runner: Runner) -> Tensor:
     positions, exchange = runner.read(row_order)
-    # The scan launches a program for each head and segment, so samples are joined into just enough segments.
-    count = max(_SCAN_PROGRAMS_PER_SM * sm_count(projected.device) // len(mixer.d_skip), 1)
-    segments = runner.read(_segments, count)
     if exchange is None:
-        return mixer(projected, positions, segments)
+        return mixer(projected, positions)
     # `fused_scan` needs CP 1, so this exchange only undoes the interleaving of the micro-batch's sequences.
-    return exchange.to_tokens(mixer(exchange.to_heads(projected, [projected.size(1)]), positions, segments))
-
-
-def _segments(inputs: LayerInputs, count: int) -> Tensor:
-    """Return boundaries whose number does not depend on the samples."""
-    row = inputs.batch.row
-    return row.fixed_segments(count) if inputs.packed_seq_params else row.cu_seqlens
+    return exchange.to_tokens(mixer(exchange.to_heads(projected, [projected.size(1)]), positions))

@@ -31,39 +31,36 @@ class Mixer(NamedTuple):
     def parameters(self) -> tuple[Tensor, ...]:
         return self.conv_weight, self.conv_bias, self.dt_bias, self.a_log, self.d_skip, self.norm_weight
 
-    def __call__(self, projected: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
+    def __call__(self, projected: Tensor, positions: Tensor) -> Tensor:
         """Turn the output of `in_proj`, whose columns are [z, x, B, C, dt], into [tokens, heads * head dim].
 
-        `positions` holds each token's position in its sample. `segments` holds cumulative lengths that divide the
-        tokens into runs of whole samples, which are scanned in parallel.
+        `positions` holds each token's position in its sample.
         """
-        return _Mixer.apply(projected, positions, segments, self, *self.parameters)
+        return _Mixer.apply(projected, positions, self, *self.parameters)
 
     def split(self, projected: Tensor) -> tuple[Tensor, ...]:
         """Return views of the gate z, of xBC and of dt."""
         return projected.split_with_sizes([len(self.norm_weight), len(self.conv_bias), len(self.d_skip)], dim=1)
 
-    def prepare_scan(self, xbc: Tensor, dt: Tensor, positions: Tensor, segments: Tensor) -> Scan:
+    def prepare_scan(self, xbc: Tensor, dt: Tensor, positions: Tensor) -> Scan:
         """Run the convolution, and return the scan over its output."""
         convolved = convolve_channels(xbc, self.conv_weight, self.conv_bias, positions)
         head_dim = len(self.norm_weight) // len(self.d_skip)
-        return Scan(convolved, dt, self.dt_bias, self.a_log, self.d_skip, positions, segments, self.groups, head_dim)
+        return Scan(convolved, dt, self.dt_bias, self.a_log, self.d_skip, positions, self.groups, head_dim)
 
 
 class _Mixer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, projected: Tensor, positions: Tensor, segments: Tensor, mixer: Mixer, *parameters: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, projected: Tensor, positions: Tensor, mixer: Mixer, *parameters: Tensor) -> Tensor:
         gate, xbc, dt = mixer.split(projected)
-        y = mixer.prepare_scan(xbc, dt, positions, segments).forward()
-        ctx.save_for_backward(projected, y, positions, segments)
+        y = mixer.prepare_scan(xbc, dt, positions).forward()
+        ctx.save_for_backward(projected, y, positions)
         ctx.mixer = mixer
         return gated_norm(y, gate, mixer.norm_weight, mixer.eps, mixer.groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        projected, y, positions, segments = ctx.saved_tensors
+        projected, y, positions = ctx.saved_tensors
         mixer = ctx.mixer
         grad_projected = torch.empty_like(projected)
         gate, xbc, dt = mixer.split(projected)
@@ -72,7 +69,7 @@ class _Mixer(torch.autograd.Function):
         grad, norm_partials = gated_norm_backward(
             y, gate, mixer.norm_weight, mixer.eps, mixer.groups, grad.contiguous(), grad_gate
         )
-        grad, scan_partials = mixer.prepare_scan(xbc, dt, positions, segments).backward(grad, grad_dt)
+        grad, scan_partials = mixer.prepare_scan(xbc, dt, positions).backward(grad, grad_dt)
         conv_partials = convolve_channels_backward(xbc, mixer.conv_weight, mixer.conv_bias, positions, grad, grad_xbc)
         partials = (*conv_partials, *scan_partials, norm_partials)
-        return grad_projected, None, None, None, *map(add_partial_gradients, mixer.parameters, partials)
+        return grad_projected, None, None, *map(add_partial_gradients, mixer.parameters, partials)

@@ -72,6 +72,6 @@ def mamba(setting: dict[str, Any], heads: int, head_dim: int, groups: int, state
         eps=1e-6,
         groups=groups,
     )
-    row = dummies.row()
+    positions = dummies.row().positions
     projected_width = inner_width + conv_channels + heads
-    run_train_and_eval(lambda: mixer(dummies.activations(projected_width), row.positions, row.cu_seqlens))
+    run_train_and_eval(lambda: mixer(dummies.activations(projected_width), positions))

@@ -5,9 +5,12 @@ For each sample and head, with A = -exp(A_log) and a state S that starts at zero
     S = exp(dt * A) * S + dt * B x.T
     y = S.T C + D * x
 
-A program takes one head through one segment of whole samples, a chunk at a time, with S in registers. Masks keep the
-samples apart, so they may start anywhere in a chunk. The backward pass first scans in both directions, for each
-chunk's state and that state's gradient. It then computes all chunks in parallel.
+A row is cut into equal *pieces*, wherever its samples lie. A program takes one head through one piece, a chunk at a
+time, with S in registers. Masks keep the samples apart, so they may start anywhere in a chunk. A first kernel sums what
+each piece adds to the state, and from those sums a program gets the state at its own start.
+
+The backward pass first scans in both directions, for each chunk's state and that state's gradient. It then computes all
+chunks in parallel.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +21,21 @@ import triton.language as tl
 from torch import Tensor
 
 from megaplug_fast.kernels.triton import cards
+from megaplug_fast.kernels.triton.sizes import cdiv
+from megaplug_fast.rows import sm_count
+
+_PROGRAMS_PER_SM = 4
+_MIN_PIECE_CHUNKS = 4
+"""With shorter pieces, a program would spend longer on the other pieces' sums than on its own tokens."""
+
+
+class _Pieces(NamedTuple):
+    chunks: int
+    """Each piece but the last has this many."""
+    sums: Tensor
+    """This is the state that a piece would leave if it began from zero, for each of [heads, pieces, directions]."""
+    decays: Tensor
+    """A state that crosses the piece is multiplied by this. It is zero if a sample starts there."""
 
 
 class Scan(NamedTuple):
@@ -31,15 +49,14 @@ class Scan(NamedTuple):
     """Mamba's D. Like `dt_bias` and `a_log`, it is [heads]."""
     positions: Tensor
     """Each token's position in its sample."""
-    segments: Tensor
-    """The cumulative lengths of the segments, [segments + 1]."""
     groups: int
     head_dim: int
 
     def forward(self) -> Tensor:
         """Return y as [tokens, heads * head dim]."""
         y = self.xbc.new_empty(len(self.xbc), len(self.d_skip) * self.head_dim)
-        _forward[self._grid](*self._inputs, self.segments, y, **self._sizes)
+        pieces = self._sum_pieces(self.xbc, directions=1)
+        _forward[pieces.decays.shape[:2]](*self._inputs, *pieces, y, **self._sizes)
         return y
 
     def backward(self, grad: Tensor, grad_dt: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,31 +64,40 @@ class Scan(NamedTuple):
 
         Return the gradient of `xbc`, and the partial gradients of `dt_bias`, `a_log` and D as [3, chunks, heads].
         """
-        heads, num_segments = self._grid
+        heads = len(self.d_skip)
         inputs = self._inputs
         sizes = self._sizes
         tokens = len(grad)
-        # Each segment may end in a partial chunk. This bound needs no look at `segments`, which is on the GPU.
-        chunks = tokens // sizes["CHUNK"] + num_segments
+        chunks = cdiv(tokens, sizes["CHUNK"])
+        pieces = self._sum_pieces(grad, directions=2)
         states = grad.new_empty(chunks, heads, 2, sizes["STATE_DIM"], self.head_dim)
-        chunk_bounds = self.segments.new_zeros(chunks, 2)
-        _chunk_states[heads, num_segments, 2](*inputs, self.segments, grad, states, chunk_bounds, **sizes)
+        _chunk_states[pieces.decays.shape](*inputs, *pieces, grad, states, **sizes)
+        del pieces
 
         grad_xbc = torch.empty_like(self.xbc)
         partials = grad.new_empty(3, chunks, heads, dtype=torch.float32)
         # The heads of a group share B and C. Each writes its own gradients of them, and they are summed below.
         grad_bc = grad.new_empty(tokens, 2 * self.groups, heads // self.groups, sizes["STATE_DIM"])
-        _backward[heads, chunks](*inputs, chunk_bounds, states, grad, grad_xbc, grad_bc, grad_dt, partials, **sizes)
+        _backward[heads, chunks](*inputs, states, grad, grad_xbc, grad_bc, grad_dt, partials, **sizes)
         torch.sum(grad_bc, 2, out=grad_xbc[:, grad.size(1) :].unflatten(1, (2 * self.groups, -1)))
         return grad_xbc, partials
 
-    @property
-    def _inputs(self) -> tuple[Tensor, ...]:
-        return self.xbc, self.dt, self.dt_bias, self.a_log, self.d_skip, self.positions
+    def _sum_pieces(self, grad: Tensor, directions: int) -> _Pieces:
+        """Only the second direction reads `grad`."""
+        heads = len(self.d_skip)
+        sizes = self._sizes
+        chunks = cdiv(len(self.xbc), sizes["CHUNK"])
+        most_pieces = max(_PROGRAMS_PER_SM * sm_count(grad.device) // heads, 1)
+        piece_chunks = max(cdiv(chunks, most_pieces), _MIN_PIECE_CHUNKS)
+        grid = (heads, cdiv(chunks, piece_chunks), directions)
+        sums = grad.new_empty(*grid, sizes["STATE_DIM"], self.head_dim, dtype=torch.float32)
+        pieces = _Pieces(piece_chunks, sums, sums.new_empty(grid))
+        _piece_sums[grid](*self._inputs, *pieces, grad, **sizes)
+        return pieces
 
     @property
-    def _grid(self) -> tuple[int, int]:
-        return len(self.d_skip), len(self.segments) - 1
+    def _inputs(self) -> tuple[Tensor | int, ...]:
+        return self.xbc, self.dt, self.dt_bias, self.a_log, self.d_skip, self.positions, len(self.xbc)
 
     @property
     def _sizes(self) -> dict[str, Any]:
@@ -157,21 +183,104 @@ def _state_offsets(chunk: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
 
 
 @triton.jit
+def _chunk_update(
+    xbc: tl.tensor, dts: tl.tensor, positions: tl.tensor, xs: tl.tensor, bias: tl.tensor, a: tl.tensor,
+    chunk: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, CHUNK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return B and x, with which the chunk turns a state S into decay * S + B.T @ x, and that decay.
+
+    The second direction is the reverse scan, for the state's gradient. It is the same recurrence, with C in place of B
+    and the gradient of y in place of x. So `xs` is `xbc` or that gradient.
+    """
+    head = tl.program_id(0)
+    reverse = tl.program_id(2)
+    width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * STATE_DIM
+    tokens = (chunk * CHUNK + tl.arange(0, CHUNK)).to(tl.int64)
+    mask = tokens < length
+    x_rows = xs + tokens[:, None] * (width - reverse * (2 * GROUPS * STATE_DIM))
+    x = tl.load(x_rows + head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], mask[:, None], other=0)
+    first_column = HEADS * HEAD_DIM + (reverse * GROUPS + head // (HEADS // GROUPS)) * STATE_DIM
+    b = tl.load(xbc + tokens[:, None] * width + first_column + tl.arange(0, STATE_DIM)[None, :], mask[:, None], other=0)
+    raw_dt = tl.load(dts + tokens * STRIDE + head, mask, other=0).to(tl.float32) + bias
+    position = tl.load(positions + tokens, mask, other=0)
+    dt, _, decay_in, decay_out, decay_chunk = _decays(raw_dt, a, position, mask, CHUNK)
+    return b, (x * tl.where(reverse == 1, decay_in, dt * decay_out)[:, None]).to(x.dtype), decay_chunk
+
+
+@triton.jit
+def _own_chunks(piece_chunks: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """Return the first chunk of this program's piece, and the one after its last."""
+    start = tl.program_id(1) * piece_chunks
+    return start, tl.minimum(start + piece_chunks, tl.cdiv(length, CHUNK))
+
+
+@triton.jit
+def _piece_entry(piece: tl.tensor, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr) -> tl.tensor:
+    """Locate a piece's decay and its sum, for this program's head and direction."""
+    index = (tl.program_id(0) * tl.num_programs(1) + piece) * tl.num_programs(2) + tl.program_id(2)
+    return index, (index * STATE_DIM + tl.arange(0, STATE_DIM)[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+
+
+@triton.jit(do_not_specialize=["length", "piece_chunks"])
+def _piece_sums(
+    xbc: tl.tensor, dts: tl.tensor, dt_bias: tl.tensor, a_log: tl.tensor, d_skips: tl.tensor, positions: tl.tensor,
+    length: tl.tensor, piece_chunks: tl.tensor, sums: tl.tensor, decays: tl.tensor, grads: tl.tensor,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Walk against the scan's direction, and stop at a sample's boundary, since nothing beyond it counts."""
+    reverse = tl.program_id(2)
+    start, end = _own_chunks(piece_chunks, length, CHUNK)
+    bias = tl.load(dt_bias + tl.program_id(0)).to(tl.float32)
+    a = -tl.exp(tl.load(a_log + tl.program_id(0)).to(tl.float32))
+    xs = grads if reverse else xbc
+    total = tl.zeros((STATE_DIM, HEAD_DIM), tl.float32)
+    decay = tl.full((), 1, tl.float32)
+    chunk = tl.where(reverse == 1, start, end - 1)
+    while (decay != 0) & (start <= chunk) & (chunk < end):
+        b, x, decay_chunk = _chunk_update(
+            xbc, dts, positions, xs, bias, a, chunk, length, STRIDE, HEADS, GROUPS, HEAD_DIM, STATE_DIM, CHUNK
+        )
+        total += decay * _dot(b.T, x)
+        decay *= decay_chunk
+        chunk += 2 * reverse - 1
+    index, offsets = _piece_entry(tl.program_id(1), HEAD_DIM, STATE_DIM)
+    tl.store(decays + index, decay)
+    tl.store(sums + offsets, total)
+
+
+@triton.jit
+def _incoming_state(sums: tl.tensor, decays: tl.tensor, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr) -> tl.tensor:
+    """Add up the pieces that come before this one in the scan's direction, from the nearest on."""
+    step = 2 * tl.program_id(2) - 1
+    state = tl.zeros((STATE_DIM, HEAD_DIM), tl.float32)
+    decay = tl.full((), 1, tl.float32)
+    piece = tl.program_id(1) + step
+    while (decay != 0) & (piece >= 0) & (piece < tl.num_programs(1)):
+        index, offsets = _piece_entry(piece, HEAD_DIM, STATE_DIM)
+        state += decay * tl.load(sums + offsets)
+        decay *= tl.load(decays + index)
+        piece += step
+    return state
+
+
+@triton.jit(do_not_specialize=["length", "piece_chunks"])
 def _forward(
     xbc: tl.tensor, dts: tl.tensor, dt_bias: tl.tensor, a_log: tl.tensor, d_skips: tl.tensor, positions: tl.tensor,
-    segments: tl.tensor, outputs: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, CHUNK: tl.constexpr,
+    length: tl.tensor, piece_chunks: tl.tensor, sums: tl.tensor, decays: tl.tensor, outputs: tl.tensor,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
-    start = tl.load(segments + tl.program_id(1))
-    end = tl.load(segments + tl.program_id(1) + 1)
+    start, end = _own_chunks(piece_chunks, length, CHUNK)
     bias = tl.load(dt_bias + head).to(tl.float32)
     d = tl.load(d_skips + head).to(tl.float32)
     a = -tl.exp(tl.load(a_log + head).to(tl.float32))
-    state = tl.zeros((STATE_DIM, HEAD_DIM), tl.float32)
-    for first in range(start, end, CHUNK):
-        tokens = (first + tl.arange(0, CHUNK)).to(tl.int64)
-        mask = tokens < end
+    state = _incoming_state(sums, decays, HEAD_DIM, STATE_DIM)
+    for chunk in range(start, end):
+        tokens = (chunk * CHUNK + tl.arange(0, CHUNK)).to(tl.int64)
+        mask = tokens < length
         x, b, c = _load_xbc(xbc, tokens, mask, HEADS, GROUPS, HEAD_DIM, STATE_DIM)
         raw_dt = tl.load(dts + tokens * STRIDE + head, mask, other=0).to(tl.float32) + bias
         position = tl.load(positions + tokens, mask, other=0)
@@ -183,75 +292,46 @@ def _forward(
         state = _dot(b.T, (x * (dt * decay_out)[:, None]).to(x.dtype), state * decay_chunk)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "piece_chunks"])
 def _chunk_states(
     xbc: tl.tensor, dts: tl.tensor, dt_bias: tl.tensor, a_log: tl.tensor, d_skips: tl.tensor, positions: tl.tensor,
-    segments: tl.tensor, grads: tl.tensor, states: tl.tensor, chunk_bounds: tl.tensor, STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, CHUNK: tl.constexpr,
+    length: tl.tensor, piece_chunks: tl.tensor, sums: tl.tensor, decays: tl.tensor, grads: tl.tensor, states: tl.tensor,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store each chunk's starting state or, with `reverse`, the gradient of its final state.
-
-    The reverse scan is the same recurrence, with C in place of B and the gradient of y in place of x. A chunk's number
-    is its first token // CHUNK plus its segment's index. `chunk_bounds` gets its first token and its segment's end.
-    """
-    head = tl.program_id(0)
-    segment = tl.program_id(1)
+    """Store each chunk's starting state or, in the reverse direction, the gradient of its final state."""
     reverse = tl.program_id(2)
-    start = tl.load(segments + segment)
-    end = tl.load(segments + segment + 1)
-    bias = tl.load(dt_bias + head).to(tl.float32)
-    a = -tl.exp(tl.load(a_log + head).to(tl.float32))
-    state = tl.zeros((STATE_DIM, HEAD_DIM), tl.float32)
-    width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * STATE_DIM
-    bc_pointers = (
-        xbc
-        + HEADS * HEAD_DIM
-        + (reverse * GROUPS + head // (HEADS // GROUPS)) * STATE_DIM
-        + tl.arange(0, STATE_DIM)[None, :]
-    )
-    x_pointers = (grads if reverse else xbc) + head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    stride = HEADS * HEAD_DIM if reverse else width
-    chunks = tl.cdiv(end - start, CHUNK)
-    for done in range(chunks):
-        first = start + tl.where(reverse == 1, chunks - 1 - done, done) * CHUNK
-        tokens = (first + tl.arange(0, CHUNK)).to(tl.int64)
-        chunk = first // CHUNK + segment
-        mask = tokens < end
-        x = tl.load(x_pointers + tokens[:, None] * stride, mask[:, None], other=0)
-        b = tl.load(bc_pointers + tokens[:, None] * width, mask[:, None], other=0)
-        raw_dt = tl.load(dts + tokens * STRIDE + head, mask, other=0).to(tl.float32) + bias
-        position = tl.load(positions + tokens, mask, other=0)
-        dt, _, decay_in, decay_out, decay_chunk = _decays(raw_dt, a, position, mask, CHUNK)
-        tl.store(states + _state_offsets(chunk, HEADS, HEAD_DIM, STATE_DIM) + reverse * (STATE_DIM * HEAD_DIM), state)
-        tl.store(chunk_bounds + 2 * chunk + reverse, tl.where(reverse == 1, end, first), head == 0)
-        state = _dot(
-            b.T, (x * tl.where(reverse == 1, decay_in, dt * decay_out)[:, None]).to(x.dtype), state * decay_chunk
+    start, end = _own_chunks(piece_chunks, length, CHUNK)
+    bias = tl.load(dt_bias + tl.program_id(0)).to(tl.float32)
+    a = -tl.exp(tl.load(a_log + tl.program_id(0)).to(tl.float32))
+    xs = grads if reverse else xbc
+    state = _incoming_state(sums, decays, HEAD_DIM, STATE_DIM)
+    for done in range(end - start):
+        chunk = tl.where(reverse == 1, end - 1 - done, start + done)
+        b, x, decay_chunk = _chunk_update(
+            xbc, dts, positions, xs, bias, a, chunk, length, STRIDE, HEADS, GROUPS, HEAD_DIM, STATE_DIM, CHUNK
         )
+        tl.store(states + _state_offsets(chunk, HEADS, HEAD_DIM, STATE_DIM) + reverse * (STATE_DIM * HEAD_DIM), state)
+        state = _dot(b.T, x, state * decay_chunk)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _backward(
     xbc: tl.tensor, dts: tl.tensor, dt_bias: tl.tensor, a_log: tl.tensor, d_skips: tl.tensor, positions: tl.tensor,
-    chunk_bounds: tl.tensor, states: tl.tensor, grads: tl.tensor, grad_xbc: tl.tensor, grad_bc: tl.tensor,
+    length: tl.tensor, states: tl.tensor, grads: tl.tensor, grad_xbc: tl.tensor, grad_bc: tl.tensor,
     grad_dts: tl.tensor, partials: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
     HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     chunk = tl.program_id(1)
     index = tl.arange(0, CHUNK)
-    first = tl.load(chunk_bounds + 2 * chunk)
-    end = tl.load(chunk_bounds + 2 * chunk + 1)
     partial_pointers = partials + chunk * HEADS + head
     partial_stride = tl.num_programs(1) * HEADS
-    # No chunk has this number.
-    if first == end:
-        tl.store(partial_pointers + partial_stride * tl.arange(0, 4), 0.0, tl.arange(0, 4) < 3)
-        return
     bias = tl.load(dt_bias + head).to(tl.float32)
     d = tl.load(d_skips + head).to(tl.float32)
     a = -tl.exp(tl.load(a_log + head).to(tl.float32))
-    tokens = (first + index).to(tl.int64)
-    mask = tokens < end
+    tokens = (chunk * CHUNK + index).to(tl.int64)
+    mask = tokens < length
     columns = head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     before = index[:, None] < index[None, :]
     x, b, c = _load_xbc(xbc, tokens, mask, HEADS, GROUPS, HEAD_DIM, STATE_DIM)
