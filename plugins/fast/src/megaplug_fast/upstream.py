@@ -23,6 +23,10 @@ _EXPERT_ADAPTERS = Seam(
 _RESET_ROUTERS = Seam(
     "megatron.core.distributed.finalize_model_grads:reset_model_temporary_tensors", "finding the routers only once"
 )
+_REDUCE_REPLICATED = Seam(
+    "megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
+    "listing the trained parameters only once",
+)
 ROUTER_FORWARD = Seam(f"{_MOE}.router:TopKRouter.forward", "an auxiliary loss for each merged row")
 _LAYER_FORWARDS = "replacing a layer's forward pass with a fused one"
 TRANSFORMER_LAYER_FORWARD = Seam(
@@ -271,10 +275,13 @@ def routers(chunk: Chunk) -> list[Any]:
     return [module for module in chunk.modules() if isinstance(module, Router)]
 
 
-def wrap_searches(expert_adapters: Callable[..., Any], reset_routers: Callable[..., None]) -> None:
+def wrap_searches(
+    expert_adapters: Callable[..., Any], reset_routers: Callable[..., None], reduce_replicated: Callable[..., None]
+) -> None:
     """Each wrapper gets Megatron's own function first. They stay for good, since they run after the forward step."""
     _EXPERT_ADAPTERS.replace(partial(expert_adapters, _EXPERT_ADAPTERS.get()))
     _RESET_ROUTERS.replace(partial(reset_routers, _RESET_ROUTERS.get()))
+    _REDUCE_REPLICATED.replace(partial(reduce_replicated, _REDUCE_REPLICATED.get()))
 
 
 def expert_bias(router: Any) -> Tensor | None:

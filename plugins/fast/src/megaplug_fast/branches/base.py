@@ -46,7 +46,8 @@ class Trip(Protocol):
     def splits(self) -> tuple[list[int], list[int]]:
         """Wait for the counts. Return how many rows go to each rank, and how many come from each."""
 
-    def run_experts(self, tokens: Tensor, probs: Tensor) -> Tensor: ...
+    def run_experts(self, tokens: Tensor, probs: Tensor, first_row: int = 0) -> Tensor:
+        """The arguments hold the rows that have arrived, from `first_row` on, as far as they have room."""
 
     def through_dispatcher(self, outgoing: list[Tensor]) -> Tensor:
         """Make the whole trip with Megatron's dispatcher."""

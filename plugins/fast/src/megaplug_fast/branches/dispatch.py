@@ -112,10 +112,12 @@ class _Trip:
         gathered = collectives.all_gather(routing.tokens_per_expert[None], self.group)()
         self._counts = gathered.unflatten(1, (self.group.size(), -1))
         """This is [sending rank, receiving rank, local experts]."""
+        # The CPU sleeps on this event. If it spun, it would use up its share of a core that has other work.
+        self._counts_copied = torch.cuda.Event(blocking=True)
 
     def fetch_counts(self) -> None:
         self._cpu_counts = self._counts.to("cpu", non_blocking=True)
-        self._counts_copied = torch.cuda.current_stream().record_event()
+        self._counts_copied.record()
 
     def splits(self) -> tuple[list[int], list[int]]:
         self._counts_copied.synchronize()
@@ -123,8 +125,8 @@ class _Trip:
         rank = self.group.rank()
         return splits[rank].tolist(), splits[:, rank].tolist()
 
-    def run_experts(self, tokens: Tensor, probs: Tensor) -> Tensor:
-        schedule = Schedule.build(self._counts[:, self.group.rank()], len(tokens))
+    def run_experts(self, tokens: Tensor, probs: Tensor, first_row: int = 0) -> Tensor:
+        schedule = Schedule.build(self._counts[:, self.group.rank()], len(tokens), first_row=first_row)
         return self._context.experts(schedule, 1, tokens, probs, None, self._context.experts_use)
 
     def through_dispatcher(self, outgoing: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from megaplug_fast.graphs.cuts import through
-from megaplug_fast.graphs.tape import Pool, Tape, differs, unowned
+from megaplug_fast.graphs.tape import Pool, differs, unowned
 
 
 class EagerCall:
@@ -38,21 +38,16 @@ class EagerCall:
     def capture_forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if inputs:
             self._anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
-        self._tape.run(self._forward)
+        self._pool.tape.run(self._forward)
         self.is_differentiable = [x.requires_grad for x in self._new]
         return self._allocate()
 
     def capture_backward(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         self._grads = [unowned(grad) for grad in compress(grads, self.is_differentiable)]
-        self._tape.run(self._backward)
+        self._pool.tape.run(self._backward)
         grad_inputs = self._allocate()
         self._kept = []
         return grad_inputs
-
-    @property
-    def _tape(self) -> Tape:
-        assert self._pool.open_tape
-        return self._pool.open_tape
 
     def _allocate(self) -> list[Tensor]:
         """Return the open graph's first tensors, into which each pass copies what is new."""
@@ -60,11 +55,11 @@ class EagerCall:
         targets = [unowned(buffer) for buffer in buffers]
 
         def copy() -> None:
-            for target, source in zip(targets, self._new, strict=True):
-                target.copy_(source.detach())
+            if targets:
+                torch._foreach_copy_(targets, [x.detach() for x in self._new])
             self._new = ()
 
-        self._tape.before_graph(copy)
+        self._pool.tape.before_graph(copy)
         return buffers
 
     def _forward(self) -> None:

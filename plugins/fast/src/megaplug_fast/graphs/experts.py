@@ -1,104 +1,101 @@
 """The tokens' trip to the experts of other ranks and back. The exchanges are steps, and the experts are a graph.
 
 That graph has room for more rows than it expects, and its kernels skip the spare ones. Only real rows are sent. If more
-arrive than there is room for, this rank runs its experts eagerly for that pass, and the other ranks notice nothing.
+arrive than there is room for, this rank computes the excess eagerly, and the other ranks notice nothing.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megaplug_fast.branches.base import Trip
+from megaplug_fast.graphs import upstream
 from megaplug_fast.graphs.tape import Pool, Tape, unowned
 from megaplug_fast.speedups.cuda_graphs import EXPERT_ROOM
+
+type _RunRows = Callable[[Sequence[Tensor], int], list[Tensor]]
+"""The experts' forward or backward pass over some of the rows that have arrived. It also gets the first one's index."""
 
 
 class CapturedTrip:
     """Its inputs are the tokens and their probabilities, and its result is the experts' output for those tokens."""
 
     def __init__(self, pool: Pool, trip: Trip) -> None:
-        assert pool.open_tape
         self._pool = pool
         self._trip = trip
         self.is_differentiable = [torch.is_grad_enabled()]
-        self._capacity = -1
-        self._forward_tape = Tape(pool)
-        self._backward_tape = Tape(pool)
-        self._results: Sequence[Tensor] = ()
+        self._capacity = 0
+        self._traces: dict[int, tuple[GradientEdge, Sequence[Tensor]]] = {}
+        """Each part of the rows has its output and inputs here until its backward pass, under its first row."""
+        self._results: list[Tensor] = []
         """These are the experts' output or their inputs' gradients, until they are sent back."""
+        self._excess_results: list[Tensor] = []
 
     def capture_forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        tape = self._tape
-        self._outgoing = [unowned(x) for x in inputs]
-        with tape.cut(self._forward):
-            if self._trip.skips_spare_rows:
-                self._read_splits()
-                self._capacity = math.ceil(EXPERT_ROOM * max(self._rows, len(inputs[0])))
-                self._capture_experts(self._forward_tape, self._outgoing)
-                self._fixed_outputs = [unowned(x) for x in self._results]
-            else:
-                self._forward()
+        self._inputs = [unowned(x) for x in inputs]
+        self._pool.tape.after_graph(self._read_splits)
+        self._visit(self._inputs, self._compute)
         combined = torch.empty_like(inputs[0])
         self._send_back_into([] if self._trip.is_unread else [combined])
         return [combined]
 
     def capture_backward(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         grad = grads[0].contiguous()
-        self._grads = [unowned(grad)]
-        with self._tape.cut(self._backward):
-            if self._trip.skips_spare_rows:
-                self._capture_experts(self._backward_tape, self._grads)
-                self._fixed_grads = [unowned(x) for x in self._results]
-            else:
-                self._backward()
-        grad_inputs = [torch.empty_like(x) for x in self._outgoing]
+        self._visit([unowned(grad)], self._differentiate)
+        grad_inputs = [torch.empty_like(x) for x in self._inputs]
         self._send_back_into(grad_inputs)
         return grad_inputs
 
-    @property
-    def _tape(self) -> Tape:
-        assert self._pool.open_tape
-        return self._pool.open_tape
+    def _visit(self, outgoing: Sequence[Tensor], run_rows: _RunRows) -> None:
+        """Put a step on the tape that sends `outgoing`, and runs the experts on what arrives."""
+        if not self._trip.skips_spare_rows:
+            self._pool.tape.run(lambda: self._set_results(run_rows(self._receive(outgoing), 0)))
+            return
+        experts = Tape(self._pool)
+        with self._pool.tape.cut(experts.play):
+            self._capacity = self._capacity or math.ceil(EXPERT_ROOM * max(self._rows, len(outgoing[0])))
+            with experts.capturing():
+                buffers = [x.new_empty(self._capacity, *x.shape[1:]) for x in outgoing]
+                experts.before_graph(partial(self._fill, [unowned(x) for x in buffers], outgoing, run_rows))
+                results = run_rows(buffers, 0)
+                experts.after_graph(partial(self._set_results, [unowned(x) for x in results]))
+            # They stay allocated until they are sent back, so that the next graph puts nothing in their place.
+            self._results = results
 
-    def _capture_experts(self, tape: Tape, outgoing: Sequence[Tensor]) -> None:
-        with tape.capturing():
-            received = [x.new_empty(self._capacity, *x.shape[1:]) for x in outgoing]
-            targets = [unowned(x) for x in received]
-            tape.before_graph(lambda: self._send(targets, outgoing))
-            (self._compute if tape is self._forward_tape else self._differentiate)(received)
-
-    def _forward(self) -> None:
-        self._read_splits()
+    def _fill(self, buffers: Sequence[Tensor], outgoing: Sequence[Tensor], run_rows: _RunRows) -> None:
+        """Receive the graph's rows, and compute any for which it has no room."""
         if self._rows <= self._capacity:
-            self._forward_tape.play()
-            self._results = self._fixed_outputs
-        else:
-            self._compute(self._receive(self._outgoing))
+            self._send(buffers, outgoing)
+            return
+        received = self._receive(outgoing)
+        for buffer, x in zip(buffers, received, strict=True):
+            buffer.copy_(x[: self._capacity])
+        received = [x[self._capacity :].clone() for x in received]
+        # The gradients of the weights are complete only once the graph has added its share.
+        with upstream.deferring_grad_ready(lambda step: None):
+            self._excess_results = run_rows(received, self._capacity)
 
-    def _backward(self) -> None:
-        if self._rows <= self._capacity:
-            self._backward_tape.play()
-            self._results = self._fixed_grads
-        else:
-            self._differentiate(self._receive(self._grads))
+    def _set_results(self, results: list[Tensor]) -> None:
+        self._results = results
 
-    def _compute(self, received: Sequence[Tensor]) -> None:
+    def _compute(self, received: Sequence[Tensor], first_row: int) -> list[Tensor]:
         (has_backward,) = self.is_differentiable
+        tokens, probs = (x.requires_grad_(has_backward) for x in received)
         with torch.set_grad_enabled(has_backward):
-            output = self._trip.run_experts(*(x.requires_grad_(has_backward) for x in received))
-            self._trace = (get_gradient_edge(output), received) if has_backward else None
-        self._results = [output.detach()]
+            output = self._trip.run_experts(tokens, probs, first_row)
+            if has_backward:
+                self._traces[first_row] = (get_gradient_edge(output), received)
+        return [output.detach()]
 
-    def _differentiate(self, grads: Sequence[Tensor]) -> None:
-        assert self._trace
-        root, received = self._trace
-        self._trace = None
+    def _differentiate(self, grads: Sequence[Tensor], first_row: int) -> list[Tensor]:
+        root, received = self._traces.pop(first_row)
         torch.autograd.backward([root], grads)
-        self._results = [x.grad for x in received if x.grad is not None]
+        return [x.grad for x in received if x.grad is not None]
 
     def _read_splits(self) -> None:
         self._sent, self._received = self._trip.splits()
@@ -118,8 +115,12 @@ class CapturedTrip:
         targets = [unowned(buffer) for buffer in buffers]
 
         def send_back() -> None:
-            for target, source in zip(targets, self._results, strict=bool(targets)):
-                dist.all_to_all_single(target, source[: self._rows], self._sent, self._received, self._trip.group)
-            self._results = ()
+            for index, target in enumerate(targets):
+                source = self._results[index][: self._rows]
+                if self._excess_results:
+                    source = torch.cat([source, self._excess_results[index]])
+                dist.all_to_all_single(target, source, self._sent, self._received, self._trip.group)
+            self._results = []
+            self._excess_results = []
 
-        self._tape.before_graph(send_back)
+        self._pool.tape.before_graph(send_back)

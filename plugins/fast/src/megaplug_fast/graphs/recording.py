@@ -47,20 +47,15 @@ class Recording:
         return EagerCall(self._pool, lambda *given: function(self._inputs, *given)).capture(arguments)
 
     def on_cpu(self, step: Step) -> None:
-        self._tape.run(step)
+        self._pool.tape.run(step)
 
     def before_graph(self, step: Step) -> None:
-        self._tape.before_graph(step)
+        self._pool.tape.before_graph(step)
 
     def visit_experts(self, trip: Trip, outgoing: list[Tensor]) -> Tensor:
         (combined,) = through(CapturedTrip(self._pool, trip), outgoing)
         outgoing.clear()
         return combined
-
-    @property
-    def _tape(self) -> Tape:
-        assert self._pool.open_tape
-        return self._pool.open_tape
 
     def _forward(self, x: Tensor) -> Tensor:
         self._passed = x
@@ -98,13 +93,13 @@ class Recording:
     def _buffer_like(self, tensor: Tensor) -> Tensor:
         buffer = tensor.new_empty(tensor.shape)
         target = unowned(buffer)
-        self._tape.before_graph(lambda: target.copy_(self._take().detach()))
+        self._pool.tape.before_graph(lambda: target.copy_(self._take().detach()))
         return buffer
 
     def _pass_on(self, result: Tensor) -> None:
         """The caller gets a copy, since a pipeline may still be sending it when the next pass begins."""
         source = unowned(result)
-        self._tape.after_graph(lambda: setattr(self, "_passed", source.clone()))
+        self._pool.tape.after_graph(lambda: setattr(self, "_passed", source.clone()))
 
     def _take(self) -> Tensor:
         passed = self._passed

@@ -22,6 +22,11 @@ class Pool:
         self.open_tape: Tape | None = None
         """The stream is being captured for this tape."""
 
+    @property
+    def tape(self) -> "Tape":
+        assert self.open_tape, "This needs a capture to be under way."
+        return self.open_tape
+
 
 class Tape:
     """A graph runs as soon as it is complete, so that the next step finds real values."""

@@ -1,4 +1,4 @@
-"""Cache two searches that Megatron makes through the whole model at the end of each step.
+"""Cache three searches that Megatron makes through the whole model at the end of each step.
 
 A MoE model has tens of thousands of parameters. Where CPU overhead limits a step, the GPU is idle during the searches.
 """
@@ -16,6 +16,7 @@ from megaplug_fast import upstream
 
 _EXPERT_ADAPTERS: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()
 _ROUTERS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+_TRAINED: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def cache_searches(chunk: Chunk) -> None:
@@ -27,7 +28,7 @@ def cache_searches(chunk: Chunk) -> None:
 
 @cache
 def _patch() -> None:
-    upstream.wrap_searches(_expert_adapters, _reset_routers)
+    upstream.wrap_searches(_expert_adapters, _reset_routers, _reduce_replicated)
 
 
 def _expert_adapters(search: Callable[[Any], Iterator[Tensor]], model: Any) -> Iterator[Tensor]:
@@ -44,3 +45,12 @@ def _expert_adapters(search: Callable[[Any], Iterator[Tensor]], model: Any) -> I
 def _reset_routers(reset: Callable[..., None], config: Any, model: list[Any]) -> None:
     """Core clears the token counts of any module that has them. Only routers do, so it is shown only those."""
     reset(config, [_ROUTERS.get(upstream.unwrap(chunk), chunk) for chunk in model])
+
+
+def _reduce_replicated(reduce: Callable[..., None], model: list[Any], *others: Any, **options: Any) -> None:
+    """Core looks through the trained parameters for those of which each TP rank has a copy."""
+    for chunk in model:
+        if chunk not in _TRAINED and upstream.unwrap(chunk) in _ROUTERS:
+            trained = [(name, each) for name, each in chunk.named_parameters() if each.requires_grad]
+            _TRAINED[chunk] = SimpleNamespace(named_parameters=trained.__iter__, ddp_config=chunk.ddp_config)
+    reduce([_TRAINED.get(chunk, chunk) for chunk in model], *others, **options)
