@@ -105,6 +105,9 @@ class Speedup(Backend):
     needs: Sequence[str] = ()
     """It builds on these speedups, and does not run without them."""
 
+    condition: Callable[[Config], bool] | None = None
+    """With this, `auto` takes it only if this returns True, and the estimates say that it pays and fits."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat(Backend):

@@ -13,4 +13,5 @@ BRIDGE_SPEEDUPS = (
     "fused_mamba",
     "fused_scan",
     "fused_experts",
+    "cuda_graphs",
 )

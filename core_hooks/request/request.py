@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Hardware
@@ -77,6 +77,8 @@ class Request:
     allow_changes: bool = False
     allow_mismatch: bool = False
     share_gpus: bool = False
+    takes_conditional_speedups: bool = False
+    """The estimates have shown that `auto` should take the speedups that have a `condition`."""
 
     @classmethod
     def create(
@@ -178,7 +180,11 @@ class Request:
         """Return a copy with more overrides, for sizing a job. It ignores memory limits and shares the catalog."""
         added = {each.key: each for each in read_overrides(words)[0]}
         kept = [each for each in self.overrides if each.key not in added]
-        other = replace(self, overrides=[*kept, *added.values()], ignore_memory=True)
+        return self.changed(overrides=[*kept, *added.values()], ignore_memory=True)
+
+    def changed(self, **fields: Any) -> Self:
+        """Return a copy that shares the catalog, since the chosen components are compared by identity."""
+        other = replace(self, **fields)
         vars(other)["catalog"] = self.catalog
         return other
 

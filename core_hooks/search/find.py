@@ -20,6 +20,7 @@ from core_hooks.plan.plan import Plan
 from core_hooks.plan.selection import select_components
 from core_hooks.plan.settle import draft_config
 from core_hooks.request.request import Request
+from core_hooks.search.conditional_speedups import paying_speedups
 from core_hooks.search.lengths import Measured, RowContents, preview_rows, rows_of_samples
 from core_hooks.search.ranking import rankings
 from core_hooks.search.refusal import Refusal, explain_no_layout
@@ -128,6 +129,8 @@ def confirm_layouts(trials: Trials, candidates: Iterable[Trial], count: int, pro
             if raised := raised_budget(plan, plan.memory["total"]):
                 plan = raised.plan
                 overrides.append(raised.override)
+            if (offer := paying_speedups(plan)) and offer.fits:
+                plan = offer.plan
             layouts.append(_describe_layout(plan, overrides, trial.assumptions))
         if len(layouts) == count:
             break

@@ -14,6 +14,7 @@ from core_hooks.plan.selection import Selection, select_components
 from core_hooks.plan.settle import settle_config
 from core_hooks.request.request import Request
 from core_hooks.search.choices import TOKEN_BUDGET
+from core_hooks.search.conditional_speedups import paying_speedups
 from core_hooks.search.nearest import with_nearest_layout
 from core_hooks.search.token_budget import raised_budget
 
@@ -27,14 +28,32 @@ def plan_fitted_run(request: Request, machine: Machine, *, ranks: int | None, te
 
 
 def settle_with_fitted_speedups(selection: Selection, *, ranks: int | None, terminal: TextIO | None = None) -> Plan:
-    """Settle the config, and settle it again if the speedups get an override."""
+    """Settle the config, and settle it again each time that the speedups change its request."""
     plan = settle_config(selection, ranks=ranks, terminal=terminal)
-    fitted_request = request_with_fitted_speedups(plan) or _request_with_raised_budget(plan)
-    if fitted_request is None:
-        return plan
-    fitted = settle_config(replace(selection, request=fitted_request), ranks=ranks, terminal=terminal)
-    # Resolving the first config has put its variables into the environment, and Bridge does not overwrite them.
-    return replace(fitted, late_variables=plan.late_variables)
+    for fit in (_request_with_fitted_budget, _request_with_conditional_speedups):
+        if request := fit(plan):
+            fitted = settle_config(replace(selection, request=request), ranks=ranks, terminal=terminal)
+            # Resolving the first config has put its variables into the environment, and Bridge does not overwrite them.
+            plan = replace(fitted, late_variables=plan.late_variables)
+    return plan
+
+
+def _request_with_fitted_budget(plan: Plan) -> Request | None:
+    return request_with_fitted_speedups(plan) or _request_with_raised_budget(plan)
+
+
+def _request_with_conditional_speedups(plan: Plan) -> Request | None:
+    capacity = plan.machine.hardware.memory_gib
+    offer = paying_speedups(plan) if plan.is_resolved and capacity else None
+    if offer is None:
+        return None
+    if offer.fits:
+        return plan.request.changed(takes_conditional_speedups=True)
+    notice = (
+        f"Running without {', '.join(offer.names)}: the job would be faster, but take {offer.memory_gib:.1f} of the "
+        f"GPU's {capacity:.1f} GiB. To try that, give 'speedups=[auto,{','.join(offer.names)}]'."
+    )
+    return plan.request.changed(notices=[*plan.request.notices, notice])
 
 
 def request_with_fitted_speedups(plan: Plan) -> Request | None:
@@ -79,10 +98,7 @@ def _request_with_raised_budget(plan: Plan) -> Request | None:
 def _with_override(plan: Plan, override: str, notice: str) -> Request:
     # `with_overrides` turns the memory check off for sizing, but this request is going to run.
     request = plan.request.with_overrides([override])
-    request = replace(request, ignore_memory=False, notices=[*plan.request.notices, notice])
-    # Loading the plugins again would make new records, while the chosen components are compared by identity.
-    vars(request)["catalog"] = plan.request.catalog
-    return request
+    return request.changed(ignore_memory=False, notices=[*plan.request.notices, notice])
 
 
 def _choose_override(plan: Plan, capacity: float, *, fits_barely: bool) -> str | None:

@@ -1,4 +1,7 @@
-"""Choose the token budget of a generic recipe, which cannot set one without knowing its model."""
+"""Choose the token budget where the recipe cannot have done so.
+
+A generic recipe does not know its model. Another was tuned in BF16, and FP8's shorter GEMMs need more rows at once.
+"""
 
 from typing import NamedTuple
 
@@ -29,9 +32,8 @@ def raised_budget(plan: Plan, memory_gib: float) -> RaisedBudget | None:
     request = plan.request
     model = plan.config.model
     limit_gib = (plan.machine.hardware.memory_gib or 0) * _MEMORY_SHARE
-    is_open = (
-        request.recipe.record.generic and not model.max_seqlen_per_dp_cp_rank and TOKEN_BUDGET not in request.given
-    )
+    is_open = (request.recipe.record.generic or model.fp8) and not model.max_seqlen_per_dp_cp_rank
+    is_open = is_open and TOKEN_BUDGET not in request.given
     if not is_open or request.share_gpus or OFFLOAD_SLOT in plan.components.backends or memory_gib >= limit_gib:
         return None
     for budget in _BUDGETS:

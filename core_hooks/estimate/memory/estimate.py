@@ -96,7 +96,12 @@ def _stage_peak_bytes(job: Job, stage: PipelineStage) -> dict[str, float]:
     kept = sum(chunk.kept for chunk in chunks) / len(chunks) * _passes_in_flight(job, stage)
     if stage.rank == 0:
         kept += embedding_bytes(activations)
-    working = max(chunk.working for chunk in chunks)
+    backward = Footprint("backward", tokens, working={"layers": max(chunk.working for chunk in chunks)})
+    backward = activations.revise(backward)
+    working = sum(backward.working.values())
+    kept += sum(backward.kept.values()) * _passes_in_flight(job, stage)
+    # Memory that stays reserved for the backward pass is no more free during the optimizer's step.
+    during_step = state.during_step + (tokens * kept if backward.kept else 0)
     loss_terms = activations.revise(Footprint("loss", tokens, _loss_terms(job))).kept
     dummy_gradient = loss_terms.get("weight_gradient", 0)
     logits = 0.0
@@ -107,7 +112,7 @@ def _stage_peak_bytes(job: Job, stage: PipelineStage) -> dict[str, float]:
         logits = sum(loss_terms.values()) - dummy_gradient
 
     at_loss = tokens * (kept + logits)
-    peak = max(at_loss, tokens * (kept + working), state.during_step)
+    peak = max(at_loss, tokens * (kept + working), during_step)
     other = peak - at_loss + _workspace_bytes(job, stage)
     if stage.rank == 0 or stage.is_last:
         other += tokens * dummy_gradient

@@ -122,7 +122,8 @@ class _StepTimer:
         """Time the forward and the backward pass of one micro-batch."""
         job = self._job
         chunks = list(stage.chunks)
-        parts = [self._seconds(Work("", 0), pipeline_transfers(self._activations))]
+        transfers = pipeline_transfers(self._activations)
+        parts = [self._seconds(self._with_launches(Work("", 0), transfers), transfers)]
         if stage.is_last:
             chunks += [mtp_layers(job.shape, depth) for depth in range(job.shape.mtp_depth)]
             loss_work = self._counter.loss_work(job.vocab_size or 0, self._assumptions.supervised_share)
@@ -149,8 +150,9 @@ class _StepTimer:
         return update + communication * _exposed_share(config)
 
     def _block_seconds(self, block: Block, is_fully_recomputed: bool) -> _Seconds:
-        work = self._revise(self._counter.block_work(block))
-        seconds = self._seconds(work, block_collectives(self._activations, block))
+        collectives = block_collectives(self._activations, block)
+        work = self._with_launches(self._counter.block_work(block), collectives)
+        seconds = self._seconds(self._revise(work), collectives)
         if not (is_fully_recomputed or self._job.activations.block_bytes(block).recomputes_gemms):
             return seconds
         return _Seconds(
@@ -159,14 +161,17 @@ class _StepTimer:
             network=seconds.network * _RECOMPUTE_OVERHEAD,
         )
 
+    def _with_launches(self, work: Work, collectives: Sequence[Collective]) -> Work:
+        seconds = sum(each.count for each in collectives) * self._assumptions.rates.collective_ms / 1000
+        return replace(work, host={**work.host, "collectives": seconds})
+
     def _seconds(self, work: Work, collectives: Sequence[Collective]) -> _Seconds:
         rates = self._assumptions.rates
         gemm_seconds_per_token = work.products / (self._gpu.tflops * 1e12 * rates.efficiency)
         traffic_seconds_per_token = sum(work.traffic.values()) / (self._gpu.memory_bandwidth * 1e9)
-        collective_launch_seconds = sum(each.count for each in collectives) * rates.collective_ms / 1000
         return _Seconds(
             gpu=(gemm_seconds_per_token + traffic_seconds_per_token) * self._activations.tokens,
-            cpu=sum(work.host.values()) + collective_launch_seconds,
+            cpu=sum(work.host.values()),
             network=self._network_seconds(collectives),
         )
 

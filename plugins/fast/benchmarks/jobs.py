@@ -37,8 +37,8 @@ class Job(NamedTuple):
     """This many ranks work on each token: TP x CP."""
     for_stock: str | None = ""
     """The baseline (`speedups=none`) also gets these overrides. None skips the baseline, as where it does not fit."""
-    for_graphs: str | None = ""
-    """The run with `cuda_graphs` also gets these overrides. None skips that run."""
+    has_graphs: bool = True
+    """It can run with `cuda_graphs`."""
     sample: int | None = None
     """Each row is one sample of this many tokens."""
     cap_gib: int | None = None
@@ -88,7 +88,6 @@ JOBS = {
         "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config -pp 1 model=qwen35_35b_a3b_stage",
         8,
         4,
-        for_graphs="model.pad_packed_seq_alignment=max",
     ),
     "nano-pretrain": Job(
         "Nano pretraining, TP8 EP8",
@@ -119,12 +118,11 @@ JOBS = {
     "35b-roomy": Job("That 35B, recomputing only GDN", f"{SMALL_35B} {GDN_RECOMPUTE}", for_stock=None),
     "nano-roomy": Job("That Nano without recompute", f"{SMALL_NANO} {NO_RECOMPUTE}", for_stock=None),
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 GEMMs", f"{QWEN_2B} {FP8}"),
-    "2b-fp8-merged": Job("The same, two rows at once", f"{QWEN_2B} {FP8} max_tokens_per_gpu=16384", for_stock=None),
     "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 GEMMs", f"{QWEN_9B} {FP8}", for_stock=None),
     "qwen3-8b": Job("Qwen3-8B LoRA", QWEN3_8B),
     "qwen3-8b-128": Job("The same at rank 128", f"{QWEN3_8B} peft.dim=128", for_stock=None),
     "qwen3-8b-dropout": Job(
-        "The same at rank 32, with LoRA dropout", f"{QWEN3_8B} peft.dropout=0.05", for_stock=None, for_graphs=None
+        "The same at rank 32, with LoRA dropout", f"{QWEN3_8B} peft.dropout=0.05", for_stock=None, has_graphs=False
     ),
     "qwen3-8b-fp8": Job("Qwen3-8B LoRA, FP8 GEMMs", f"{QWEN3_8B} {FP8}", for_stock=None),
     "llama-8b": Job("Llama-3.1-8B LoRA", f"{DENSE_LORA} model=llama31_8b"),
@@ -143,7 +141,7 @@ JOBS = {
         "Qwen3.5-27B LoRA, NF4 weights, one row of 4,096 at a time",
         f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS} offload=activations_and_embedding",
         for_stock=None,
-        for_graphs=None,
+        has_graphs=False,
         cap_gib=22,
     ),
     "35b-nf4": Job("35B-A3B LoRA, NF4 weights", f"{QWEN_35B} model.seq_length=8192 base_weights=nf4", for_stock=None),
@@ -151,14 +149,14 @@ JOBS = {
         "Qwen3.5-9B LoRA on one sample of 262,144 tokens",
         f"{ONE_LONG_ROW} model=qwen35_9b model.seq_length=262144",
         for_stock=None,
-        for_graphs=None,
+        has_graphs=False,
         sample=262144,
     ),
     "4b-131k": Job(
         "Qwen3.5-4B LoRA on one sample of 131,072 tokens",
         f"{ONE_LONG_ROW} model=qwen35_4b model.seq_length=131072",
         for_stock=None,
-        for_graphs=None,
+        has_graphs=False,
         sample=131072,
         cap_gib=44,
     ),
@@ -169,5 +167,5 @@ JOBS = {
         "Nemotron 3 Super LoRA, NF4 weights", f"{LARGE_MOE_IN_NF4} model=nemotron_3_super", for_stock=None
     ),
     "gpt-oss-20b": Job("gpt-oss-20b LoRA", f"{MOE_LORA} model=gpt_oss_20b", for_stock=FULL_RECOMPUTE),
-    "glm-4.7-flash": Job("GLM-4.7-Flash LoRA", f"{MOE_LORA} model=glm47_flash {FULL_RECOMPUTE}"),
+    "glm-4.7-flash": Job("GLM-4.7-Flash LoRA", f"{MOE_LORA} model=glm47_flash {FULL_RECOMPUTE}", has_graphs=False),
 }

@@ -24,9 +24,11 @@ from core_hooks import this_machine
 
 HERE = Path(__file__).parent
 WARM_UP = 3
+DISTURBANCES = ("busy_core", "heavy_rank")
+"""Each is a plugin beside this file, and a run with graphs."""
 HEADINGS = (
-    "Job|Tokens/s a GPU|With graphs|With graphs, on a busy core|In capped memory|Baseline|Times the baseline|"
-    "Slowest step|Peak GiB|Estimate|Baseline's peak|Loss gap"
+    "Job|Tokens/s a GPU|Without graphs|With graphs|And a busy core|And 1.5 times the load|In capped memory|Baseline|"
+    "Times the baseline|Slowest step|Peak GiB|Estimate|Baseline's peak|Loss gap"
 )
 
 
@@ -48,8 +50,8 @@ def long_samples(length: int, options: argparse.Namespace) -> Path:
 
 def command(name: str, side: str, options: argparse.Namespace) -> Command:
     job = JOBS[name]
-    graphs = f"speedups=[auto,cuda_graphs] {job.for_graphs}"
-    by_side = {"stock": f"speedups=none {job.for_stock}", "graphs": graphs, "busy": graphs}
+    by_side = dict.fromkeys(("graphs", *DISTURBANCES), "speedups=[auto,cuda_graphs]")
+    by_side |= {"eager": "speedups=-cuda_graphs", "stock": f"speedups=none {job.for_stock}"}
     words = [*job.words.split(), *by_side.get(side, "speedups=auto").split()]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
     if job.sample:
@@ -62,8 +64,8 @@ def command(name: str, side: str, options: argparse.Namespace) -> Command:
     words += [f"train.train_iters={options.steps}", "scheduler.lr_warmup_iters=2", "validation.eval_iters=0"]
     words += ["checkpoint.save=null", "--out", str(options.out / f"{name}-{side}")]
     words += ["--plugin", str(HERE / "stage.py"), "--plugin", str(HERE / "families.py")]
-    if side == "busy":
-        words += ["--plugin", str(HERE / "busy_core.py"), "callbacks=[busy_core]"]
+    if side in DISTURBANCES:
+        words += ["--plugin", str(HERE / f"{side}.py"), f"callbacks=[{side}]"]
     return Command(["run", *words], job.ranks, job.cap_gib if side == "capped" else None)
 
 
@@ -89,10 +91,11 @@ def table_row(name: str, sides: dict[str, Any]) -> str:
     baseline = sides.get("stock")
     others = [side["losses"] for side in sides.values() if side is not fast]
     gaps = [abs(ours / theirs - 1) for losses in others for ours, theirs in zip(fast["losses"], losses, strict=True)]
+    other_runs = map(sides.get, ("eager", "graphs", *DISTURBANCES, "capped"))
     cells = [
         job.title + (", one rank" if job.ranks > 1 else ""),
         f"{fast['tokens_per_second']:,.0f}",
-        *(side in sides and f"{sides[side]['tokens_per_second']:,.0f}" for side in ("graphs", "busy", "capped")),
+        *(run and f"{run['tokens_per_second']:,.0f}" for run in other_runs),
         baseline and f"{baseline['tokens_per_second']:,.0f}",
         baseline and f"{fast['tokens_per_second'] / baseline['tokens_per_second']:.2f}",
         f"{fast['slowest']:.2f}",
@@ -113,7 +116,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="by default all")
     parser.add_argument("--steps", type=int, default=10, help=f"of each run; the first {WARM_UP} are not timed")
     parser.add_argument("--no-stock", action="store_true", help="skip the runs without speedups, which take longest")
-    parser.add_argument("--graphs", action="store_true", help="also run with cuda_graphs, on a free and a busy core")
+    parser.add_argument("--graphs", action="store_true", help="also run without cuda_graphs, with them, and disturbed")
     options = parser.parse_args()
     if not (this_machine().hardware.is_gpu and this_machine().has("transformer-engine")):
         parser.error("this needs an NVIDIA GPU with 80 GB, and `megaplug setup`")
@@ -126,11 +129,13 @@ def arguments() -> argparse.Namespace:
 
 def sides_of(name: str, options: argparse.Namespace) -> list[str]:
     has_baseline = JOBS[name].for_stock is not None and not options.no_stock
-    has_graphs = JOBS[name].for_graphs is not None and options.graphs
+    has_graphs = JOBS[name].has_graphs and options.graphs
     is_run = {
         "fast": True,
+        "eager": has_graphs,
         "graphs": has_graphs,
-        "busy": has_graphs,
+        "busy_core": has_graphs,
+        "heavy_rank": has_graphs and JOBS[name].ranks > 1,
         "capped": JOBS[name].cap_gib,
         "stock": has_baseline,
     }

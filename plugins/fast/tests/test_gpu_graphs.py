@@ -35,10 +35,11 @@ def test_replays_equal_the_eager_passes(gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
     layout = LAYOUTS[name]
     more = ["--share-gpus", *(REAL_HEADS.split() if layout.model == "nano" else ())]
-    if "scheduler" in layout.words:
+    if "scheduler" in layout.words:  # The graphs pad its rows, and both sides must have the same.
         more.append("model.pad_packed_seq_alignment=max")
     run = (STEPS, gpu_megaplug, tmp_path, ROW, recipe, layout)
     eager, _ = probed_steps(*run, "auto", *more)
-    found, _ = probed_steps(*run, "[auto,cuda_graphs]", *more)
+    found, manifest = probed_steps(*run, "[auto,cuda_graphs]", *more)
+    assert "without cuda_graphs" not in " ".join(manifest["notices"])
     for sizes in map(errors, found, eager):
         assert not {name: each for name, each in sizes.items() if not each[0] <= 5e-3 * each[1]}

@@ -27,7 +27,7 @@ def _provider(size: str | None, **fields: Any) -> ModelProvider:
     return ModelProvider(
         build=lazy("megaplug_nemotron.model:model_config", size),
         attention={"softmax": ("fused", "flash"), "mamba": backends.BEST_FIRST},
-        speedups=(*_SPEEDUPS, "fused_mamba", "fused_scan", "fused_attention", "fused_experts"),
+        speedups=(*_SPEEDUPS, "fused_mamba", "fused_scan", "fused_attention", "fused_experts", "cuda_graphs"),
         shrink=shrink,
         model_types=("nemotron_h",),
         defaults=partial(set_defaults, SIZES[size].tokenizer if size else None),

@@ -34,7 +34,7 @@ def _provider(size: str | None, has_experts: bool, **fields: Any) -> ModelProvid
     return ModelProvider(
         build=lazy("megaplug_qwen35.model:model_config", size),
         attention={"softmax": ("fused", "flash"), "gdn": backends.BEST_FIRST},
-        speedups=(*_SPEEDUPS, *_LAYER_SPEEDUPS, "fused_experts" if has_experts else "fused_mlp"),
+        speedups=(*_SPEEDUPS, *_LAYER_SPEEDUPS, "fused_experts" if has_experts else "fused_mlp", "cuda_graphs"),
         shrink=lazy("megaplug_qwen35.model:shrink"),
         defaults=partial(set_defaults, SIZES[size].tokenizer if size else None),
         **fields,

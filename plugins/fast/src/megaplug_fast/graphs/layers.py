@@ -36,8 +36,8 @@ class FusedLayers:
         """This is true if the decoder has layers, and every branch of them is fused."""
 
     def assumptions(self) -> list[Any]:
-        """Return what the graphs take for granted. Parameters lie in a few buffers, so each branch shows only two."""
-        return [(each.branch, each.addresses()) for each in self._branches]
+        """Return what the graphs take for granted."""
+        return [(each.branch, each.parameter_state()) for each in self._branches]
 
     def prepare(self) -> None:
         """Call this before a capture, which must find the weights gathered and cast."""

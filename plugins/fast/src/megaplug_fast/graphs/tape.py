@@ -114,4 +114,4 @@ def unowned(tensor: Tensor) -> Tensor:
 
 
 def differs(how: str) -> MegaplugError:
-    return MegaplugError(f"Since the CUDA graphs were captured, {how}. Leave cuda_graphs out of `speedups`.")
+    return MegaplugError(f"Since the CUDA graphs were captured, {how}. Give speedups=-cuda_graphs.")

@@ -94,10 +94,14 @@ class FusedForward:
         upstream.wait_for_parameters(self._trainable)
         self._builder.refresh_fp8_weights()
 
-    def addresses(self) -> list[int]:
-        """Return where the first and the last trained parameter lie, and their gradients."""
+    def parameter_state(self) -> list[int]:
+        """Say which parameters are still trained, and where they lie.
+
+        They and their gradients are in a few buffers, so the addresses of the first and the last one stand for all.
+        """
         ends: list[Any] = self._trainable[:1] + self._trainable[-1:]
-        return [tensor.data_ptr() for each in ends for tensor in (each, each.main_grad)]
+        addresses = [tensor.data_ptr() for each in ends for tensor in (each, each.main_grad)]
+        return [*addresses, *(each.requires_grad for each in self._trainable)]
 
     def __call__(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Tensor | tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden size]."""

@@ -1,13 +1,30 @@
-"""The speedup `cuda_graphs`. No model lists it, since no gain has been measured."""
+"""The speedup `cuda_graphs`."""
 
-from core_hooks import Config, Machine, Speedup, Stages, lazy
-from megaplug_fast.speedups import rules
+from dataclasses import replace
+
+from core_hooks import Config, Footprint, Machine, Speedup, Stages, Work, lazy
+from megaplug_fast.speedups import (
+    architecture,
+    fused_attention,
+    fused_experts,
+    fused_gdn,
+    fused_mamba,
+    fused_mlp,
+    layer,
+    rules,
+)
 
 EXPERT_ROOM = 1.25
 """Under EP, the experts' graph takes this many times the mean load, or the captured pass's load if that is more."""
 
 _RANDOM = "attention_dropout moe_input_jitter_eps moe_router_force_load_balancing moe_router_force_biased"
 """A captured recomputation does not restore the random state."""
+
+_FUSED_LAYERS = {"*": fused_attention, "+": fused_attention, "G": fused_gdn, "M": fused_mamba}
+_FUSED_LAYERS |= {"-": fused_mlp, "E": fused_experts}
+
+_STEP_SECONDS = 1e-3
+"""A branch with a step between its graphs has about this much CPU overhead in a forward and a backward pass."""
 
 
 def _unavailable(machine: Machine, config: Config) -> str | None:
@@ -17,10 +34,10 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         rules.needs_gpu(machine)
         or _needs_one_length(config)
         or rules.needs_one(config, "virtual_pipeline_model_parallel_size")
-        or rules.needs_plain_context_parallelism(config)
-        or rules.refuses(config.model, f"distribute_saved_activations multi_latent_attention {_RANDOM}")
+        or rules.refuses(config.model, f"distribute_saved_activations {_RANDOM}")
         or rules.refuses(config.mixed_precision, "fp8_dot_product_attention", "mixed_precision")
         or rules.refuses(config.peft, "dropout", "peft")
+        or _needs_fused_layers(machine, config)
     )
 
 
@@ -28,8 +45,8 @@ def _needs_one_length(config: Config) -> str | None:
     dataset = config.dataset
     cause = "it needs rows of one length"
     if config.model.sequence_packing_scheduler:
-        is_padded = config.model.pad_packed_seq_alignment == "max"
-        return None if is_padded else f"{cause}; set model.pad_packed_seq_alignment=max"
+        # `_configure` pads its rows.
+        return None
     if getattr(dataset, "enable_in_batch_packing", False):
         return f"{cause}; pack offline"
     if hasattr(dataset, "pad_to_max_length"):
@@ -38,16 +55,63 @@ def _needs_one_length(config: Config) -> str | None:
     return None if hasattr(dataset, "reset_position_ids") else f"{cause}; use dataset=parquet_blend"
 
 
+def _needs_fused_layers(machine: Machine, config: Config) -> str | None:
+    symbols = architecture.branch_symbols(config.model)
+    if not symbols:
+        return "it does not know the layers of this architecture"
+    for speedup in (module.SPEEDUP for symbol, module in _FUSED_LAYERS.items() if symbol in symbols):
+        if reason := speedup.unavailable(machine, config):
+            return f"it needs {speedup.name}, and {reason}"
+    return None
+
+
+def _has_plain_dispatcher(config: Config) -> bool:
+    """DeepEP and HybridEP would run between the graphs, but that has never been tried."""
+    return not config.model.num_moe_experts or config.model.moe_token_dispatcher_type != "flex"
+
+
 def _configure(config: Config) -> None:
-    """NCCL would register a captured collective's buffers, which fails with the allocator's expandable segments."""
+    # NCCL would register a captured collective's buffers, which fails with the allocator's expandable segments.
     config.env_vars.setdefault("NCCL_GRAPH_REGISTER", 0)
+    if config.model.sequence_packing_scheduler:
+        config.model.pad_packed_seq_alignment = "max"
+
+
+def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
+    model = config.model
+    kept = dict(footprint.kept)
+    if footprint.part == "backward":
+        # Nothing else can use the graphs' pool.
+        return replace(footprint, kept={**kept, **footprint.working}, working={})
+    if footprint.part == "attention":
+        # The kernel saves its output, and the next graph reads a copy.
+        channels = model.num_attention_heads * architecture.head_size(model) / model.tensor_model_parallel_size
+        kept["heads"] += channels * model.params_dtype.itemsize
+    elif footprint.part == "moe" and model.expert_model_parallel_size > 1:
+        kept |= {name: kept[name] * EXPERT_ROOM for name in ("expert_input", "projection") if name in kept}
+    return replace(footprint, kept=kept)
+
+
+def _work(machine: Machine, config: Config, work: Work) -> Work:
+    if work.part in ("loss", "optimizer"):
+        return work
+    if work.part == "moe" and config.model.expert_model_parallel_size > 1:
+        # Under EP, experts with adapters or in FP8 are not captured.
+        has_adapters = any(layer.may_adapt(config.peft, name) for name in ("linear_fc1", "linear_fc2"))
+        steps = 3 if has_adapters or rules.precision(config).fp8 else 1
+    else:
+        steps = int(work.part in ("attention", "gdn"))
+    return replace(work, host={"steps": steps * _STEP_SECONDS})
 
 
 SPEEDUP = Speedup(
     name="cuda_graphs",
-    summary="Replay the fused layers from CUDA graphs; no gain is measured yet, so auto leaves it out",
+    summary="Replay the fused layers from CUDA graphs",
     unavailable=_unavailable,
+    condition=_has_plain_dispatcher,
     configure=_configure,
+    memory=_memory,
+    work=_work,
     install=lazy("megaplug_fast.step.graphs:install"),
     notices=lazy("megaplug_fast.step.graphs:notices"),
     stages=Stages(forward=lazy("megaplug_fast.step.graphs:forward")),

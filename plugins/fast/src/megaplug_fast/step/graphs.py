@@ -45,7 +45,7 @@ class Graphs:
         is_warm = self._rows_seen >= rows_in_step and merged_rows in self._warm_shapes
         self._rows_seen += merged_rows
         self._warm_shapes.add(merged_rows)
-        self._merged_rows = merged_rows if is_warm and self._layers.is_whole else None
+        self._merged_rows = merged_rows if is_warm and not self.obstacle else None
         try:
             return run_model()
         finally:
@@ -66,7 +66,7 @@ class Graphs:
             slot.recordings[self._merged_rows] = (Recording(slot.pool, self._layers), assumptions)
         recording, assumed = slot.recordings[self._merged_rows]
         if assumptions != assumed:
-            raise differs("the rows' shape or the enabled adapters have changed, or a parameter has moved")
+            raise differs("the rows' shape or the enabled adapters have changed, or a parameter was moved or frozen")
         slot.is_taken = True
         inputs = layer_inputs(self._chunk, x, keywords)
         output = recording(x.flatten(0, 1), inputs, partial(setattr, slot, "is_taken", False))
@@ -78,6 +78,13 @@ class Graphs:
             for graph in slot.pool.graphs:
                 graph.reset()
         self._slots = [_Slot() for _ in self._slots]
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why this chunk runs without graphs, as the first pass has shown."""
+        if upstream.has_foreign_hooks(self._chunk.decoder):
+            return "a layer has a forward hook, which a replay would skip"
+        return None if self._layers.is_whole else "it needs every branch of the layers to be fused"
 
     @cached_property
     def _layers(self) -> FusedLayers:
@@ -101,9 +108,8 @@ def install(chunk: Chunk) -> None:
 
 
 def notices(chunk: Chunk) -> list[str]:
-    if FusedLayers(chunk).is_whole or not len(chunk.decoder.layers):
-        return []
-    return ["Running without cuda_graphs: it needs every branch of the layers to be fused."]
+    obstacle = _INSTALLED[chunk].obstacle
+    return [f"Running without cuda_graphs: {obstacle}."] if obstacle and len(chunk.decoder.layers) else []
 
 
 def _release_all() -> None:

@@ -54,6 +54,9 @@ def configure(config: Config) -> None:
         )
     if dataset.row_format == "padded" and multiple > 1:
         dataset.pad_to_max_length = True
+    if dataset.enable_global_batch_packing and dataset.prefetch_factor is None:
+        # A step reads all its samples at once, one to a batch. By default each worker has only two of them ready.
+        dataset.prefetch_factor = 32
     if model.context_parallel_size > 1 or dataset.enable_global_batch_packing:
         # A rank's shard of a row may hold no supervised token, so the loss is averaged over all ranks' tokens.
         model.calculate_per_token_loss = True

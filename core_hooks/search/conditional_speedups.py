@@ -1,0 +1,67 @@
+"""Give `speedups=auto` the speedups that have a `condition`, where the estimates say that they pay and fit."""
+
+from typing import NamedTuple
+
+from core_hooks.api.errors import MegaplugError
+from core_hooks.api.problems import Problems
+from core_hooks.config.components import Backends
+from core_hooks.config.offload import OFFLOAD_SLOT
+from core_hooks.config.speedups import choose_speedups
+from core_hooks.estimate.components import estimate_speed, memory_reviser
+from core_hooks.estimate.job import read_job
+from core_hooks.estimate.speed.estimate import Assumptions
+from core_hooks.plan.build import plan_without_data
+from core_hooks.plan.plan import Plan
+
+_LEAST_GAIN = 1.1
+
+_MEMORY_SHARE = 0.9
+"""Nobody asked for these speedups, so they leave room for what the estimate does not count."""
+
+
+class Offer(NamedTuple):
+    """Conditional speedups that would make a job faster."""
+
+    names: list[str]
+    plan: Plan
+    """This is the plan with them, and with its memory."""
+
+    @property
+    def memory_gib(self) -> float:
+        assert self.plan.memory
+        return self.plan.memory["total"]
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_gib <= (self.plan.machine.hardware.memory_gib or 0) * _MEMORY_SHARE
+
+
+def paying_speedups(plan: Plan) -> Offer | None:
+    """`plan` is resolved, and has none of them yet but those that are named."""
+    components = plan.components
+    backends = components.backends
+    # An engine needs the memory of the activations, and offload is for jobs that have none to spare.
+    if plan.request.share_gpus or components.generator or OFFLOAD_SLOT in backends:
+        return None
+    request = plan.request.changed(takes_conditional_speedups=True, ignore_memory=True)
+    chosen, _ = choose_speedups(
+        request, plan.config, plan.machine, components.provider, backends, Problems(), strict=False
+    )
+    added = {slot: each for slot, each in chosen.items() if each.record.condition and slot not in backends}
+    if not added or _speed(plan, {**backends, **added}) <= _LEAST_GAIN * _speed(plan, backends):
+        return None
+    try:
+        candidate = plan_without_data(request, plan.machine, ranks=plan.world_size)
+    except MegaplugError:
+        # They need a setting that the user has overridden.
+        return None
+    if candidate.problems or not candidate.memory:
+        return None
+    return Offer([choice.record.name for choice in added.values()], candidate)
+
+
+def _speed(plan: Plan, backends: Backends) -> float:
+    """Return 0 for a job that cannot be estimated."""
+    revise = memory_reviser(plan.machine, plan.config, backends)
+    job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+    return estimate_speed(job, plan.machine, backends, Assumptions()) if job else 0
