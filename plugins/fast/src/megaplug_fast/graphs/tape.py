@@ -4,6 +4,8 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +19,13 @@ class Pool:
     """The memory of graphs that are always replayed in the order of their capture."""
 
     def __init__(self) -> None:
-        self.handle = torch.cuda.graph_pool_handle()
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.open_tape: Tape | None = None
         """The stream is being captured for this tape."""
+
+    @cached_property
+    def handle(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
     @property
     def tape(self) -> "Tape":
