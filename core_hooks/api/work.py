@@ -9,7 +9,7 @@ from core_hooks.api.errors import MegaplugError
 
 @dataclass(frozen=True)
 class Work:
-    """The cost of one part's forward and backward pass on one rank. Recompute and communication are added later."""
+    """The cost of one part's forward and backward pass on one rank. Recompute and network time are added later."""
 
     part: str
     """A kind of layer such as "gdn", or "loss", or "optimizer", which counts per parameter instead of per token."""

@@ -28,10 +28,11 @@ BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
 JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
 MEASURED = tomllib.loads((BENCHMARKS / "results.toml").read_text())["speed"]["jobs"]
 TITLES = {"long": "Qwen3.5-2B SFT on samples of 32,768 tokens", "35b-4096": "35B-A3B LoRA in rows of 4,096"}
+SUFFIXES = {"baseline": ", baseline", "graphs": ", with CUDA graphs"}
 GSM8K = Assumptions(sample_lengths=SampleLengths({216: 1}), supervised_share=0.58, has_network=False)
 
 GUESSES = {
-    "efficiency": 0.7,
+    "collective_gpu_ms": 0.1,
     "activation_passes": 3.0,
     "unfused_passes": 4.0,
     "mixing_passes": 15.0,
@@ -40,6 +41,8 @@ GUESSES = {
     "module_ms": 1.0,
     "expert_ms": 0.2,
     "collective_ms": 0.3,
+    "adapter_ms": 0.5,
+    "step_ms": 15.0,
 }
 PULL = 0.1
 """There are nearly as many rates as figures. So a rate twice its guess costs as much as a figure that is 7% off."""
@@ -64,7 +67,7 @@ class Case:
         speed = run["tokens_per_second"]
         peak = run.get("peak_gib", 0)
         return {
-            "job": TITLES.get(self.name, JOBS[self.name].title) + (", baseline" if self.side == "baseline" else ""),
+            "job": TITLES.get(self.name, JOBS[self.name].title) + SUFFIXES.get(self.side, ""),
             "held_out": MEASURED[self.name].get("held_out", False),
             "speed": [speed, self.estimate(rates)],
             "memory": [peak, self.plan.memory["total"]],
@@ -74,12 +77,16 @@ class Case:
 def case(name, side):
     """As speed.py runs it."""
     job, parser = JOBS[name], argparse.ArgumentParser()
-    words = f"{job.words} {f'speedups=none {job.for_stock}' if side == 'baseline' else 'speedups=auto'}"
+    speedups = {"baseline": f"none {job.for_stock}", "speedups": "-cuda_graphs", "graphs": "[auto,cuda_graphs]"}
+    words = f"{job.words} speedups={speedups[side]}"
+    if words.startswith("hf_"):  # a run raises the budget of a generic recipe
+        words += " max_tokens_per_gpu=16384"
     if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
         words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
     configure_recipe(parser)
     recipe, overrides = recipe_and_overrides(parser.parse_intermixed_args(words.split()))
-    request = Request.create(recipe, overrides, plugins=[BENCHMARKS / "stage.py"], ignore_memory=True)
+    plugins = [BENCHMARKS / "stage.py", BENCHMARKS / "families.py"]
+    request = Request.create(recipe, overrides, plugins=plugins, ignore_memory=True)
     machine = Machine.described(Hardware.parse(f"h100:{job.ranks}"))
     return Case(name, side, plan_without_data(request, machine, ranks=job.ranks).checked())
 

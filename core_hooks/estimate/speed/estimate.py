@@ -47,6 +47,8 @@ class Assumptions:
     """This share of a fine-tuning sample's tokens is supervised. In pretraining, all are."""
 
     has_network: bool = True
+    """Without one, as in the benchmark, a collective of the layers is a copy on the GPU."""
+
     rates: Rates = field(default_factory=Rates)
 
 
@@ -75,7 +77,8 @@ def tokens_per_second(job: Job, gpu: GpuSpec, revise: ReviseWork, assumptions: A
     micro_batch_seconds = max(timer.micro_batch_seconds(stage) for stage in job.stages)
     optimizer_seconds = max(timer.optimizer_seconds(stage) for stage in job.stages)
     pipeline_bubble = (parallel.pp - 1) / (parallel.vp or 1)
-    return step_tokens / (micro_batch_seconds * (micro_batches + pipeline_bubble) + optimizer_seconds)
+    pass_seconds = micro_batch_seconds * (micro_batches + pipeline_bubble)
+    return step_tokens / (pass_seconds + optimizer_seconds + assumptions.rates.step_ms / 1000)
 
 
 def packs_samples(config: Config) -> bool:
@@ -146,7 +149,8 @@ class _StepTimer:
         on_cpu = 8 / (gpu.cpu_bandwidth * 1e9) + OPTIMIZER_WORK.traffic["update"] / _CPU_MEMORY_BANDWIDTH
         offloaded = offload_fraction(config)
         update = owned_parameters(config, parallel, stage.parameters) * ((1 - offloaded) * on_gpu + offloaded * on_cpu)
-        communication = self._network_seconds(data_parallel_collectives(config, parallel, stage.parameters))
+        collectives = data_parallel_collectives(config, parallel, stage.parameters)
+        communication = self._network_seconds(collectives) if self._assumptions.has_network else 0
         return update + communication * _exposed_share(config)
 
     def _block_seconds(self, block: Block, is_fully_recomputed: bool) -> _Seconds:
@@ -169,15 +173,16 @@ class _StepTimer:
         rates = self._assumptions.rates
         gemm_seconds_per_token = work.products / (self._gpu.tflops * 1e12 * rates.efficiency)
         traffic_seconds_per_token = sum(work.traffic.values()) / (self._gpu.memory_bandwidth * 1e9)
+        fixed_seconds = sum(each.count for each in collectives) * rates.collective_gpu_ms / 1000
         return _Seconds(
-            gpu=(gemm_seconds_per_token + traffic_seconds_per_token) * self._activations.tokens,
+            gpu=(gemm_seconds_per_token + traffic_seconds_per_token) * self._activations.tokens + fixed_seconds,
             cpu=sum(work.host.values()),
             network=self._network_seconds(collectives),
         )
 
     def _network_seconds(self, collectives: Iterable[Collective]) -> float:
         if not self._assumptions.has_network:
-            return 0
+            return sum(2 * each.count * each.tensor_bytes for each in collectives) / (self._gpu.memory_bandwidth * 1e9)
         return sum(each.seconds(self._gpu) for each in collectives)
 
 

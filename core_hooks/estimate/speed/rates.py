@@ -5,17 +5,23 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rates:
-    efficiency: float = 0.666
-    """GEMMs reach this share of a GPU's published FLOP/s."""
+    efficiency: float = 0.7
+    """GEMMs reach this share of a GPU's published FLOP/s. It is not fitted: an H100 sustains it under its power cap."""
+    collective_gpu_ms: float = 0.0925
+    """Each collective also costs the GPU this long, in the small kernels around it and the gaps between them."""
 
     # One forward and backward pass moves a layer's activations through GPU memory this many times.
-    activation_passes: float = 2.83
-    unfused_passes: float = 3.57
-    mixing_passes: float = 13.9
+    activation_passes: float = 3.04
+    unfused_passes: float = 3.61
+    mixing_passes: float = 22.5
 
     # These are the milliseconds of CPU overhead in one forward and backward pass.
-    layer_ms: float = 0.981
-    routing_ms: float = 10.2
-    module_ms: float = 1.23
-    expert_ms: float = 0.193
-    collective_ms: float = 0.172
+    layer_ms: float = 0.689
+    routing_ms: float = 7.45
+    module_ms: float = 1.29
+    expert_ms: float = 0.211
+    collective_ms: float = 0.12
+    adapter_ms: float = 0.388
+
+    step_ms: float = 15.8
+    """The GPU waits this long in each step, while the CPU fetches the batch, starts the optimizer and logs."""

@@ -13,14 +13,18 @@ from core_hooks.shape.linears import Block, Linear, block_linears, is_adapted
 from core_hooks.shape.model import ATTENTION, MOE
 from core_hooks.shape.norms import block_norms
 
-OPTIMIZER_WORK = Work("optimizer", 0, {"update": 30, "unfused": 26})
-"""Adam reads and writes its state once. Megatron makes further passes to scale, clip and copy."""
+OPTIMIZER_WORK = Work("optimizer", 0, {"update": 30, "gradients": 8, "unfused": 26})
+"""Adam reads and writes its state once. The gradients are zeroed, and read for their norm. Megatron makes further
+passes to scale, clip and copy."""
 
 _ATTENTION_PASSES = 3.5
 """Attention's backward pass has five GEMMs and its forward pass two, so both together cost 3.5 forward passes."""
 
 _EAGER_NORM_PASSES = 32
 """Gemma 4's norms read or write about this many FP32 tensors of their input's size, a third in the forward pass."""
+
+_PERMUTATION_PASSES = 6
+"""Under EP, the routed rows are gathered to be sent and summed when they return, in both passes."""
 
 _MIXING_MODULES = 3
 """A recurrent mixer runs a convolution, the recurrence and a norm between its projections."""
@@ -52,7 +56,11 @@ class WorkCounter:
             "activations": rates.activation_passes * sum(map(self._activation_bytes, linears)),
             "unfused": rates.unfused_passes * sum(map(self._activation_bytes, linears + adapted)),
         }
-        cpu_ms = {"layer": rates.layer_ms, "unfused": rates.module_ms * len(linears + adapted)}
+        cpu_ms = {
+            "layer": rates.layer_ms,
+            "adapters": rates.adapter_ms * len(adapted),
+            "unfused": rates.module_ms * len(linears + adapted),
+        }
         if eager_norms := [norm for norm in block_norms(shape, block) if norm.is_eager]:
             traffic["eager_norms"] = _EAGER_NORM_PASSES * FP32 * sum(map(activations.norm_elements, eager_norms))
             cpu_ms["eager_norms"] = rates.module_ms * len(eager_norms)
@@ -63,6 +71,9 @@ class WorkCounter:
             flops += 2 * self.gemms_per_weight * shape.model.hidden_size * num_experts / parallel.sp
             cpu_ms["routing"] = rates.routing_ms
             cpu_ms["experts"] = rates.expert_ms * num_experts / parallel.ep
+            if parallel.ep > 1:
+                routed_features = shape.expert_input_width * self._rank_share(linears[0])
+                traffic["permutation"] = _PERMUTATION_PASSES * routed_features * activations.element_size
         elif block.symbol in shape.mixers:
             in_proj = linears[0]
             traffic["mixing"] = rates.mixing_passes * in_proj.out_features * activations.element_size / parallel.tp

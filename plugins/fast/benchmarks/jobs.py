@@ -118,7 +118,7 @@ JOBS = {
     "35b-roomy": Job("That 35B, recomputing only GDN", f"{SMALL_35B} {GDN_RECOMPUTE}", for_stock=None),
     "nano-roomy": Job("That Nano without recompute", f"{SMALL_NANO} {NO_RECOMPUTE}", for_stock=None),
     "2b-fp8": Job("Qwen3.5-2B SFT, FP8 GEMMs", f"{QWEN_2B} {FP8}"),
-    "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 GEMMs", f"{QWEN_9B} {FP8}", for_stock=None),
+    "9b-fp8": Job("Qwen3.5-9B LoRA, FP8 GEMMs", f"{QWEN_9B} {FP8} {ONE_ROW}", for_stock=None),
     "qwen3-8b": Job("Qwen3-8B LoRA", QWEN3_8B),
     "qwen3-8b-128": Job("The same at rank 128", f"{QWEN3_8B} peft.dim=128", for_stock=None),
     "qwen3-8b-dropout": Job(

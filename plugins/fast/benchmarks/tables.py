@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = tomllib.loads(Path(__file__).with_name("results.toml").read_text())
 BLOCK = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8", "nano-pretrain")
+HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8")
+HEADLINE_GRAPHS = ("35b-sft", "nano-sft", "nano-pretrain")
 HEADLINE_FAMILIES = ("Qwen3-8B LoRA", "Qwen3-30B-A3B LoRA, with full recompute", "Gemma 3 12B LoRA")
 
 type Cell = str | int | float
@@ -74,6 +75,18 @@ def fp8_table(speed: Section) -> str:
     return markdown_table(columns, rows)
 
 
+def graphs_table(speed: Section) -> str:
+    columns = ["Job", "Tokens/s a GPU, eager", "With graphs", "And a busy core", "And 1.5 times the load"]
+    rows = []
+    for name in speed["graphs"]["published"]:
+        job = (speed["jobs"] | speed["fp8_jobs"])[name]
+        eager, graphs = job["slow_cpu"]["speedups"], job["slow_cpu"]["graphs"]
+        disturbed = [graphs.get(key, "") for key in ("busy_core", "heavy_rank")]
+        speeds = [eager["tokens_per_second"], graphs["tokens_per_second"], *disturbed]
+        rows.append([job["title"], *speeds, eager["peak_gib"], graphs["peak_gib"]])
+    return markdown_table([*columns, "Peak GiB, eager", "With graphs"], rows)
+
+
 def cell(table: str, row: Cell, column: str) -> Cell:
     section = RESULTS["tables"][table]
     (cells,) = (cells for cells in section["rows"] if cells[0] == row)
@@ -100,6 +113,8 @@ def headline_comparisons() -> str:
     unsloth_8b = cell("unsloth", "Qwen3-8B", "Our speed / its speed")
     unsloth_30b = cell("unsloth", "Qwen3-30B-A3B", "Our speed / its speed")
     unsloth_9b = cell("unsloth", "Qwen3.5-9B, with Unsloth's FlashQLA backend", "Our speed / its speed")
+    runs = [RESULTS["speed"]["jobs"][name]["slow_cpu"] for name in HEADLINE_GRAPHS]
+    gains = sorted(run["graphs"]["tokens_per_second"] / run["speedups"]["tokens_per_second"] for run in runs)
     dpo = cell("dpo", "Bridge's DPO, 24 rows a micro-batch", "Our DPO's speed / this speed")
     small_pack = cell("packing", 7473, "Ratio")
     large_pack = cell("packing", 74730, "Ratio")
@@ -107,6 +122,8 @@ def headline_comparisons() -> str:
     return (
         f"- LoRA is {unsloth_8b} times as fast as [Unsloth's](docs/performance.md#other-comparisons) for Qwen3-8B, "
         f"{unsloth_9b} times for Qwen3.5-9B, and {unsloth_30b} times for Qwen3-30B-A3B.\n"
+        f"- On a slow CPU, [CUDA graphs](docs/graphs.md) make one rank of the multi-GPU recipes {gains[0]:.1f} to "
+        f"{gains[-1]:.1f} times as fast again.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."
@@ -120,6 +137,7 @@ def blocks() -> dict[str, str]:
         "headlines": headline_table(speed) + "\n\n" + headline_comparisons(),
         "bf16": with_method(bf16_table(speed), speed),
         "fp8": fp8_table(speed),
+        "graphs": with_method(graphs_table(speed), speed["graphs"]),
     }
     for name, table in RESULTS["tables"].items():
         generated[name] = with_method(markdown_table(table["columns"], table["rows"]), table)

@@ -29,11 +29,14 @@ def test_no_page_repeats_a_jobs_speed_by_hand():
     assert not [(name, speed) for name, text in prose.items() for speed in speeds if speed in text]
 
 
-@pytest.mark.parametrize("name", SPEED["jobs"])
+def test_every_job_is_published():
+    assert SPEED["jobs"].keys() <= {*SPEED["published"], *SPEED["graphs"]["published"]}
+
+
+@pytest.mark.parametrize("name", SPEED["published"])
 def test_a_ratio_is_that_of_the_runs_beside_it(name):
     job = SPEED["jobs"][name]
     runs = tables.PublishedRuns.of(job)
-    assert name in SPEED["published"]
     if runs.baseline:
         ratio = runs.speedups["tokens_per_second"] / runs.baseline["tokens_per_second"]
         assert float(job["ratio"]) == pytest.approx(ratio, abs=0.05)
