@@ -12,6 +12,7 @@ from core_hooks.estimate.job import read_job
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.plan import Plan
+from core_hooks.registry.discovery import BUILTIN
 
 _LEAST_GAIN = 1.1
 
@@ -42,6 +43,9 @@ def paying_speedups(plan: Plan) -> Offer | None:
     backends = components.backends
     # An engine needs the memory of the activations, and offload is for jobs that have none to spare.
     if plan.request.share_gpus or components.generator or OFFLOAD_SLOT in backends:
+        return None
+    # A plugin's callback may change the model at any step, which a recording of its kernels would not follow.
+    if any(choice.entry.plugin.name != BUILTIN for choice in components.callbacks.values()):
         return None
     request = plan.request.changed(takes_conditional_speedups=True, ignore_memory=True)
     chosen, _ = choose_speedups(

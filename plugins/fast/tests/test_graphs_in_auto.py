@@ -1,0 +1,49 @@
+"""`speedups=auto` takes `cuda_graphs` where they pay and fit, and the estimates count them."""
+
+from pathlib import Path
+
+import pytest
+
+STAGES = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config dispatcher=alltoall --on h100:16"
+NANO_SFT = "nemotron_3_nano_sft_config dispatcher=alltoall model.moe_flex_dispatcher_num_sms=null --on h100:8"
+PLUGGED = Path(__file__).parents[3] / "tests/support/plugged.py"
+
+
+def check(megaplug, words):
+    checked = megaplug("check", *words.split(), "--json").json()
+    return "speedup.cuda_graphs" in checked["components"], checked
+
+
+def test_a_job_that_waits_for_the_cpu_gets_them_and_their_memory(megaplug):
+    has_graphs, checked = check(megaplug, STAGES)
+    has_them_anyway, eager = check(megaplug, f"{STAGES} speedups=-cuda_graphs")
+    assert has_graphs and not has_them_anyway
+    assert checked["components"]["speedup.cuda_graphs"]["reason"] == "auto"
+    assert 0.3 < checked["memory"]["total"] - eager["memory"]["total"] < 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
+        "nemotron_3_nano_peft_8gpu_h100_bf16_config --on h100:8",
+        f"{STAGES} model.pad_packed_seq_alignment=null",
+        f"{STAGES} callbacks=[diary] --plugin {PLUGGED}",
+    ],
+    ids=["the GPU is busy", "DeepEP", "the user's own padding", "a plugin's callback"],
+)
+def test_others_run_as_before_without_a_word(megaplug, words):
+    has_graphs, checked = check(megaplug, words)
+    assert not has_graphs and "cuda_graphs" not in str(checked["notices"])
+
+
+def test_a_job_without_room_for_them_is_told_how_to_try(megaplug):
+    has_graphs, checked = check(megaplug, NANO_SFT)
+    assert not has_graphs and "To try that, give 'speedups=[auto,cuda_graphs]'." in " ".join(checked["notices"])
+    assert check(megaplug, f"{NANO_SFT} speedups=[auto,cuda_graphs]")[0]
+
+
+def test_plan_prints_the_memory_that_the_run_will_have(megaplug):
+    best = megaplug("plan", *STAGES.split(), "--json").json()[0]
+    has_graphs, checked = check(megaplug, f"{STAGES} {' '.join(best['overrides'])}")
+    assert has_graphs and best["memory_gib"] == pytest.approx(checked["memory"]["total"])
