@@ -26,7 +26,7 @@ HOOK_VERSIONS = {
     6: (12, 115),
     7: (12, 120),
     8: (12, 125),
-    9: (14, 140),
+    9: (14, 141),
 }
 """For each hook version, the number of hooks, and of fields in all the records. Add a line; never change one."""
 

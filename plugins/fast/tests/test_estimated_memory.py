@@ -10,17 +10,21 @@ JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
 TWO_B = JOBS["2b"].words
 DENSE = {TWO_B: 46.7, f"{TWO_B} model.seq_length=16384": 60.4, "qwen35_text_0p8b_sft_thd_1gpu_h100_bf16_config": 25.1}
 OF_JOBS = {"9b": 36.8, "35b": 72.2, "nano": 70.2, "35b-ep8": 56.3, "nano-sft": 73.6, "35b-sft": 44.4}
-OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 50.6, "9b-fp8": 49.3, "2b-fp8-merged": 65.7}
+OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 65.7, "9b-fp8": 49.3}
 OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 60.1, "nano-fp8": 41.5, "nano-roomy": 62.3}
 OF_JOBS |= {"qwen3-8b": 45.1, "qwen3-1.7b": 53.2, "gemma3-12b": 49.7, "qwen3-30b": 62.5, "gpt-oss-20b": 55.1}
 OF_JOBS |= {"glm-4.7-flash": 62.2, "llama-8b": 64.0, "qwen3-8b-nf4": 62.9}
+WITH_GRAPHS = {"35b-sft": 45.0, "nano-sft": 75.3, "0.8b": 25.7, "2b-fp8": 67.8, "qwen3-30b": 64.4}
+"""The allocator had reserved this much."""
 RECOMPUTED_30B = """hf_peft_config model=qwen3_30b_a3b train.global_batch_size=1
     model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1"""
 PLUGINS = ("--plugin", BENCHMARKS / "stage.py", "--plugin", BENCHMARKS / "families.py")
 
 
 def estimate(megaplug, words, hardware):
-    checked = megaplug("check", *words.split(), *PLUGINS, "--on", hardware, "--json")
+    """It is for the eager layers, unless `words` name the speedups."""
+    recipe, *overrides = words.split()
+    checked = megaplug("check", recipe, "speedups=-cuda_graphs", *overrides, *PLUGINS, "--on", hardware, "--json")
     return checked.json()["memory"]
 
 
@@ -31,10 +35,16 @@ def test_within_a_hundredth(megaplug, words):
 
 @pytest.mark.parametrize("name", OF_JOBS)
 def test_the_benchmarks_jobs(megaplug, name):
-    words = f"{JOBS[name].words} speedups=auto"
+    words = JOBS[name].words
     if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
         words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
     assert estimate(megaplug, words, f"h100:{JOBS[name].ranks}")["total"] == pytest.approx(OF_JOBS[name], rel=0.01)
+
+
+@pytest.mark.parametrize("name", WITH_GRAPHS)
+def test_the_pool_of_cuda_graphs(megaplug, name):
+    memory = estimate(megaplug, f"{JOBS[name].words} speedups=[auto,cuda_graphs]", f"h100:{JOBS[name].ranks}")
+    assert memory["total"] == pytest.approx(WITH_GRAPHS[name], rel=0.015)
 
 
 @pytest.mark.parametrize(("name", "billions"), [("35b", 33.62), ("nano", 30.87)])

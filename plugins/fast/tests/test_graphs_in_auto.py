@@ -44,6 +44,7 @@ def test_a_job_without_room_for_them_is_told_how_to_try(megaplug):
 
 
 def test_plan_prints_the_memory_that_the_run_will_have(megaplug):
-    best = megaplug("plan", *STAGES.split(), "--json").json()[0]
-    has_graphs, checked = check(megaplug, f"{STAGES} {' '.join(best['overrides'])}")
+    job = f"{STAGES} -tp 2 -cp 2 max_tokens_per_gpu=2048"
+    best = megaplug("plan", *job.split(), "--json").json()[0]
+    has_graphs, checked = check(megaplug, f"{job} {' '.join(best['overrides'])}")
     assert has_graphs and best["memory_gib"] == pytest.approx(checked["memory"]["total"])

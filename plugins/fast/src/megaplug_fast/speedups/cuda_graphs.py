@@ -77,6 +77,12 @@ def _configure(config: Config) -> None:
         config.model.pad_packed_seq_alignment = "max"
 
 
+def _captures_experts_under_ep(config: Config) -> bool:
+    """Adapters, biases and FP8 scales are computed over all rows at once, so they cannot skip a graph's spare rows."""
+    has_adapters = any(layer.may_adapt(config.peft, name) for name in ("linear_fc1", "linear_fc2"))
+    return not (has_adapters or config.model.add_bias_linear or rules.precision(config).fp8)
+
+
 def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint:
     model = config.model
     kept = dict(footprint.kept)
@@ -87,7 +93,7 @@ def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint
         # The kernel saves its output, and the next graph reads a copy.
         channels = model.num_attention_heads * architecture.head_size(model) / model.tensor_model_parallel_size
         kept["heads"] += channels * model.params_dtype.itemsize
-    elif footprint.part == "moe" and model.expert_model_parallel_size > 1:
+    elif footprint.part == "moe" and model.expert_model_parallel_size > 1 and _captures_experts_under_ep(config):
         kept |= {name: kept[name] * EXPERT_ROOM for name in ("expert_input", "projection") if name in kept}
     return replace(footprint, kept=kept)
 
@@ -96,9 +102,7 @@ def _work(machine: Machine, config: Config, work: Work) -> Work:
     if work.part in ("loss", "optimizer"):
         return work
     if work.part == "moe" and config.model.expert_model_parallel_size > 1:
-        # Under EP, experts with adapters or in FP8 are not captured.
-        has_adapters = any(layer.may_adapt(config.peft, name) for name in ("linear_fc1", "linear_fc2"))
-        steps = 3 if has_adapters or rules.precision(config).fp8 else 1
+        steps = 1 if _captures_experts_under_ep(config) else 3
     else:
         steps = int(work.part in ("attention", "gdn"))
     return replace(work, host={"steps": steps * _STEP_SECONDS})
