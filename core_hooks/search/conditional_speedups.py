@@ -37,23 +37,29 @@ class Offer(NamedTuple):
         return self.memory_gib <= (self.plan.machine.hardware.memory_gib or 0) * _MEMORY_SHARE
 
 
-def paying_speedups(plan: Plan) -> Offer | None:
-    """`plan` is resolved, and has none of them yet but those that are named."""
+def conditional_speedups(plan: Plan) -> Backends:
+    """Return those that `auto` could add to a resolved plan, whether or not they pay."""
     components = plan.components
     backends = components.backends
     # An engine needs the memory of the activations, and offload is for jobs that have none to spare.
     if plan.request.share_gpus or components.generator or OFFLOAD_SLOT in backends:
-        return None
+        return {}
     # A plugin's callback may change the model at any step, which a recording of its kernels would not follow.
     if any(choice.entry.plugin.name != BUILTIN for choice in components.callbacks.values()):
-        return None
-    request = plan.request.changed(takes_conditional_speedups=True, ignore_memory=True)
+        return {}
+    request = plan.request.changed(takes_conditional_speedups=True)
     chosen, _ = choose_speedups(
         request, plan.config, plan.machine, components.provider, backends, Problems(), strict=False
     )
-    added = {slot: each for slot, each in chosen.items() if each.record.condition and slot not in backends}
+    return {slot: each for slot, each in chosen.items() if each.record.condition and slot not in backends}
+
+
+def paying_speedups(plan: Plan) -> Offer | None:
+    backends = plan.components.backends
+    added = conditional_speedups(plan)
     if not added or _speed(plan, {**backends, **added}) <= _LEAST_GAIN * _speed(plan, backends):
         return None
+    request = plan.request.changed(takes_conditional_speedups=True, ignore_memory=True)
     try:
         candidate = plan_without_data(request, plan.machine, ranks=plan.world_size)
     except MegaplugError:

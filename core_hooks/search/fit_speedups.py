@@ -14,9 +14,11 @@ from core_hooks.plan.selection import Selection, select_components
 from core_hooks.plan.settle import settle_config
 from core_hooks.request.request import Request
 from core_hooks.search.choices import TOKEN_BUDGET
-from core_hooks.search.conditional_speedups import paying_speedups
+from core_hooks.search.conditional_speedups import conditional_speedups, paying_speedups
 from core_hooks.search.nearest import with_nearest_layout
 from core_hooks.search.token_budget import raised_budget
+
+_MEGATRON_GRAPHS = "model.cuda_graph_impl"
 
 
 def plan_fitted_run(request: Request, machine: Machine, *, ranks: int | None, terminal: TextIO | None = None) -> Plan:
@@ -30,12 +32,33 @@ def plan_fitted_run(request: Request, machine: Machine, *, ranks: int | None, te
 def settle_with_fitted_speedups(selection: Selection, *, ranks: int | None, terminal: TextIO | None = None) -> Plan:
     """Settle the config, and settle it again each time that the speedups change its request."""
     plan = settle_config(selection, ranks=ranks, terminal=terminal)
-    for fit in (_request_with_fitted_budget, _request_with_conditional_speedups):
+    for fit in (_request_without_megatron_graphs, _request_with_fitted_budget, _request_with_conditional_speedups):
         if request := fit(plan):
             fitted = settle_config(replace(selection, request=request), ranks=ranks, terminal=terminal)
             # Resolving the first config has put its variables into the environment, and Bridge does not overwrite them.
             plan = replace(fitted, late_variables=plan.late_variables)
     return plan
+
+
+def _request_without_megatron_graphs(plan: Plan) -> Request | None:
+    """A recipe's own CUDA graphs rule out the fused layers. They give way if the user asks for `auto`.
+
+    That needs a speedup with other graphs, so that the job is not left to wait for the CPU.
+    """
+    given = plan.request.given
+    if not plan.is_resolved or plan.config.model.cuda_graph_impl == "none" or "speedups" not in given:
+        return None
+    if _MEGATRON_GRAPHS in given:
+        return None
+    override = f"{_MEGATRON_GRAPHS}=none"
+    candidate = plan_without_data(plan.request.with_overrides([override]), plan.machine, ranks=plan.world_size)
+    if candidate.problems or not conditional_speedups(candidate):
+        return None
+    notice = (
+        f"Running with {override}: the recipe's CUDA graphs would rule out the fused layers. "
+        f"{_MEGATRON_GRAPHS}={plan.config.model.cuda_graph_impl} keeps them."
+    )
+    return _with_override(plan, override, notice)
 
 
 def _request_with_fitted_budget(plan: Plan) -> Request | None:
@@ -98,7 +121,7 @@ def _request_with_raised_budget(plan: Plan) -> Request | None:
 def _with_override(plan: Plan, override: str, notice: str) -> Request:
     # `with_overrides` turns the memory check off for sizing, but this request is going to run.
     request = plan.request.with_overrides([override])
-    return request.changed(ignore_memory=False, notices=[*plan.request.notices, notice])
+    return request.changed(ignore_memory=plan.request.ignore_memory, notices=[*plan.request.notices, notice])
 
 
 def _choose_override(plan: Plan, capacity: float, *, fits_barely: bool) -> str | None:

@@ -92,4 +92,7 @@ def test_speedups(bench, row, name):
     checked = bench.megaplug("check", "hf_peft_config", f"hf_model={bench.toy(name)}", "--on", "h100", "--json").json()
     chosen = {each["name"] for slot, each in checked["components"].items() if slot.startswith("speedup.")}
     merged = set() if name == "gemma4_moe" else {"merged_rows"}
-    assert chosen == names_in(row["Speedups on an H100"]) | OF_EVERY_FAMILY | merged
+    # A toy always waits for the CPU.
+    is_wholly_fused = "`fused_attention`" in row["Speedups on an H100"]
+    graphs = {"cuda_graphs"} if is_wholly_fused else set()
+    assert chosen == names_in(row["Speedups on an H100"]) | OF_EVERY_FAMILY | merged | graphs

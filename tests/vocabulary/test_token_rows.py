@@ -71,6 +71,8 @@ def test_they_are_exported_merged_and_as_an_adapter_and_a_later_run_takes_them_o
 
 def test_multi_token_prediction_trains_them_alike_in_a_pipeline(toy):
     base, words = toy(family="qwen", tied=False, blank=False), f"{ONLY_ROWS} model.mtp_num_layers=1 train.train_iters=2"
+    # After a step at the usual rate, the CPU's choice of kernels alone moves the gradient's norm by 1e-5.
+    words += " optimizer.lr=0.001 optimizer.min_lr=0.001"
     stock = base.train(words, "speedups=none")
     assert_alike(base.train(words, f"-tp 2 -pp 2 {SP} {FUSED}"), log_of(stock))
 

@@ -37,8 +37,8 @@ class Job(NamedTuple):
     """This many ranks work on each token: TP x CP."""
     for_stock: str | None = ""
     """The baseline (`speedups=none`) also gets these overrides. None skips the baseline, as where it does not fit."""
-    has_graphs: bool = True
-    """It can run with `cuda_graphs`."""
+    for_graphs: str | None = ""
+    """The runs that name `cuda_graphs`, or leave them out, also get these overrides. None skips those runs."""
     sample: int | None = None
     """Each row is one sample of this many tokens."""
     cap_gib: int | None = None
@@ -46,11 +46,11 @@ class Job(NamedTuple):
 
 
 def _gb200_slice(title: str, recipe: str, model: str, experts: bool = True) -> Job:
-    """The baseline keeps the recipe's own CUDA graphs. They rule out the fused layers, so the other runs drop them."""
+    """The baseline keeps the recipe's own CUDA graphs. They rule out the fused layers, so `auto` drops them."""
     words = f"{recipe} model={model} train.global_batch_size=8 dataset=mock"
     if experts:
         words += f" -ep 1 {ALL_TO_ALL}"
-    return Job(title, f"{words} model.cuda_graph_impl=none", for_stock="model.cuda_graph_impl=transformer_engine")
+    return Job(title, words, for_graphs="model.cuda_graph_impl=none")
 
 
 JOBS = {
@@ -122,7 +122,7 @@ JOBS = {
     "qwen3-8b": Job("Qwen3-8B LoRA", QWEN3_8B),
     "qwen3-8b-128": Job("The same at rank 128", f"{QWEN3_8B} peft.dim=128", for_stock=None),
     "qwen3-8b-dropout": Job(
-        "The same at rank 32, with LoRA dropout", f"{QWEN3_8B} peft.dropout=0.05", for_stock=None, has_graphs=False
+        "The same at rank 32, with LoRA dropout", f"{QWEN3_8B} peft.dropout=0.05", for_stock=None, for_graphs=None
     ),
     "qwen3-8b-fp8": Job("Qwen3-8B LoRA, FP8 GEMMs", f"{QWEN3_8B} {FP8}", for_stock=None),
     "llama-8b": Job("Llama-3.1-8B LoRA", f"{DENSE_LORA} model=llama31_8b"),
@@ -141,7 +141,7 @@ JOBS = {
         "Qwen3.5-27B LoRA, NF4 weights, one row of 4,096 at a time",
         f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS} offload=activations_and_embedding",
         for_stock=None,
-        has_graphs=False,
+        for_graphs=None,
         cap_gib=22,
     ),
     "35b-nf4": Job("35B-A3B LoRA, NF4 weights", f"{QWEN_35B} model.seq_length=8192 base_weights=nf4", for_stock=None),
@@ -149,14 +149,14 @@ JOBS = {
         "Qwen3.5-9B LoRA on one sample of 262,144 tokens",
         f"{ONE_LONG_ROW} model=qwen35_9b model.seq_length=262144",
         for_stock=None,
-        has_graphs=False,
+        for_graphs=None,
         sample=262144,
     ),
     "4b-131k": Job(
         "Qwen3.5-4B LoRA on one sample of 131,072 tokens",
         f"{ONE_LONG_ROW} model=qwen35_4b model.seq_length=131072",
         for_stock=None,
-        has_graphs=False,
+        for_graphs=None,
         sample=131072,
         cap_gib=44,
     ),
@@ -167,5 +167,5 @@ JOBS = {
         "Nemotron 3 Super LoRA, NF4 weights", f"{LARGE_MOE_IN_NF4} model=nemotron_3_super", for_stock=None
     ),
     "gpt-oss-20b": Job("gpt-oss-20b LoRA", f"{MOE_LORA} model=gpt_oss_20b", for_stock=FULL_RECOMPUTE),
-    "glm-4.7-flash": Job("GLM-4.7-Flash LoRA", f"{MOE_LORA} model=glm47_flash {FULL_RECOMPUTE}", has_graphs=False),
+    "glm-4.7-flash": Job("GLM-4.7-Flash LoRA", f"{MOE_LORA} model=glm47_flash {FULL_RECOMPUTE}", for_graphs=None),
 }

@@ -50,8 +50,8 @@ def long_samples(length: int, options: argparse.Namespace) -> Path:
 
 def command(name: str, side: str, options: argparse.Namespace) -> Command:
     job = JOBS[name]
-    by_side = dict.fromkeys(("graphs", *DISTURBANCES), "speedups=[auto,cuda_graphs]")
-    by_side |= {"eager": "speedups=-cuda_graphs", "stock": f"speedups=none {job.for_stock}"}
+    by_side = dict.fromkeys(("graphs", *DISTURBANCES), f"speedups=[auto,cuda_graphs] {job.for_graphs}")
+    by_side |= {"eager": f"speedups=-cuda_graphs {job.for_graphs}", "stock": f"speedups=none {job.for_stock}"}
     words = [*job.words.split(), *by_side.get(side, "speedups=auto").split()]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
     if job.sample:
@@ -129,7 +129,7 @@ def arguments() -> argparse.Namespace:
 
 def sides_of(name: str, options: argparse.Namespace) -> list[str]:
     has_baseline = JOBS[name].for_stock is not None and not options.no_stock
-    has_graphs = JOBS[name].has_graphs and options.graphs
+    has_graphs = JOBS[name].for_graphs is not None and options.graphs
     is_run = {
         "fast": True,
         "eager": has_graphs,

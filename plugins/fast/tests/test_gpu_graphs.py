@@ -38,7 +38,7 @@ def test_replays_equal_the_eager_passes(gpu_megaplug, tmp_path, name, recipe):
     if "scheduler" in layout.words:  # The graphs pad its rows, and both sides must have the same.
         more.append("model.pad_packed_seq_alignment=max")
     run = (STEPS, gpu_megaplug, tmp_path, ROW, recipe, layout)
-    eager, _ = probed_steps(*run, "auto", *more)
+    eager, _ = probed_steps(*run, "-cuda_graphs", *more)
     found, manifest = probed_steps(*run, "[auto,cuda_graphs]", *more)
     assert "without cuda_graphs" not in " ".join(manifest["notices"])
     for sizes in map(errors, found, eager):

@@ -44,7 +44,22 @@ def test_a_job_without_room_for_them_is_told_how_to_try(megaplug):
 
 
 def test_plan_prints_the_memory_that_the_run_will_have(megaplug):
-    job = f"{STAGES} -tp 2 -cp 2 max_tokens_per_gpu=2048"
+    job = f"{STAGES} model.tensor_model_parallel_size=2 model.context_parallel_size=2 max_tokens_per_gpu=2048"
     best = megaplug("plan", *job.split(), "--json").json()[0]
     has_graphs, checked = check(megaplug, f"{job} {' '.join(best['overrides'])}")
     assert has_graphs and best["memory_gib"] == pytest.approx(checked["memory"]["total"])
+
+
+@pytest.mark.parametrize(
+    ("words", "is_fused"),
+    [
+        ("qwen35_text_9b_pretrain_config", False),
+        ("qwen35_text_9b_pretrain_config speedups=auto", True),
+        ("qwen35_text_9b_pretrain_config speedups=auto model.cuda_graph_impl=transformer_engine", False),
+        ("qwen35_text_35b_a3b_pretrain_config speedups=auto", False),
+    ],
+)
+def test_a_recipes_own_graphs_give_way_only_to_the_users_auto_and_not_beside_hybridep(megaplug, words, is_fused):
+    _, checked = check(megaplug, f"{words} dataset=mock --on gb200:8")
+    assert ("speedup.fused_gdn" in checked["components"]) == is_fused
+    assert ("Running with model.cuda_graph_impl=none" in str(checked["notices"])) == is_fused
