@@ -10,6 +10,7 @@ from core_hooks.config.speedups import choose_speedups
 from core_hooks.estimate.components import estimate_speed, memory_reviser
 from core_hooks.estimate.job import read_job
 from core_hooks.estimate.speed.estimate import Assumptions
+from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.plan import Plan
 from core_hooks.registry.discovery import BUILTIN
@@ -41,8 +42,9 @@ def conditional_speedups(plan: Plan) -> Backends:
     """Return those that `auto` could add to a resolved plan, whether or not they pay."""
     components = plan.components
     backends = components.backends
-    # An engine needs the memory of the activations, and offload is for jobs that have none to spare.
-    if plan.request.share_gpus or components.generator or OFFLOAD_SLOT in backends:
+    offloads = OFFLOAD_SLOT in backends or plan.config.optimizer.optimizer_cpu_offload
+    # An engine needs the memory of the activations, and offload and rounded weights are for jobs with none to spare.
+    if plan.request.share_gpus or components.generator or offloads or weight_format(backends):
         return {}
     # A plugin's callback may change the model at any step, which a recording of its kernels would not follow.
     if any(choice.entry.plugin.name != BUILTIN for choice in components.callbacks.values()):

@@ -6,6 +6,7 @@ import pytest
 
 STAGES = "qwen35_text_35b_a3b_sft_thd_16gpu_bf16_config dispatcher=alltoall --on h100:16"
 NANO_SFT = "nemotron_3_nano_sft_config dispatcher=alltoall model.moe_flex_dispatcher_num_sms=null --on h100:8"
+SMALL_STEPS = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config train.global_batch_size=2 --on h200:1"
 PLUGGED = Path(__file__).parents[3] / "tests/support/plugged.py"
 
 
@@ -22,19 +23,32 @@ def test_a_job_that_waits_for_the_cpu_gets_them_and_their_memory(megaplug):
     assert 0.3 < checked["memory"]["total"] - eager["memory"]["total"] < 2
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
-        "nemotron_3_nano_peft_8gpu_h100_bf16_config --on h100:8",
-        f"{STAGES} model.pad_packed_seq_alignment=null",
-        f"{STAGES} callbacks=[diary] --plugin {PLUGGED}",
-    ],
-    ids=["the GPU is busy", "DeepEP", "the user's own padding", "a plugin's callback"],
-)
+WITHOUT = {
+    "the GPU is busy": "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
+    "DeepEP": "nemotron_3_nano_sft_config --on h100:8",
+    "adapters under EP": "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config --on h100:8",
+    "rounded weights": f"{SMALL_STEPS} base_weights=nf4",
+    "the user's own padding": f"{STAGES} model.pad_packed_seq_alignment=null",
+    "a plugin's callback": f"{STAGES} callbacks=[diary] --plugin {PLUGGED}",
+}
+
+
+@pytest.mark.parametrize("words", WITHOUT.values(), ids=WITHOUT)
 def test_others_run_as_before_without_a_word(megaplug, words):
     has_graphs, checked = check(megaplug, words)
     assert not has_graphs and "cuda_graphs" not in str(checked["notices"])
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "cause"),
+    [
+        (STAGES, "max_tokens_per_gpu=2050", "make max_tokens_per_gpu a multiple of 4"),
+        (SMALL_STEPS, "train.rampup_batch_size=[1,1,100] train.train_iters=100", "it needs one batch size"),
+    ],
+)
+def test_a_change_that_would_fail_in_training_rules_them_out(megaplug, job, change, cause):
+    assert check(megaplug, job)[0] and not check(megaplug, f"{job} {change}")[0]
+    assert cause in megaplug("check", *f"{job} {change} speedups=[auto,cuda_graphs] --json".split()).stdout
 
 
 def test_a_job_without_room_for_them_is_told_how_to_try(megaplug):

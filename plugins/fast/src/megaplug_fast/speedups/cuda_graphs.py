@@ -45,14 +45,29 @@ def _needs_one_length(config: Config) -> str | None:
     dataset = config.dataset
     cause = "it needs rows of one length"
     if config.model.sequence_packing_scheduler:
-        # `_configure` pads its rows.
-        return None
+        return _needs_aligned_budget(config)
+    if getattr(dataset, "enable_offline_packing", False) and _batch_size_changes(config):
+        # Each new number of merged rows would get an eager pass beside the pool of the earlier ones.
+        return "it needs one batch size for packed rows"
     if getattr(dataset, "enable_in_batch_packing", False):
         return f"{cause}; pack offline"
     if hasattr(dataset, "pad_to_max_length"):
         return None if dataset.pad_to_max_length else f"{cause}; set dataset.pad_to_max_length=true"
     # Only Core's pretraining datasets have this field. They cut their documents to the length.
     return None if hasattr(dataset, "reset_position_ids") else f"{cause}; use dataset=parquet_blend"
+
+
+def _needs_aligned_budget(config: Config) -> str | None:
+    """`_configure` has Core pad every row to the token budget, which Core then wants aligned."""
+    model = config.model
+    multiple = 2 * (model.tensor_model_parallel_size if model.sequence_parallel else 1)
+    if (model.max_seqlen_per_dp_cp_rank or 0) % multiple:
+        return f"it pads the rows to the token budget; make max_tokens_per_gpu a multiple of {multiple}"
+    return None
+
+
+def _batch_size_changes(config: Config) -> bool:
+    return bool(config.train.rampup_batch_size or config.train.step_batch_size_schedule)
 
 
 def _needs_fused_layers(machine: Machine, config: Config) -> str | None:
@@ -65,9 +80,16 @@ def _needs_fused_layers(machine: Machine, config: Config) -> str | None:
     return None
 
 
-def _has_plain_dispatcher(config: Config) -> bool:
-    """DeepEP and HybridEP would run between the graphs, but that has never been tried."""
-    return not config.model.num_moe_experts or config.model.moe_token_dispatcher_type != "flex"
+def _has_run_on_a_gpu(config: Config) -> bool:
+    """A capture that fails ends the run. So `auto` keeps to the ways through the experts that a GPU has replayed."""
+    model = config.model
+    if not model.num_moe_experts:
+        return True
+    if model.moe_token_dispatcher_type == "flex" or rules.precision(config).fp8:
+        return False
+    return model.expert_model_parallel_size == 1 or (
+        model.moe_token_dispatcher_type == "alltoall" and _captures_experts_under_ep(config)
+    )
 
 
 def _configure(config: Config) -> None:
@@ -112,7 +134,7 @@ SPEEDUP = Speedup(
     name="cuda_graphs",
     summary="Replay the fused layers from CUDA graphs",
     unavailable=_unavailable,
-    condition=_has_plain_dispatcher,
+    condition=_has_run_on_a_gpu,
     configure=_configure,
     memory=_memory,
     work=_work,
