@@ -41,7 +41,7 @@ def require_replays(folder, ranks):
 CASES = {
     "merged rows, with recompute": ("lora", Layout("moe", 1, 2, f"{MERGED} {FULL_RECOMPUTE}")),
     "TP and EP": ("full", Layout("nano", 2, 1, f"-tp 2 -ep 2 {SP} {UNPACKED} train.micro_batch_size=1 {SELECTIVE}")),
-    "experts that overflow once": ("full", Layout("toy_qwen3_moe", 2, 2, f"-ep 2 {OVERLAPPED}", skewed_step=2)),
+    "experts that overflow once": ("full", Layout("toy_qwen3_moe", 4, 4, f"-ep 2 {OVERLAPPED}", skewed_step=2)),
     "two micro-batches in flight": ("full", Layout("toy_gemma3_text", 2, 2, "-pp 2")),
     "Core's scheduler": ("lora", Layout("toy_llama", 1, 4, f"{SCHEDULED} model.pad_packed_seq_alignment=max")),
 }
