@@ -16,7 +16,7 @@ class Footprint:
     """The activation memory of one part of the model, as named terms. Each is in bytes per token on one rank."""
 
     part: str
-    """A kind of layer such as "gdn", or "backward", "loss" or "micro_batch", which only sets `tokens`."""
+    """A kind of layer such as "gdn", or "backward", or "loss", or "micro_batch". The last only sets `tokens`."""
 
     tokens: float
     """The number of tokens in a micro-batch on one context-parallel rank."""

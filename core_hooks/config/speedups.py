@@ -41,7 +41,7 @@ def choose_speedups(
     problems: Problems,
     *,
     strict: bool,
-) -> tuple[dict[str, Choice[Any]], list[str]]:
+) -> tuple[dict[str, Choice[Backend]], list[str]]:
     """Return the chosen speedups by slot, and a notice for each cause that left some out.
 
     A named speedup that cannot run is a problem if `strict`, and is otherwise left out like one of `auto`'s.
@@ -69,8 +69,11 @@ def choose_speedups(
             else:
                 problems.append(str(error))
 
-    unwanted = {name for name, entry in entries.items() if not _meets_condition(entry.record, request, config)}
-    records = {name: entry.record for name, entry in entries.items() if name in named or name not in unwanted}
+    records = {
+        name: entry.record
+        for name, entry in entries.items()
+        if name in named or _meets_condition(entry.record, request, config)
+    }
     excluded = dict.fromkeys(selection.excluded, f"it is left out by the {selection.author}")
     named_by = f"named by the {selection.author}"
     choices: dict[str, Choice[Backend]] = {}

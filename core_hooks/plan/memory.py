@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from core_hooks.check.fp8 import fp8_problems, fp8_warnings
+from core_hooks.config.components import Backends
 from core_hooks.config.offload import OFFLOAD_SLOT
 from core_hooks.estimate.components import memory_reviser, uses_token_budget
+from core_hooks.estimate.job import Job, read_job
 from core_hooks.estimate.memory.estimate import estimate_memory, ways_to_save_memory
 from core_hooks.estimate.node import cpu_memory_gib, ranks_per_node
 from core_hooks.plan.base_weights import weight_format
@@ -40,6 +42,12 @@ def size_memory(plan: Plan) -> Plan:
     _check_cpu_memory(plan, memory, findings)
     memory_problem = _check_gpu_memory(plan, memory, capacity, findings)
     return replace(plan, memory=memory, memory_problem=memory_problem).with_findings(findings)
+
+
+def job_of(plan: Plan, backends: Backends) -> Job | None:
+    """Return the job that the estimates read, for a resolved plan with these backends."""
+    revise = memory_reviser(plan.machine, plan.config, backends)
+    return read_job(plan.config, plan.world_size, revise, plan.components.provider)
 
 
 def estimate_plan_memory(plan: Plan) -> dict[str, Any] | None:

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.problems import Problems
+from core_hooks.api.records import Speedup
 from core_hooks.config.components import Backends
 from core_hooks.config.offload import OFFLOAD_SLOT
 from core_hooks.config.speedups import choose_speedups
-from core_hooks.estimate.components import estimate_speed, memory_reviser
-from core_hooks.estimate.job import read_job
+from core_hooks.estimate.components import estimate_speed
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.build import plan_without_data
+from core_hooks.plan.memory import job_of
 from core_hooks.plan.plan import Plan
 from core_hooks.registry.discovery import BUILTIN
 
@@ -43,7 +44,7 @@ def conditional_speedups(plan: Plan) -> Backends:
     components = plan.components
     backends = components.backends
     offloads = OFFLOAD_SLOT in backends or plan.config.optimizer.optimizer_cpu_offload
-    # An engine needs the memory of the activations, and offload and rounded weights are for jobs with none to spare.
+    # These jobs have no memory to spare. An inference engine, for one, reuses that of the activations.
     if plan.request.share_gpus or components.generator or offloads or weight_format(backends):
         return {}
     # A plugin's callback may change the model at any step, which a recording of its kernels would not follow.
@@ -53,10 +54,15 @@ def conditional_speedups(plan: Plan) -> Backends:
     chosen, _ = choose_speedups(
         request, plan.config, plan.machine, components.provider, backends, Problems(), strict=False
     )
-    return {slot: each for slot, each in chosen.items() if each.record.condition and slot not in backends}
+    return {
+        slot: choice
+        for slot, choice in chosen.items()
+        if slot not in backends and isinstance(choice.record, Speedup) and choice.record.condition
+    }
 
 
 def paying_speedups(plan: Plan) -> Offer | None:
+    """Return the conditional speedups if they make the job enough faster. They may still not fit."""
     backends = plan.components.backends
     added = conditional_speedups(plan)
     if not added or _speed(plan, {**backends, **added}) <= _LEAST_GAIN * _speed(plan, backends):
@@ -74,6 +80,5 @@ def paying_speedups(plan: Plan) -> Offer | None:
 
 def _speed(plan: Plan, backends: Backends) -> float:
     """Return 0 for a job that cannot be estimated."""
-    revise = memory_reviser(plan.machine, plan.config, backends)
-    job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+    job = job_of(plan, backends)
     return estimate_speed(job, plan.machine, backends, Assumptions()) if job else 0

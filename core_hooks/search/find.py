@@ -9,13 +9,13 @@ from itertools import islice
 from core_hooks.api.machine import Machine
 from core_hooks.api.problems import Problems
 from core_hooks.config.offload import OFFLOAD_SLOT, require_known_offload
-from core_hooks.estimate.components import estimate_speed, memory_reviser
-from core_hooks.estimate.job import read_job, why_not_estimable
+from core_hooks.estimate.components import estimate_speed
+from core_hooks.estimate.job import why_not_estimable
 from core_hooks.estimate.node import offloaded_gib_per_node
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.machines import simulating_machine
-from core_hooks.plan.memory import SAFE_MEMORY_SHARE
+from core_hooks.plan.memory import SAFE_MEMORY_SHARE, job_of
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.selection import select_components
 from core_hooks.plan.settle import draft_config
@@ -143,8 +143,7 @@ def _as_overrides(settings: Settings) -> list[str]:
 
 def _describe_layout(plan: Plan, overrides: Sequence[str], assumptions: Assumptions) -> Layout:
     backends = plan.components.backends
-    revise = memory_reviser(plan.machine, plan.config, backends)
-    job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+    job = job_of(plan, backends)
     assert job and plan.memory, "A plan that has a memory estimate can be estimated."
     speed = estimate_speed(job, plan.machine, backends, assumptions)
     return Layout(overrides, plan.memory["total"], offloaded_gib_per_node(job, plan.machine), speed)

@@ -32,8 +32,8 @@ def raised_budget(plan: Plan, memory_gib: float) -> RaisedBudget | None:
     request = plan.request
     model = plan.config.model
     limit_gib = (plan.machine.hardware.memory_gib or 0) * _MEMORY_SHARE
-    is_open = (request.recipe.record.generic or model.fp8) and not model.max_seqlen_per_dp_cp_rank
-    is_open = is_open and TOKEN_BUDGET not in request.given
+    has_budget = model.max_seqlen_per_dp_cp_rank or TOKEN_BUDGET in request.given
+    is_open = not has_budget and (request.recipe.record.generic or model.fp8)
     if not is_open or request.share_gpus or OFFLOAD_SLOT in plan.components.backends or memory_gib >= limit_gib:
         return None
     for budget in _BUDGETS:

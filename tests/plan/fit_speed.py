@@ -15,12 +15,12 @@ import numpy as np
 
 from core_hooks import Hardware, Machine
 from core_hooks.cli.options import configure_recipe, recipe_and_overrides
-from core_hooks.estimate.components import estimate_speed, memory_reviser
-from core_hooks.estimate.job import read_job
+from core_hooks.estimate.components import estimate_speed
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.estimate.speed.rates import Rates
 from core_hooks.estimate.speed.samples import SampleLengths
 from core_hooks.plan.build import plan_without_data
+from core_hooks.plan.memory import job_of
 from core_hooks.plan.plan import Plan
 from core_hooks.request.request import Request
 
@@ -57,8 +57,7 @@ class Case:
     def estimate(self, rates):
         """Tokens a second on one GPU."""
         plan, backends = self.plan, self.plan.components.backends
-        revise = memory_reviser(plan.machine, plan.config, backends)
-        job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+        job = job_of(plan, backends)
         given = replace(GSM8K, rates=rates, sample_lengths=None if self.name == "long" else GSM8K.sample_lengths)
         return estimate_speed(job, plan.machine, backends, given) / plan.world_size
 

@@ -7,13 +7,13 @@ import fit_speed
 
 from core_hooks import Hardware, Machine, MegaplugError
 from core_hooks.contracts import split_differences
-from core_hooks.estimate.components import estimate_speed, memory_reviser
-from core_hooks.estimate.job import read_job
+from core_hooks.estimate.components import estimate_speed
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.estimate.speed.rates import Rates
 from core_hooks.launch import preflight
 from core_hooks.plan import weights
 from core_hooks.plan.build import plan_without_data
+from core_hooks.plan.memory import job_of
 from core_hooks.request.request import Request
 from core_hooks.search import Measured, find_layouts, trials, with_nearest_layout
 from core_hooks.search.fit_speedups import plan_fitted_run
@@ -85,8 +85,7 @@ def by_hand(recipe, words, on, axes):
         plan = _sized(recipe, [*words, *" ".join(combination).split()], on)
         if not plan.problems:
             backends = plan.components.backends
-            revise = memory_reviser(plan.machine, plan.config, backends)
-            job = read_job(plan.config, plan.world_size, revise, plan.components.provider)
+            job = job_of(plan, backends)
             found.append([plan.memory["total"], estimate_speed(job, plan.machine, backends, Assumptions())])
     return found
 

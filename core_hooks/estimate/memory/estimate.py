@@ -100,7 +100,7 @@ def _stage_peak_bytes(job: Job, stage: PipelineStage) -> dict[str, float]:
     backward = activations.revise(backward)
     working = sum(backward.working.values())
     kept += sum(backward.kept.values()) * _passes_in_flight(job, stage)
-    # Memory that stays reserved for the backward pass is no more free during the optimizer's step.
+    # Where a pool holds the activations, the optimizer's step cannot reuse their memory either.
     during_step = state.during_step + (tokens * kept if backward.kept else 0)
     loss_terms = activations.revise(Footprint("loss", tokens, _loss_terms(job))).kept
     dummy_gradient = loss_terms.get("weight_gradient", 0)

@@ -123,7 +123,7 @@ def headline_comparisons() -> str:
         f"- LoRA is {unsloth_8b} times as fast as [Unsloth's](docs/performance.md#other-comparisons) for Qwen3-8B, "
         f"{unsloth_9b} times for Qwen3.5-9B, and {unsloth_30b} times for Qwen3-30B-A3B.\n"
         f"- On a slow CPU, [CUDA graphs](docs/graphs.md) make one rank of the multi-GPU recipes {gains[0]:.1f} to "
-        f"{gains[-1]:.1f} times as fast again.\n"
+        f"{gains[-1]:.1f} times as fast as it is without them.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."

@@ -33,12 +33,6 @@ class RowShape(NamedTuple):
     """These positions are known to hold only padding."""
 
 
-class Supervised(NamedTuple):
-    last_layer: Any
-    tokens: Tensor
-    """Of the last layer's output, only the tokens with these indices are read."""
-
-
 class Sequences(NamedTuple):
     """The rows that a router's auxiliary loss keeps apart."""
 
@@ -57,7 +51,8 @@ class TokenLayout:
         self._cp_group = cp_group
         self._device = device
         self.batch_size = shape.batch_size
-        self.supervised: Supervised | None = None
+        self.supervised: Tensor | None = None
+        """Of the output of the model's last layer, only the tokens with these indices are read."""
         self._released: weakref.ref[Tensor] | None = None
         self._cos_sin: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest angles, each with its result. Gemma has two sets, for its local and its global layers."""

@@ -25,7 +25,6 @@ class Mlp(Branch):
 
     def __init__(self, layer: TransformerLayer, chunk: Chunk, builder: ProjectionBuilder) -> None:
         mlp = cast(MLP, layer.mlp)
-        self._layer = layer
         self._chunk = chunk
         self._is_last = chunk.post_process and layer in chunk.decoder.layers[-1:]
         self.norm = norm_of(mlp.linear_fc1, layer.config)
@@ -49,10 +48,9 @@ class Mlp(Branch):
 
     def _as_last_layer(self, inputs: LayerInputs, x: Tensor, use: Output) -> Tensor:
         """Compute only the supervised tokens, if `fused_loss` says that it reads no others."""
-        supervised = inputs.batch.supervised
-        if not supervised or supervised.last_layer is not self._layer or not len(supervised.tokens):
+        rows = inputs.batch.supervised
+        if rows is None or not len(rows):
             return self._in_tiles(x, use)
-        rows = supervised.tokens
         return torch.zeros_like(x).index_copy_(0, rows, self._in_tiles(x.index_select(0, rows), use))
 
     def _in_tiles(self, x: Tensor, use: Output) -> Tensor:

@@ -83,7 +83,10 @@ class EagerCall:
 
 
 class _Entry(torch.autograd.Function):
-    """Makes the arguments differentiable. As leaves, they could not be overwritten, and their gradients were cloned."""
+    """Makes the arguments differentiable without making them leaves.
+
+    A leaf cannot be overwritten in place, and autograd would clone its gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: EagerCall, anchor: Tensor) -> tuple[Tensor, ...]:

@@ -40,9 +40,9 @@ class Tape:
         self._pool = pool
         self._steps: list[Step] = []
         self._capture = contextlib.ExitStack()
-        self._around_graph: list[Step] = []
-        """These are the open graph's replay, and the steps before and after it."""
-        self._steps_before = 0
+        self._before_replay: list[Step] = []
+        self._from_replay_on: list[Step] = []
+        """The first is the open graph's replay."""
 
     def play(self) -> None:
         for step in self._steps:
@@ -69,25 +69,25 @@ class Tape:
 
     def before_graph(self, step: Step) -> None:
         """Run `step` ahead of the open graph. It may fill the tensors that this graph has allocated first."""
-        self._around_graph.insert(self._steps_before, step)
-        self._steps_before += 1
+        self._before_replay.append(step)
 
     def after_graph(self, step: Step) -> None:
-        self._around_graph.append(step)
+        self._from_replay_on.append(step)
 
     def _open(self) -> None:
         graph = torch.cuda.CUDAGraph()
         self._pool.graphs.append(graph)
-        self._around_graph = [graph.replay]
-        self._steps_before = 0
+        self._before_replay = []
+        self._from_replay_on = [graph.replay]
         self._capture.enter_context(_captured_into(graph, self._pool))
         self._capture.callback(setattr, self._pool, "open_tape", None)
         self._pool.open_tape = self
 
     def _close(self) -> None:
         self._capture.close()
-        self._steps += self._around_graph
-        for step in self._around_graph:
+        steps = self._before_replay + self._from_replay_on
+        self._steps += steps
+        for step in steps:
             step()
 
 

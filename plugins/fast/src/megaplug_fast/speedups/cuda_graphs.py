@@ -20,8 +20,14 @@ EXPERT_ROOM = 1.25
 _RANDOM = "attention_dropout moe_input_jitter_eps moe_router_force_load_balancing moe_router_force_biased"
 """A captured recomputation does not restore the random state."""
 
-_FUSED_LAYERS = {"*": fused_attention, "+": fused_attention, "G": fused_gdn, "M": fused_mamba}
-_FUSED_LAYERS |= {"-": fused_mlp, "E": fused_experts}
+_FUSED_LAYERS = {
+    architecture.ATTENTION: fused_attention,
+    architecture.LATENT_ATTENTION: fused_attention,
+    architecture.MLP: fused_mlp,
+    architecture.MOE: fused_experts,
+    "G": fused_gdn,
+    "M": fused_mamba,
+}
 
 _STEP_SECONDS = 1e-3
 """A branch with a step between its graphs has about this much CPU overhead in a forward and a backward pass."""

@@ -13,7 +13,7 @@ from megaplug_fast.branches import gemms
 from megaplug_fast.ops.cross_entropy import losses_and_predictions, recomputed_losses, supervised_losses
 from megaplug_fast.ops.output_head import Head
 from megaplug_fast.rows import upload
-from megaplug_fast.token_layout import Supervised, attached_layout, token_layout
+from megaplug_fast.token_layout import attached_layout, token_layout
 
 _HAS_RUN: WeakSet[Chunk] = WeakSet()
 """The manifest names the kernel only for these chunks."""
@@ -50,7 +50,7 @@ class FusedHead:
         if len(chunk.decoder.layers) and not has_other_readers and inputs.packed_seq_params:
             shape = (len(self._loss_mask), 1)
             layout = token_layout(inputs.packed_seq_params, shape, chunk.pg_collection.cp, self._loss_mask.device)
-            layout.supervised = Supervised(chunk.decoder.layers[-1], self._supervised)
+            layout.supervised = self._supervised
 
     def losses(self, hidden_states: Tensor, output_layer: Any, weight: Tensor | None, labels: Tensor) -> Tensor:
         batch = self._batch

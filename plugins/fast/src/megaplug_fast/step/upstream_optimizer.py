@@ -79,7 +79,7 @@ def skip_checks_after_gathering(wrapped_chunk: Any) -> None:
         if any(parameter.data_ptr() != address for parameter, address in addresses):
             original()
 
-    for group in [*wrapped_chunk.bucket_groups, *wrapped_chunk.expert_parallel_bucket_groups]:
+    for group in _bucket_groups(wrapped_chunk):
         addresses = [
             (parameter, bucket.param_data[bucket.param_to_index[parameter][0] :].data_ptr())
             for bucket in group.buckets
@@ -132,7 +132,7 @@ def take_over_nan_check(wrapped_chunk: Any) -> bool:
     reruns = rerun_state_machine.get_rerun_state_machine().get_mode() != rerun_state_machine.RerunMode.DISABLED
     if reruns or config.check_for_large_grads or not config.check_for_nan_in_grad:
         return False
-    for group in [*wrapped_chunk.bucket_groups, *wrapped_chunk.expert_parallel_bucket_groups]:
+    for group in _bucket_groups(wrapped_chunk):
         _CHECK_BUCKETS.replace(lambda **checks: None, on=group)
     return True
 
@@ -142,3 +142,7 @@ def require_finite(grad_norm: float) -> None:
     rerun_state_machine.get_rerun_state_machine().validate_result(
         grad_norm, lambda norm: not math.isfinite(norm), "found NaN in local grad norm, or in that of another rank"
     )
+
+
+def _bucket_groups(wrapped_chunk: Any) -> list[Any]:
+    return [*wrapped_chunk.bucket_groups, *wrapped_chunk.expert_parallel_bucket_groups]
