@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+from core_hooks.api.footprint import Footprint
 from core_hooks.api.generator import EngineMemory
 from core_hooks.api.machine import Machine
 from core_hooks.api.types import Config
 from core_hooks.config.components import Components
 from core_hooks.config.settings import build_settings
+from core_hooks.estimate.memory.activations import ReviseFootprint
 from core_hooks.estimate.memory.parameters import count_parameters
 from core_hooks.request.request import Request
 
@@ -23,6 +25,9 @@ def engine_memory(request: Request, config: Config, components: Components, mach
     return EngineMemory(awake=asleep + max(engine.awake - engine.asleep for engine in engines), asleep=asleep)
 
 
-def beyond_training_peak(engine: EngineMemory, parts: Mapping[str, float]) -> float:
+def beyond_training_peak(engine: EngineMemory, parts: Mapping[str, float], revise: ReviseFootprint) -> float:
     """The engine sleeps during a training step. When it wakes, it takes the place of the step's temporary tensors."""
-    return max(engine.asleep, engine.awake - parts["activations"] - parts["logits"] - parts["other"])
+    # A pool that holds the activations, as that of CUDA graphs does, stays reserved between the steps.
+    is_pooled = revise(Footprint("backward", 1, working={"layers": 1})).kept
+    freed = parts["logits"] + parts["other"] + (0 if is_pooled else parts["activations"])
+    return max(engine.asleep, engine.awake - freed)

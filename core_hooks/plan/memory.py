@@ -55,7 +55,7 @@ def estimate_plan_memory(plan: Plan) -> dict[str, Any] | None:
     revise = memory_reviser(plan.machine, plan.config, plan.components.backends)
     memory = estimate_memory(plan.config, plan.world_size, revise, plan.components.provider)
     if memory and (engine := engine_memory(plan.request, plan.config, plan.components, plan.machine)):
-        memory["engine"] = beyond_training_peak(engine, memory)
+        memory["engine"] = beyond_training_peak(engine, memory, revise)
         memory["total"] += memory["engine"]
     return memory
 

@@ -52,7 +52,9 @@ class Trial:
     @cached_property
     def memory(self) -> dict[str, float]:
         parts = peak_gib_by_part(self.job)
-        return parts | {"engine": beyond_training_peak(self.engine, parts)} if self.engine else parts
+        if self.engine:
+            parts["engine"] = beyond_training_peak(self.engine, parts, self.job.activations.revise)
+        return parts
 
     @property
     def memory_gib(self) -> float:

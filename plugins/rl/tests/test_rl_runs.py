@@ -250,6 +250,15 @@ def test_check_and_plan_count_the_engines_memory(megaplug):
     assert best["memory_gib"] < sft["available"] * 0.95
 
 
+def test_an_engine_cannot_reuse_the_pool_of_cuda_graphs(megaplug):
+    words = ("model=qwen35_2b", "model.seq_length=1024", "objective=grpo", "rewards=[math]", "--on", "h100:1", "--json")
+    eager, graphs = (
+        megaplug("check", "hf_sft_config", *words, f"speedups={each}").json()["memory"]
+        for each in ("auto", "[auto,cuda_graphs]")
+    )
+    assert graphs["total"] - eager["total"] == pytest.approx(graphs["activations"]) and graphs["activations"] > 1
+
+
 def test_a_teacher_that_does_not_fit_the_gpu_is_refused(megaplug, toy, sums, tmp_path):
     """This teacher's MLPs have 48 x 3 x 32 x 2^23 weights, which are 72 GiB in BF16."""
     teacher = shutil.copytree(toy(), tmp_path / "teacher")
