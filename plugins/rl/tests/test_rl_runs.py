@@ -252,6 +252,7 @@ def test_check_and_plan_count_the_engines_memory(megaplug):
 
 def test_an_engine_cannot_reuse_the_pool_of_cuda_graphs(megaplug):
     words = ("model=qwen35_2b", "model.seq_length=1024", "objective=grpo", "rewards=[math]", "--on", "h100:1", "--json")
+    words = ("max_tokens_per_gpu=1024", "dataset.pad_to_max_length=true", *words)
     eager, graphs = (
         megaplug("check", "hf_sft_config", *words, f"speedups={each}").json()["memory"]
         for each in ("auto", "[auto,cuda_graphs]")
