@@ -81,12 +81,12 @@ def act(x, function):
     return {SWIGLU: functional.silu(gate), GEGLU: functional.gelu(gate, approximate="tanh")}[function] * value
 
 
-def plain_attention(query, key, value, sinks, scale, window):
-    """One sample's, on [tokens, heads, head dim]."""
+def plain_attention(query, key, value, sinks, scale, window, mask=True):
+    """One sample's, on [tokens, heads, head dim]. `mask` can hide more keys."""
     key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1).transpose(0, 1) for x in (key, value))
     scores = query.transpose(0, 1) @ key.mT * (scale or query.size(2) ** -0.5)
     is_seen = torch.ones_like(scores, dtype=bool).tril().triu(-(len(query) if window is None else window))
-    scores = scores.masked_fill(~is_seen, -1e30)
+    scores = scores.masked_fill(~(is_seen & mask), -1e30)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
     return (scores.softmax(2)[..., : len(query)] @ value).transpose(0, 1)

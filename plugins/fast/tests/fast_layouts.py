@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     skewed: bool = False
     skewed_step: int | None = None
     """Only this step has the skewed routing."""
+    long_step: int | None = None
+    """In this step, no sample counts as short."""
 
 
 ALONE = {
@@ -94,11 +96,13 @@ def probed_steps(count, megaplug, folder, row, recipe, layout, speedups, *more):
         words.append(f"dataset.packed_train_data_path={folder}/rows.parquet")
     if recipe == "lora":
         words.append(f"checkpoint.pretrained_checkpoint={folder}/base")
-    if "fused_gdn" in LAYERS[layout.model]:
+    if "fused_gdn" in LAYERS[layout.model] and "attention.gdn" not in layout.words:
         words.append("attention.gdn=reference")  # the others need heads of 128, and minutes to compile
     out = folder / f"run{len(list(folder.iterdir()))}"
     skewed_steps = [step for step in range(count) if layout.skewed or step == layout.skewed_step]
     variables = {"PROBE_OUT": str(out), "PROBE_SKEWED": " ".join(map(str, skewed_steps))}
+    if layout.long_step is not None:
+        variables["PROBE_LONG"] = str(layout.long_step)
     words += [f"train.train_iters={count}", f"speedups={speedups}", "--plugin", HERE / "fast_probe.py", *more]
     run = megaplug.train(recipe, *words, out=out, env=variables)
     steps = [[torch.load(out / f"{step}-{rank}.pt") for rank in range(layout.ranks)] for step in range(count)]

@@ -129,6 +129,10 @@ def fill(step):
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
                 weight.data.copy_(values(name, weight, generator, chunk.config, is_skewed).bfloat16())
     DRAWN.append(step)
+    if long_step := os.environ.get("PROBE_LONG"):
+        from megaplug_fast import rows
+
+        rows.SHORT_SAMPLE = 0 if step == int(long_step) else 1024
     LOSSES.clear()
 
 
@@ -219,12 +223,14 @@ def plain_short_attention(chunk):
 
     from megaplug_fast.branches import short_attention as layer
 
-    one_sample = runpy.run_path(Path(__file__).with_name("fast_bench.py"))["plain_attention"]
+    plain_attention = runpy.run_path(Path(__file__).with_name("fast_bench.py"))["plain_attention"]
 
-    def attend(query, key, value, sinks, row, scale, window):
-        lengths = row.cpu_cu_seqlens.diff().tolist()
-        samples = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
-        return torch.cat([one_sample(*sample, sinks, scale, window) for sample in samples])
+    def attend(query, key, value, sinks, samples, scale, window):
+        """Like the kernel, it reads no value on the CPU, and computes nothing beyond a sample's `max_seqlen`."""
+        tokens = torch.arange(len(query))[:, None]
+        starts = (samples.cu_seqlens * (samples.cu_seqlens <= tokens)).amax(1, keepdim=True)
+        is_seen = (starts == starts.T) & (tokens - starts < samples.max_seqlen)
+        return plain_attention(query, key, value, sinks, scale, window, is_seen)
 
     layer.attend = attend
     layer.install(chunk)

@@ -20,7 +20,7 @@ from fast_layouts import (
 )
 
 from core_hooks import MegaplugError
-from megaplug_fast.branches.base import EagerRunner, LayerInputs
+from megaplug_fast.branches.base import EagerRunner, FixedForm, LayerInputs
 from megaplug_fast.graphs.recording import Recording
 from megaplug_fast.graphs.tape import Pool
 
@@ -42,6 +42,7 @@ CASES = {
     "merged rows, with recompute": ("lora", Layout("moe", 1, 2, f"{MERGED} {FULL_RECOMPUTE}")),
     "TP and EP": ("full", Layout("nano", 2, 1, f"-tp 2 -ep 2 {SP} {UNPACKED} train.micro_batch_size=1 {SELECTIVE}")),
     "experts that overflow once": ("full", Layout("toy_qwen3_moe", 4, 4, f"-ep 2 {OVERLAPPED}", skewed_step=2)),
+    "samples that are long once": ("full", Layout("toy_gpt_oss", 2, 1, f"-cp 2 {FULL_RECOMPUTE}", long_step=2)),
     "two micro-batches in flight": ("full", Layout("toy_gemma3_text", 2, 2, "-pp 2")),
     "Core's scheduler": ("lora", Layout("toy_llama", 1, 4, f"{SCHEDULED} model.pad_packed_seq_alignment=max")),
 }
@@ -53,7 +54,7 @@ def test_replays_give_megatrons_losses_and_gradients(interpreting_megaplug, tmp_
     """Each step has other weights. Each row has other boundaries, supervised tokens and routing."""
     recipe, layout = CASES[name]
     write_inputs(tmp_path, ROW)
-    run = (4 if layout.skewed_step else 3, interpreting_megaplug, tmp_path, ROW, recipe, layout)
+    run = (4 if layout.skewed_step or layout.long_step else 3, interpreting_megaplug, tmp_path, ROW, recipe, layout)
     stock, _ = probed_steps(*run, "probe")
     found, _ = probed_steps(*run, f"[auto,{GRAPHS}]", *PLUGINS)
     for sizes in map(errors, found, stock):
@@ -140,6 +141,36 @@ def test_a_replay_runs_no_python_of_the_layers_and_sees_its_own_samples(emulated
         found = gradient(lambda x, inputs: recording(x, inputs, when_done=list), *batch)
         assert torch.equal(found, gradient(lambda x, inputs: layers(x, EagerRunner(inputs)), *batch))
     assert calls.count(recording) == 1
+
+
+def first_tokens(inputs, captured):
+    """It describes rows of up to three samples."""
+    lengths = inputs.packed_seq_params
+    return (lengths.cumsum(0) - lengths).repeat_interleave(lengths) if len(lengths) <= 3 else None
+
+
+def smooth_in_fixed_shapes(first, x):
+    return ((first[:, None] == first).tril().float() @ x).tanh()
+
+
+@pytest.mark.parametrize(
+    ("rows", "calls_in_python"),
+    [([[1, 5], [6], [2, 1, 2, 1], [2, 3, 1]], 2), ([[2, 1, 2, 1], [6], [1, 5]], 3)],
+    ids=["captured", "never captured"],
+)
+def test_a_mixer_runs_in_python_only_for_samples_that_its_graph_cannot_take(emulated, rows, calls_in_python):
+    """There it runs again for the backward pass."""
+    counted = mock.Mock(side_effect=smooth)
+
+    def layers(x, runner, mixer=counted):
+        return runner.mix(mixer, FixedForm(first_tokens, smooth_in_fixed_shapes), x.sin()).exp()
+
+    recording = Recording(Pool(), layers)
+    for lengths in rows:
+        batch = (torch.randn(6, 3), lengths, None)
+        found = gradient(partial(recording, when_done=list), *batch)
+        torch.testing.assert_close(found, gradient(lambda x, inputs: layers(x, EagerRunner(inputs), smooth), *batch))
+    assert counted.call_count == calls_in_python
 
 
 def test_a_pass_whose_shapes_differ_from_the_captured_ones_is_stopped(emulated):

@@ -146,13 +146,13 @@ def test_any_rank(case, rank):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "size", "window"), [(8, 256, None), (32, 128, None), (16, 256, 127)])
 def test_short_attention(heads, size, window):
-    from megaplug_fast.branches.short_attention import attend
+    from megaplug_fast.branches.short_attention import attend, samples_of
 
     bench = Bench([0, 1, 3, 63, 0, 64, 65, *[211] * 10, 1024, 0], "cuda", torch.bfloat16)
 
     one = partial(plain_attention, sinks=None, scale=None, window=window)
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, 2, 2)]
-    row = bench.row
+    row = samples_of(bench.row, size, window)
     errors = compare(lambda *x: [attend(*x, None, row, None, window)], lambda *x: [bench.each_sample(one, *x)], inputs)
     assert all(error < BF16 for error in errors), errors
 
@@ -221,9 +221,9 @@ def test_swiglu_in_gemms_on_a_few_supervised_tokens(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keep_states", [False, True])
+@pytest.mark.parametrize("way", ["public", "kept states", "spare segments"])
 @pytest.mark.parametrize("values", [16, 32])
-def test_flash_qla_keeps_joined_samples_apart(values, keep_states):
+def test_flash_qla_keeps_joined_samples_apart(values, way):
     from flash_qla import chunk_gated_delta_rule
 
     from megaplug_qwen35.gdn import kept_states
@@ -239,9 +239,10 @@ def test_flash_qla_keeps_joined_samples_apart(values, keep_states):
 
     def fast(q, k, v, g, beta):
         g = torch.where(row.positions[:, None] > 0, g, g.detach())
-        if keep_states:
-            return [kept_states.gated_delta_rule(q, k, v, g, beta, runs.cu_seqlens)]
-        return chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=runs.cu_seqlens, auto_cp=False)[:1]
+        if way == "public":
+            return chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=runs.cu_seqlens, auto_cp=False)[:1]
+        cu_seqlens = runs.cu_seqlens if way == "kept states" else kept_states.with_chunks(*runs.chunks(12))
+        return [kept_states.gated_delta_rule(q, k, v, g, beta, cu_seqlens)]
 
     errors = compare(fast, lambda *x: gated_delta_rule(*x, cu_seqlens=row.cu_seqlens)[:1], inputs(projected))
     print(values, len(runs.cu_seqlens) - 1, "runs", errors)

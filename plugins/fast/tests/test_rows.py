@@ -39,3 +39,15 @@ def test_joined_runs_cut_only_between_samples_and_are_even(lengths, count):
 
 def test_a_row_with_a_long_sample_is_not_joined():
     assert row([5, 5, 5, SHORT_SAMPLE + 1]).coalesced(2).cu_seqlens.tolist() == [0, 5, 10, 15, SHORT_SAMPLE + 16]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=9), st.integers(0, 5))
+def test_the_chunks_have_a_fixed_shape_and_list_each_real_one(lengths, spare):
+    count = len(lengths) + spare
+    cu_seqlens, offsets, indices = row(lengths).chunks(count)
+    real = [[segment, index] for segment, length in enumerate(lengths) for index, _ in enumerate(range(0, length, 64))]
+    assert cu_seqlens.diff().tolist() == lengths + [0] * spare
+    assert offsets.tolist() == [sum(segment < each for segment, _ in real) for each in range(count + 1)]
+    assert len(indices) == sum(lengths) // 64 + count >= len(real)
+    assert indices.tolist() == real + real[-1:] * (len(indices) - len(real))

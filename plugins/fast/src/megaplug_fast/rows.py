@@ -14,7 +14,7 @@ SHORT_SAMPLE = 1024
 _PADDING_SAMPLE = 256
 """Padding is cut into samples of this many tokens."""
 
-_SCAN_CHUNK = 64
+SCAN_CHUNK = 64
 """The GDN kernels go through a sequence in chunks of this many tokens."""
 
 
@@ -38,6 +38,17 @@ class Bands(NamedTuple):
     """This holds the token after the last query that sees each key."""
 
 
+class Chunks(NamedTuple):
+    """Describes a scan's segments and their chunks, in shapes that depend only on the row's length."""
+
+    cu_seqlens: Tensor
+    """This is [segments + 1]. The last segments may be empty."""
+    offsets: Tensor
+    """This is [segments + 1], and holds the number of chunks before each segment."""
+    indices: Tensor
+    """This is [chunks, 2], and holds each chunk's segment and its index in that. The spare chunks repeat the last."""
+
+
 class Row:
     """Padding between samples counts as the end of the sample before it.
 
@@ -56,25 +67,32 @@ class Row:
         self.tokens = tokens
         self.max_seqlen = int(self._lengths.max())
 
+    @property
+    def is_short(self) -> bool:
+        return self.max_seqlen <= SHORT_SAMPLE
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._lengths)
+
     @cached_property
     def cpu_cu_seqlens(self) -> Tensor:
         return torch.from_numpy(self._boundaries)
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        return upload(self.cpu_cu_seqlens, self._device)
+        return self._upload(self._boundaries)
 
     @cached_property
     def positions(self) -> Tensor:
         """Each token's position in its sample."""
         starts = self._boundaries[:-1].repeat(self._lengths)
-        return upload(torch.from_numpy(np.arange(self.tokens, dtype=np.int32) - starts), self._device)
+        return self._upload(np.arange(self.tokens, dtype=np.int32) - starts)
 
     @cached_property
     def sample_ids(self) -> Tensor:
         """The index of each token's sample."""
-        ids = np.arange(len(self._lengths), dtype=np.int32)
-        return upload(torch.from_numpy(ids.repeat(self._lengths)), self._device)
+        return self._upload(np.arange(self.num_samples, dtype=np.int32).repeat(self._lengths))
 
     def bands(self, window: int | None) -> Bands:
         """A query sees itself and the `window` tokens before it. With None, it sees all earlier ones of its sample."""
@@ -83,23 +101,42 @@ class Row:
             reach = self.tokens if window is None else window
             first_keys = np.maximum(self._boundaries[:-1].repeat(self._lengths), token_ids - reach)
             query_ends = np.minimum(self._boundaries[1:].repeat(self._lengths), token_ids + reach + 1)
-            tensors = (upload(torch.from_numpy(each), self._device) for each in (first_keys, query_ends))
-            self._bands[window] = Bands(*tensors)
+            self._bands[window] = Bands(self._upload(first_keys), self._upload(query_ends))
         return self._bands[window]
+
+    def padded_cu_seqlens(self, count: int) -> Tensor:
+        """Return the boundaries of `count` samples, of which the last are empty."""
+        return self._upload(self._padded_boundaries(count))
+
+    def chunks(self, count: int) -> Chunks:
+        """Describe the row as `count` segments for a scan kernel. It must not have more samples than that."""
+        boundaries = self._padded_boundaries(count)
+        offsets = np.append(0, np.cumsum(-(-np.diff(boundaries) // SCAN_CHUNK)))
+        # Each segment has at most one chunk that is not full.
+        chunk_ids = np.minimum(np.arange(self.tokens // SCAN_CHUNK + count), offsets[-1] - 1)
+        segments = np.searchsorted(offsets, chunk_ids, "right") - 1
+        indices = np.stack([segments, chunk_ids - offsets[segments]], axis=1)
+        return Chunks(*map(self._upload, (boundaries, offsets, indices)))
 
     def coalesced(self, count: int) -> "Row":
         """Return the row with neighbouring samples grouped into at most `count` sequences, if they are all short.
 
         A scan kernel runs one program for each sequence. So the longest gets as few chunks as is possible.
         """
-        if self.max_seqlen > SHORT_SAMPLE or not 0 < count < len(self._lengths):
+        if not (self.is_short and 0 < count < self.num_samples):
             return self
         if count not in self._coalesced:
-            limit = (self.tokens // count // _SCAN_CHUNK + 1) * _SCAN_CHUNK
+            limit = (self.tokens // count // SCAN_CHUNK + 1) * SCAN_CHUNK
             while (ends := self._group_ends(count, limit))[-1] < self.tokens:
-                limit += _SCAN_CHUNK
+                limit += SCAN_CHUNK
             self._coalesced[count] = Row(torch.from_numpy(np.array(ends)), self.tokens, self._device)
         return self._coalesced[count]
+
+    def _padded_boundaries(self, count: int) -> np.ndarray:
+        return np.pad(self._boundaries, (0, count - self.num_samples), "edge")
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(values.astype(np.int32, copy=False)), self._device)
 
     def _group_ends(self, count: int, limit: int) -> list[int]:
         """Fill `count` groups in turn, each with as many samples as fit in `limit` tokens. Return their boundaries."""

@@ -27,6 +27,10 @@ _REDUCE_REPLICATED = Seam(
     "megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
     "listing the trained parameters only once",
 )
+EMBEDDING_BACKWARD = Seam(
+    "megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion.backward",
+    "adding only the tokens' rows to the embedding's gradient",
+)
 ROUTER_FORWARD = Seam(f"{_MOE}.router:TopKRouter.forward", "an auxiliary loss for each merged row")
 _LAYER_FORWARDS = "replacing a layer's forward pass with a fused one"
 TRANSFORMER_LAYER_FORWARD = Seam(
@@ -56,7 +60,6 @@ _READ = (
     Seam("megatron.core.pipeline_parallel.schedules:forward_step_calc_loss", "knowing each loss's gradient early"),
     Seam("megatron.core.ssm.gated_delta_net.common:get_parameter_local_cp", "GDN under context parallelism"),
     Seam("megatron.core.ssm.mamba_mixer:MambaMixer._ssm_training", "Mamba between its projections"),
-    Seam("megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion", "tied embeddings"),
     Seam(f"{_MOE}.moe_logging:get_moe_metrics_tracker", "logging the auxiliary loss"),
     Seam(f"{_MOE}.moe_utils:MoEAuxLossAutoScaler.main_loss_backward_scale", "the auxiliary loss's gradient"),
     Seam(f"{_MOE}.router:TopKRouter._get_metric_layer_number", "logging the auxiliary loss"),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from core_hooks import Chunk, ModelConfig
 from megaplug_fast import upstream
+from megaplug_fast.branches import short_attention
 from megaplug_fast.branches.base import Branch, LayerInputs, Runner
 from megaplug_fast.branches.modules import ProjectionBuilder, bias_of, norm_of
 from megaplug_fast.branches.residual import ResidualConnection
@@ -43,6 +44,7 @@ class Attention(Branch):
         queries_per_group = config.num_attention_heads // tp_size // query_groups
         self._heads = AttentionHeads(query_groups, queries_per_group, config.kv_channels, config.attention_output_gate)
         self._ranks_per_group = max(tp_size // config.num_query_groups, 1)
+        self._fixed_form = short_attention.fixed_form(attention.core_attention, config.kv_channels)
 
         self.kernels = ["Triton norm"]
         if chunk.position_embedding_type in ("rope", "yarn"):
@@ -53,7 +55,7 @@ class Attention(Branch):
 
     def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
         qkv, gate, residual = self._before_core(x, runner.read(_cos_sin, *upstream.rope_of(self._attention)))
-        context = runner.eagerly(self._core_attention, *qkv)
+        context = runner.mix(self._core_attention, self._fixed_form, *qkv)
         del qkv
         if gate:
             context = gate_heads(context, *gate, self._heads.gate)

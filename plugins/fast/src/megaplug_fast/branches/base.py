@@ -53,6 +53,22 @@ class Trip(Protocol):
         """Make the whole trip with Megatron's dispatcher."""
 
 
+type Describe = Callable[[LayerInputs, Any], Any]
+"""A function that describes a micro-batch's samples in tensors, which may be nested in tuples.
+
+It also gets the description of the captured micro-batch, or None if this is that one. Its own may differ from that only
+in the values of its tensors. It returns None if the samples do not allow that. Equal functions share their results.
+"""
+
+
+class FixedForm(NamedTuple):
+    """A way to run a mixer with shapes that do not depend on the samples."""
+
+    describe: Describe
+    kernel: Callable[..., Tensor]
+    """It takes the description, and then the mixer's inputs."""
+
+
 class Runner(Protocol):
     """A branch's only way to its micro-batch.
 
@@ -70,6 +86,9 @@ class Runner(Protocol):
         shapes for every micro-batch.
         """
 
+    def mix(self, function: Callable[..., Tensor], form: FixedForm | None, /, *inputs: Tensor) -> Tensor:
+        """Do what `eagerly` does. `form` computes the same, and is captured if it can describe the samples."""
+
     def on_cpu(self, step: Callable[[], object]) -> None:
         """Call `step` at this point. It must own the tensors that it reads."""
 
@@ -85,6 +104,9 @@ class EagerRunner:
         return function(self.inputs, *arguments)
 
     read = eagerly
+
+    def mix(self, function: Callable[..., Tensor], form: FixedForm | None, /, *inputs: Tensor) -> Tensor:
+        return function(self.inputs, *inputs)
 
     def on_cpu(self, step: Callable[[], object]) -> None:
         step()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from megaplug_fast.branches.base import LayerInputs, Trip
+from megaplug_fast.branches.base import Describe, FixedForm, LayerInputs, Trip
 from megaplug_fast.graphs import upstream
 from megaplug_fast.graphs.cuts import through
 from megaplug_fast.graphs.eager_call import EagerCall
 from megaplug_fast.graphs.experts import CapturedTrip
+from megaplug_fast.graphs.mixers import CapturedMixer, Samples
 from megaplug_fast.graphs.tape import Pool, Step, Tape, unowned
 
 type Layers = Callable[[Tensor, "Recording"], Tensor]
@@ -28,6 +29,7 @@ class Recording:
         self._is_captured = False
         self._values: dict[Hashable, Any] = {}
         """These are the results of `read`, which stay allocated for the whole pass."""
+        self._samples: dict[Describe, Samples] = {}
         self._passed: Tensor | None = None
         """A tape takes its input from here, and leaves its output here."""
 
@@ -46,6 +48,12 @@ class Recording:
     def eagerly[Result](self, function: Callable[..., Result], /, *arguments: Any) -> Result:
         return EagerCall(self._pool, lambda *given: function(self._inputs, *given)).capture(arguments)
 
+    def mix(self, function: Callable[..., Tensor], form: FixedForm | None, /, *inputs: Tensor) -> Tensor:
+        if form is None or (samples := self._load(form.describe)).description is None:
+            return self.eagerly(function, *inputs)
+        mixer = CapturedMixer(self._pool, samples, form.kernel, lambda *given: function(self._inputs, *given))
+        return through(mixer, inputs)[0]
+
     def on_cpu(self, step: Step) -> None:
         self._pool.tape.run(step)
 
@@ -56,6 +64,12 @@ class Recording:
         (combined,) = through(CapturedTrip(self._pool, trip), outgoing)
         outgoing.clear()
         return combined
+
+    def _load(self, describe: Describe) -> Samples:
+        if describe not in self._samples:
+            samples = self._samples[describe] = Samples(describe)
+            self.on_cpu(lambda: samples.load(self._inputs))
+        return self._samples[describe]
 
     def _forward(self, x: Tensor) -> Tensor:
         self._passed = x

@@ -10,7 +10,6 @@ from core_hooks import CompileJob, Config, Machine, ModelConfig
 from megaplug_fast.activations import SWIGLU, activation_of
 from megaplug_fast.speedups import architecture, layer, rules
 from megaplug_fast.speedups.fused_experts import limits_groups, unsupported_router_setting
-from megaplug_fast.speedups.merged_rows import rows_in_a_pass
 from megaplug_fast.speedups.short_attention import has_own_kernels
 
 _TARGETS_WITH_GEMMS = ("megaplug_fast.precompile.dense:", "megaplug_fast.precompile.experts:")
@@ -70,16 +69,7 @@ def _with_quack(job: CompileJob) -> CompileJob:
     return replace(job, compilers=("quack", "triton"))
 
 
-def _embedding_jobs(run: _Run) -> Iterator[CompileJob]:
-    config = run.config
-    if config.peft is None and run.model.gradient_accumulation_fusion:
-        rows = rows_in_a_pass(config) if run.has("merged_rows") else config.train.micro_batch_size
-        tokens = rows * run.model.seq_length // run.model.context_parallel_size
-        yield run.job("embedding", "embedding:gradient", 30, tokens=tokens)
-
-
 def _loss_jobs(run: _Run) -> Iterator[CompileJob]:
-    yield from _embedding_jobs(run)
     # The run may take its vocabulary from the tokenizer, which is not loaded yet. The model's own size stands in.
     vocab_size = run.model.vocab_size
     if not vocab_size:

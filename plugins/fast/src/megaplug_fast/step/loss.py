@@ -11,9 +11,13 @@ from core_hooks import Chunk, MicroBatch, head_rows
 from megaplug_fast import upstream
 from megaplug_fast.branches import gemms
 from megaplug_fast.ops.cross_entropy import losses_and_predictions, recomputed_losses, supervised_losses
+from megaplug_fast.ops.gradients import add_row_gradients, dummy_gradient
 from megaplug_fast.ops.output_head import Head
 from megaplug_fast.rows import upload
 from megaplug_fast.token_layout import attached_layout, token_layout
+
+_EMBEDDING_PIECE = 8192
+"""The embedding's gradient is summed in FP32, over this many tokens at a time."""
 
 _HAS_RUN: WeakSet[Chunk] = WeakSet()
 """The manifest names the kernel only for these chunks."""
@@ -21,9 +25,19 @@ _HAS_RUN: WeakSet[Chunk] = WeakSet()
 
 def install(chunk: Chunk) -> None:
     upstream.check()
+    upstream.EMBEDDING_BACKWARD.replace(staticmethod(_embedding_backward))
     if chunk.post_process:
         upstream.check_output_layer(chunk)
         upstream.keep_tied_embedding_gradient(chunk)
+
+
+def _embedding_backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
+    """Core's own compiles a kernel for each length. For long rows it builds a gradient of the whole embedding."""
+    (ids,) = ctx.saved_tensors
+    pieces = (x.split(_EMBEDDING_PIECE) for x in (ids.flatten(), grad.flatten(0, -2)))
+    for rows, terms in zip(*pieces, strict=True):
+        add_row_gradients(ctx.weight, rows.long(), terms.float())
+    return None, dummy_gradient(ctx.weight)
 
 
 def kernels(chunk: Chunk) -> list[str]:

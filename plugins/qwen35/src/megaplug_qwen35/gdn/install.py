@@ -1,8 +1,8 @@
 """Put a backend's kernels into Core's GDN layers, and record the ones that run."""
 
 import os
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -68,7 +68,10 @@ def without_empty_segments(cu_seqlens: Tensor, validate: Callable[[], Any]) -> T
 
 
 class _DeltaRule:
-    """A layer's `gated_delta_rule`, which calls a backend's kernel and records in `ran` that it did."""
+    """A layer's `gated_delta_rule`, which calls a backend's kernel and records in `ran` that it did.
+
+    Its other methods are the `PackedDeltaRule` protocol of the speedup `fused_gdn`.
+    """
 
     def __init__(self, backend: str, kernel: Callable[..., Any]) -> None:
         self._backend = backend
@@ -79,26 +82,33 @@ class _DeltaRule:
         self.ran.add(_RULE_NAMES[self._backend])
         return self._kernel(**inputs)
 
+    @property
+    def takes_chunks(self) -> bool:
+        return self._backend == "flash_qla" and _can_keep_states()
+
+    def in_chunks(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Sequence[Tensor]) -> Tensor:
+        from megaplug_qwen35.gdn.kept_states import with_chunks
+
+        return self._on_whole_segments(q, k, v, g, beta, with_chunks(*chunks))
+
     def packed(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, cu_seqlens_cpu: Tensor
     ) -> Tensor:
-        """Run the rule on a packed row. This is the `PackedDeltaRule` protocol of the speedup `fused_gdn`."""
         options: dict[str, Any] = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
-        keeps_states = False
         if self._backend == "flash_qla":
-            splits_long_samples = _prepare_flash_qla(cu_seqlens, cu_seqlens_cpu, heads=v.size(2))
-            options["auto_cp"] = splits_long_samples
-            keeps_states = not splits_long_samples and _can_keep_states()
-        run_kernel = partial(self, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, **options)
-        if not keeps_states:
-            return run_kernel()[0]
+            options["auto_cp"] = _prepare_flash_qla(cu_seqlens, cu_seqlens_cpu, heads=v.size(2))
+            if not options["auto_cp"] and _can_keep_states():
+                return self._on_whole_segments(q, k, v, g, beta, cu_seqlens)
+        return self(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, **options)[0]
+
+    def _on_whole_segments(self, *inputs: Tensor) -> Tensor:
         from megaplug_qwen35.gdn.kept_states import gated_delta_rule, whole_heads
 
+        self.ran.add(_RULE_NAMES[self._backend])
+        if torch.is_grad_enabled():
+            self.ran.add("FlashQLA with kept states")
         with whole_heads():
-            if not torch.is_grad_enabled():
-                return run_kernel()[0]
-            self.ran |= {_RULE_NAMES[self._backend], "FlashQLA with kept states"}
-            return gated_delta_rule(q, k, v, g, beta, cu_seqlens)
+            return gated_delta_rule(*inputs)
 
 
 @cache

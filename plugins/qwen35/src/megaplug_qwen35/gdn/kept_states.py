@@ -23,7 +23,16 @@ _TARGET_THREAD_BLOCKS = Seam(
 
 def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor) -> Tensor:
     """Run the rule from a zero state in each segment. The inputs are contiguous, with a key head per value head."""
-    return _RuleWithKeptStates.apply(q, k, v, g, beta, cu_seqlens)
+    return _RuleWithKeptStates.apply(q, k, v, g, beta, cu_seqlens, torch.is_grad_enabled())
+
+
+def with_chunks(cu_seqlens: Tensor, offsets: Tensor, indices: Tensor) -> Tensor:
+    """Return `cu_seqlens`, with the tables of chunks attached that FlashQLA would otherwise work out on the CPU.
+
+    FlashQLA's own tables go wrong on an empty segment. Its kernels skip one, if it is not the first.
+    """
+    cu_seqlens._flash_qla_prepared_varlen = (qla.CHUNK_SIZE, offsets, len(indices), indices)  # type: ignore[attr-defined]
+    return cu_seqlens
 
 
 def whole_heads() -> contextlib.AbstractContextManager[None]:
@@ -33,11 +42,15 @@ def whole_heads() -> contextlib.AbstractContextManager[None]:
 
 class _RuleWithKeptStates(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, has_backward: bool
+    ) -> Tensor:
         g_cumsum = qla.chunk_local_cumsum(g, qla.CHUNK_SIZE, cu_seqlens)
         kkt_inverse = qla.kkt_solve(k, beta, qla.CHUNK_SIZE, cu_seqlens)
         inputs = (q, k, v, kkt_inverse, g_cumsum, beta)
-        output, states, _ = qla.fused_gdr_fwd(*inputs, output_final_state=False, output_h=True, cu_seqlens=cu_seqlens)
+        output, states, _ = qla.fused_gdr_fwd(
+            *inputs, output_final_state=False, output_h=has_backward, cu_seqlens=cu_seqlens
+        )
         ctx.save_for_backward(*inputs, states)
         # FlashQLA has cached the chunks' indices for this very object, so it does not go through `save_for_backward`.
         ctx.cu_seqlens = cu_seqlens
@@ -52,4 +65,4 @@ class _RuleWithKeptStates(torch.autograd.Function):
         grad_g = qla.chunk_local_cumsum(
             grad_g_cumsum, qla.CHUNK_SIZE, ctx.cu_seqlens, reverse=True, zero_last_chunk=True
         )
-        return grad_q, grad_k, grad_v, grad_g, grad_beta, None
+        return grad_q, grad_k, grad_v, grad_g, grad_beta, None, None

@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 import z3
-from flash_qla import chunk_gated_delta_rule
 from torch import Tensor
 
 from core_hooks import Seam
 
+_TORCH_COMPILERS = (
+    Seam("torch:compile", "importing FlashQLA without Dynamo", check_at_start=False),
+    Seam("torch.compiler:disable", "importing FlashQLA without Dynamo", check_at_start=False),
+)
 _COMPILE_KERNEL = Seam("tilelang.jit:JITImpl.__call__", "listing FlashQLA's kernels", check_at_start=False)
 
 _CHUNK_SIZE = 64
@@ -27,9 +30,18 @@ def compile_share(share: int, shares: int, **shape: Any) -> None:
     """Compile one share of the kernels. They are assigned in zigzag order, so a slow one is paired with a fast one."""
     # TileLang proves its indices with Z3, whose Hermite normal form cuts cost a quarter of the time for no gain.
     z3.set_param("smt.arith.enable_hnf", False)
+    _import_without_dynamo()
     for index, compile_kernel in enumerate(kernels_needed(**shape)):
         if index % (2 * shares) in (share, 2 * shares - 1 - share):
             compile_kernel()
+
+
+def _import_without_dynamo() -> None:
+    """FlashQLA's decorators import Dynamo and Inductor, which takes as long as all other imports. No job uses them."""
+    with contextlib.ExitStack() as stack:
+        for decorator in _TORCH_COMPILERS:
+            stack.enter_context(decorator.replaced(lambda function: function))
+        import flash_qla  # noqa: F401
 
 
 def kernels_needed(heads: int, dtype: str, packed: bool, keeps_states: bool) -> list[partial[Any]]:
@@ -51,6 +63,8 @@ def _sample_counts(heads: int) -> list[int]:
 def _call_every_variant(
     make_inputs: Callable[[], list[Tensor]], cu_seqlens: Tensor, packed: bool, keeps_states: bool
 ) -> None:
+    from flash_qla import chunk_gated_delta_rule
+
     if keeps_states:
         from megaplug_qwen35.gdn.kept_states import gated_delta_rule, whole_heads
 
