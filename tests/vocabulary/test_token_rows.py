@@ -42,6 +42,11 @@ def test_the_rows_train_as_in_plain_torch(toy, tied, layout):
     assert_alike(run, base.in_torch(base.ids))
 
 
+def test_rows_that_trained_in_fp32_on_a_bf16_base_are_exported_unrounded(toy):
+    base = toy(dtype="bfloat16")
+    base.export(base.train())
+
+
 def test_a_resume_in_another_layout_keeps_them(toy, tmp_path):
     base, words = toy(tied=True), f"{ONLY_ROWS} checkpoint.dist_ckpt_optim_fully_reshardable=true"
     base.train(words, "-tp 2 train.exit_interval=1", out=tmp_path / "run")

@@ -17,7 +17,7 @@ BLANK = ["<|im_start|>", "<|im_end|>"]
 ADDED = ["<calc>", "</calc>", "<unused>"]
 
 
-def save_toy(folder, family="llama", tied=True, blank=True, added=True, width=32, pieces=()):
+def save_toy(folder, family="llama", tied=True, blank=True, added=True, width=32, pieces=(), dtype="float32"):
     """Return the size of its vocabulary, which is odd, and the ids of the blank and the added tokens that data uses."""
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SAMPLE / "tokenizer")
@@ -38,7 +38,7 @@ def save_toy(folder, family="llama", tied=True, blank=True, added=True, width=32
     for name, weight in model.named_parameters():
         if "_proj" in name:  # numbers that `base_weights=fp8` keeps as they are
             weight.data = (weight.data + 0.02 * weight.data.sign()).to(torch.float8_e4m3fn).float()
-    model.save_pretrained(folder)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
     if family == "qwen":
         _add_mtp(Path(folder, "model.safetensors"), config.hidden_size)
     tokenizer.add_tokens(ADDED * added)

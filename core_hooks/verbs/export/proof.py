@@ -130,6 +130,7 @@ def _precision(job: ExportJob, run: OpenRun) -> Precision:
 def _stored_dtype(job: ExportJob, run: OpenRun) -> torch.dtype:
     """Return a type that holds the checkpoint's matrices, or under LoRA the base's, without rounding them."""
     trained = getattr(torch, run.dtype)
-    if run.trained.peft and run.source and not job.base_checkpoint:
+    has_new_rows = bool(run.trained.vocabulary.changed_tokens)
+    if run.trained.peft and run.source and not (job.base_checkpoint or has_new_rows):
         return _DTYPES.get(run.source.dtype, trained)  # A quantised base is read in the run's type.
     return trained
