@@ -57,6 +57,8 @@ class StreamedMatrix(Tensor):
                 return torch.float32
             if func == Tensor.device.__get__:
                 return first._target
+            if func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+                return None  # PEFT freezes every weight, and this one is frozen already.
             if func in _VIEWS:
                 return first._viewed(func(first._stored, *args[1:], **kwargs))
             if func is Tensor.__getitem__:  # This takes one expert's matrix, or an embedding's rows.

@@ -8,11 +8,14 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core_hooks.api.seams import Seam
 from core_hooks.upstream.stacked_experts import holding_one_layers_stacks
 from core_hooks.weights.folder import WeightFolder
+
+if TYPE_CHECKING:
+    import torch
 
 _SOURCE = "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource"
 _FILES_BY_KEY = Seam(f"{_SOURCE}.key_to_filename_map", "hiding a quantised release's scales from Bridge")
@@ -33,8 +36,13 @@ def hf_tensor_fault(error: BaseException) -> str | None:
 
 
 @contextlib.contextmanager
-def reading_hf_weights(open_folder: Callable[[Path], WeightFolder]) -> Iterator[None]:
-    """Read local folders through `open_folder`. Bridge still reads a model that it fetches from the hub itself."""
+def reading_hf_weights(
+    open_folder: Callable[[Path], WeightFolder], dtype: "torch.dtype | None" = None
+) -> Iterator[None]:
+    """Read local folders through `open_folder`. Bridge still reads a model that it fetches from the hub itself.
+
+    `dtype` is that of the model into which the weights go.
+    """
     original_files_by_key = _FILES_BY_KEY.get().fget
     original_load_tensors = _LOAD_TENSORS.get()
     open_once = cache(open_folder)
@@ -57,7 +65,7 @@ def reading_hf_weights(open_folder: Callable[[Path], WeightFolder]) -> Iterator[
         if folder is None:
             return original_load_tensors(source, keys_to_load)
         prefix = source.key_prefix or ""
-        return {key: folder.read(prefix + key) for key in keys_to_load}
+        return {key: _widened(folder.read(prefix + key), dtype) for key in keys_to_load}
 
     with (
         _FILES_BY_KEY.replaced(property(files_by_key)),
@@ -65,3 +73,9 @@ def reading_hf_weights(open_folder: Callable[[Path], WeightFolder]) -> Iterator[
         holding_one_layers_stacks(),
     ):
         yield
+
+
+def _widened(tensor: "torch.Tensor", dtype: "torch.dtype | None") -> "torch.Tensor":
+    """Bridge subtracts 1 from some norms' weights in the type that they come in, which would round a small weight."""
+    is_narrower = dtype is not None and tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
+    return tensor.to(dtype) if is_narrower and tensor.ndim == 1 else tensor

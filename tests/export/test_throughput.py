@@ -24,7 +24,7 @@ from core_hooks.verbs.export import progress
 from core_hooks.verbs.export.merge import Merger, Update
 from core_hooks.verbs.export.precision import in_export_dtype
 from core_hooks.verbs.export.shards import write_shards
-from core_hooks.verbs.export.stacking import StackMemory, empty_in_huge_pages, joining_without_copies
+from core_hooks.verbs.export.stacking import StackMemory, joining_without_copies
 from core_hooks.weights import background
 from core_hooks.weights import folder as weight_folder
 from core_hooks.weights.headers import read_headers
@@ -38,7 +38,7 @@ def folder_of(tensors, path, on_read=None):
 
 @pytest.mark.parametrize("join", [torch.cat, torch.stack])
 def test_only_adjacent_matrices_are_joined_as_a_view(join):
-    block = empty_in_huge_pages((5, 64, 64), torch.float32).normal_()
+    block = torch.randn(5, 64, 64)
     adjacent = list(block[1:4])
     others = [[block[1], block[0]], [block[0], block[2]], [block[0], block.clone()[1]], [block[0].T, block[1].T]]
     cases = [(adjacent, 0), (adjacent, 1), *((parts, 0) for parts in others)]

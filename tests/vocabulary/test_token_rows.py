@@ -42,8 +42,9 @@ def test_the_rows_train_as_in_plain_torch(toy, tied, layout):
     assert_alike(run, base.in_torch(base.ids))
 
 
-def test_rows_that_trained_in_fp32_on_a_bf16_base_are_exported_unrounded(toy):
-    base = toy(dtype="bfloat16")
+@pytest.mark.parametrize("family", ["llama", "qwen"])
+def test_a_run_in_fp32_on_a_bf16_base_rounds_neither_its_rows_nor_its_norms(toy, family):
+    base = toy(family=family, dtype="bfloat16")
     base.export(base.train())
 
 

@@ -36,6 +36,8 @@ def save_toy(folder, family="llama", tied=True, blank=True, added=True, width=32
         head[ids] = head[ids[0]] + 1e-3 * torch.randn_like(head[ids])
         model.get_input_embeddings().weight.data[ids] = 0
     for name, weight in model.named_parameters():
+        if "linear_attn.norm" in name and dtype == "bfloat16":  # Bridge subtracts 1, after which BF16 cannot hold these
+            weight.data.uniform_(0.01, 0.05)
         if "_proj" in name:  # numbers that `base_weights=fp8` keeps as they are
             weight.data = (weight.data + 0.02 * weight.data.sign()).to(torch.float8_e4m3fn).float()
     model.to(getattr(torch, dtype)).save_pretrained(folder)

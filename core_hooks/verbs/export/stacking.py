@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,19 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-_LIBC = ctypes.CDLL(None)
-
-
-def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Allocate a tensor, and ask Linux for huge pages. Faulting small pages in takes longer than filling them."""
-    tensor = torch.empty(shape, dtype=dtype)
-    to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
-    if tensor.nbytes > to_next_page and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = ctypes.c_void_p(tensor.data_ptr() + to_next_page)
-        # A kernel without huge pages refuses the advice, which does no harm.
-        _LIBC.madvise(start, ctypes.c_size_t(tensor.nbytes - to_next_page), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 class StackMemory:
@@ -36,7 +22,7 @@ class StackMemory:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         spare = self._spare_blocks[size]
-        block = spare.pop() if spare else empty_in_huge_pages([size], torch.uint8)
+        block = spare.pop() if spare else torch.empty(size, dtype=torch.uint8)
         memory = (ctypes.c_char * size).from_address(block.data_ptr())
         weakref.finalize(memory, spare.append, block)  # This runs once the stack and all its views are freed.
         return torch.frombuffer(memory, dtype=dtype).view(shape)

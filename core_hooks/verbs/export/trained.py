@@ -28,7 +28,7 @@ from core_hooks.verbs.export.job import ExportJob
 from core_hooks.verbs.export.merge import Merger, Update
 from core_hooks.verbs.export.precision import keeps_in_fp32
 from core_hooks.verbs.export.skeleton import MetaMatrices, make_loadable, placeholder_like
-from core_hooks.verbs.export.stacking import StackMemory, empty_in_huge_pages, joining_without_copies
+from core_hooks.verbs.export.stacking import StackMemory, joining_without_copies
 from core_hooks.verbs.export.vocabulary import Vocabulary
 from core_hooks.verbs.export.weights import HEAD, SourceWeights
 
@@ -211,7 +211,7 @@ class TrainedModel:
         for number, task in enumerate(tasks):
             weight = task.param_weight.data
             if match := _ADAPTED_WEIGHT.fullmatch(task.param_name):
-                results.append(places[number] if places else empty_in_huge_pages(weight.shape, weight.dtype))
+                results.append(places[number] if places else torch.empty(weight.shape, dtype=weight.dtype))
                 expert = int(match["expert"] or 0) if match["wrapper"] in self._adapted_per_expert else 0
                 pairs_by_adapter[match["wrapper"], expert].append((weight, results[-1]))
             else:
@@ -252,7 +252,7 @@ class TrainedModel:
             if not borrows:
                 # Bridge copies into each parameter, so a placeholder must get memory of its own first.
                 for task in tasks:
-                    task.param_weight.data = empty_in_huge_pages(task.param_weight.shape, task.param_weight.dtype)
+                    task.param_weight.data = torch.empty(task.param_weight.shape, dtype=task.param_weight.dtype)
             borrowed = tasks if borrows else []
             with (
                 self._opening_files_once() if borrows else contextlib.nullcontext(),

@@ -30,6 +30,8 @@ class Command(NamedTuple):
 def import_bridge() -> None:
     # The recipes set this too, but only after the import, which is too late.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Beside those segments, Megatron's own CUDA graphs insist on this.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     with contextlib.redirect_stdout(sys.stderr), deferring_cuda():
         mirror.wrap_collectives()
         import megatron.bridge.training.gpt_step

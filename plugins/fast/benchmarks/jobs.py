@@ -25,6 +25,8 @@ MOE_LORA = "hf_peft_config train.global_batch_size=2 model.seq_length=8192"
 LARGE_MOE_IN_NF4 = f"{MOE_LORA} {FULL_RECOMPUTE} max_tokens_per_gpu=8192 base_weights=nf4"
 ON_A_SMALL_CARD = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4"
 PAIRS = "model.recompute_num_layers=2"
+WITH_GRAPHS = "[auto,cuda_graphs]"
+"""These jobs fill more of the card than `auto` allows itself."""
 ONE_LONG_ROW = f"hf_peft_config train.global_batch_size=1 {FULL_RECOMPUTE} {PAIRS} offload=activations"
 
 
@@ -39,6 +41,7 @@ class Job(NamedTuple):
     """The baseline (`speedups=none`) also gets these overrides. None skips the baseline, as where it does not fit."""
     for_graphs: str | None = ""
     """The runs that name `cuda_graphs`, or leave them out, also get these overrides. None skips those runs."""
+    speedups: str = "auto"
     sample: int | None = None
     """Each row is one sample of this many tokens."""
     cap_gib: int | None = None
@@ -51,6 +54,14 @@ def _gb200_slice(title: str, recipe: str, model: str, experts: bool = True) -> J
     if experts:
         words += f" -ep 1 {ALL_TO_ALL}"
     return Job(title, words, for_graphs="model.cuda_graph_impl=none")
+
+
+def _in_rows_of_4096(title: str, words: str) -> Job:
+    """This is the job that NeMo AutoModel publishes, whose routing is forced to be even."""
+    common = f"""nemotron_3_nano_pretrain_8gpu_h100_bf16_config train.global_batch_size=128 dataset=mock {ALL_TO_ALL}
+        model.seq_length=4096 -tp 4 callbacks=[even_rank]"""
+    title = f"Nano pretraining in rows of 4,096, TP4 EP8, {title}"
+    return Job(title, f"{common} {words}", 8, 4, for_stock=None, for_graphs=None, speedups=WITH_GRAPHS)
 
 
 JOBS = {
@@ -81,7 +92,11 @@ JOBS = {
         8,
     ),
     "nano-sft": Job(
-        "Nano SFT, TP4 EP8", f"nemotron_3_nano_sft_8gpu_h100_bf16_config train.global_batch_size=8 {ALL_TO_ALL}", 8, 4
+        "Nano SFT, TP4 EP8",
+        f"nemotron_3_nano_sft_8gpu_h100_bf16_config train.global_batch_size=8 {ALL_TO_ALL}",
+        8,
+        4,
+        speedups=WITH_GRAPHS,
     ),
     "35b-sft": Job(
         "35B-A3B SFT, one stage, TP2 CP2 EP8",
@@ -96,13 +111,9 @@ JOBS = {
         8,
     ),
     # This is the fastest layout without offload that `plan` finds for this job on eight H100s.
-    "nano-pretrain-4096": Job(
-        "Nano pretraining in rows of 4,096, TP4 EP8",
-        f"""nemotron_3_nano_pretrain_8gpu_h100_bf16_config train.global_batch_size=128 dataset=mock {ALL_TO_ALL}
-        model.seq_length=4096 -tp 4 train.micro_batch_size=8 {FULL_RECOMPUTE}""",
-        8,
-        4,
-        for_stock=None,
+    "nano-pretrain-4096": _in_rows_of_4096("with full recompute", f"train.micro_batch_size=8 {FULL_RECOMPUTE}"),
+    "nano-pretrain-4096-plain": _in_rows_of_4096(
+        "without recompute", "train.micro_batch_size=2 model.recompute_modules=[layernorm]"
     ),
     "9b-gb200": _gb200_slice(
         "8 layers of the 9B, GB200 recipe", "qwen35_text_9b_pretrain_config", "qwen35_9b_stage", experts=False

@@ -25,7 +25,8 @@ from core_hooks import this_machine
 HERE = Path(__file__).parent
 WARM_UP = 3
 DISTURBANCES = ("busy_core", "heavy_rank")
-"""Each is a plugin beside this file, and a run with graphs."""
+"""Each is a callback, and a run with graphs."""
+PLUGINS = ("stage", "families", "busy_core", "expert_load")
 HEADINGS = (
     "Job|Tokens/s a GPU|Without graphs|With graphs|And a busy core|And 1.5 times the load|In capped memory|Baseline|"
     "Times the baseline|Slowest step|Peak GiB|Estimate|Baseline's peak|Loss gap"
@@ -52,7 +53,7 @@ def command(name: str, side: str, options: argparse.Namespace) -> Command:
     job = JOBS[name]
     by_side = dict.fromkeys(("graphs", *DISTURBANCES), f"speedups=[auto,cuda_graphs] {job.for_graphs}")
     by_side |= {"eager": f"speedups=-cuda_graphs {job.for_graphs}", "stock": f"speedups=none {job.for_stock}"}
-    words = [*job.words.split(), *by_side.get(side, "speedups=auto").split()]
+    words = [*job.words.split(), *by_side.get(side, f"speedups={job.speedups}").split()]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
     if job.sample:
         texts["dataset.packed_train_data_path"] = long_samples(job.sample, options)
@@ -63,9 +64,9 @@ def command(name: str, side: str, options: argparse.Namespace) -> Command:
     words += [f"{key}={json.dumps(str(text))}" for key, text in texts.items()]
     words += [f"train.train_iters={options.steps}", "scheduler.lr_warmup_iters=2", "validation.eval_iters=0"]
     words += ["checkpoint.save=null", "--out", str(options.out / f"{name}-{side}")]
-    words += ["--plugin", str(HERE / "stage.py"), "--plugin", str(HERE / "families.py")]
+    words += [f"--plugin={HERE / name}.py" for name in PLUGINS]
     if side in DISTURBANCES:
-        words += ["--plugin", str(HERE / f"{side}.py"), f"callbacks=[{side}]"]
+        words.append(f"callbacks=[{side}]")
     return Command(["run", *words], job.ranks, job.cap_gib if side == "capped" else None)
 
 

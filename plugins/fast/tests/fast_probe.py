@@ -125,7 +125,8 @@ def fill(step):
         for name, weight in [*chunk.named_parameters(), *chunk.named_buffers()]:
             if weight is chunk.shared_embedding_or_output_weight() and chunk.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"
-            if isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias"):
+            is_rounded = 0 in weight.stride()  # `base_weights` leaves a placeholder, and keeps the random weights
+            if not is_rounded and (isinstance(weight, torch.nn.Parameter) or name.endswith("expert_bias")):
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {owner(name, groups)} {step}".encode()))
                 weight.data.copy_(values(name, weight, generator, chunk.config, is_skewed).bfloat16())
     DRAWN.append(step)

@@ -26,7 +26,7 @@ def test_a_job_that_waits_for_the_cpu_gets_them_and_their_memory(megaplug):
 WITHOUT = {
     "the GPU is busy": "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
     "DeepEP": "nemotron_3_nano_sft_config --on h100:8",
-    "adapters under EP": "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config --on h100:8",
+    "all-gather under EP": "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config dispatcher=allgather --on h100:8",
     "rounded weights": f"{SMALL_STEPS} base_weights=nf4",
     "the user's own padding": f"{STAGES} model.pad_packed_seq_alignment=null",
     "a plugin's callback": f"{STAGES} callbacks=[diary] --plugin {PLUGGED}",

@@ -91,11 +91,8 @@ def _has_run_on_a_gpu(config: Config) -> bool:
     model = config.model
     if not model.num_moe_experts:
         return True
-    if model.moe_token_dispatcher_type == "flex" or model.add_bias_linear or rules.precision(config).fp8:
-        return False
-    return model.expert_model_parallel_size == 1 or (
-        model.moe_token_dispatcher_type == "alltoall" and _captures_experts_under_ep(config)
-    )
+    dispatcher = model.moe_token_dispatcher_type
+    return dispatcher == "alltoall" or (dispatcher != "flex" and model.expert_model_parallel_size == 1)
 
 
 def _configure(config: Config) -> None:
