@@ -17,8 +17,24 @@ def test_no_group_has_its_first_collective_once_activations_fill_the_card(megapl
     megaplug.train(*TINY, *words, env={"SPY_OUT": str(tmp_path)})
     for rank in range(4):
         first, second = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert sum(second[name][1] > count for name, (_, count) in first.items()) > 2
-        assert not [what for name, (what, count) in first.items() if second[name][1] and not count]
+        assert sum(second[name][1] > count for name, (_, count, _) in first.items()) > 2
+        assert not [what for name, (what, count, _) in first.items() if second[name][1] and not count]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rank_has_one_communicator_for_all_its_groups_of_one(megaplug, tmp_path, ranks):
+    words = ("model=qwen35_tiny_moe", f"--nproc={ranks}", "train.global_batch_size=2", "speedups=count_collectives")
+    megaplug.train(*TINY, *words, env={"SPY_OUT": str(tmp_path)})
+    for rank in range(ranks):
+        groups = json.loads((tmp_path / f"{rank}.json").read_text())[-1].values()
+        assert len([what for what, count, size in groups if count and size == 1 and "GLOO" not in what]) == 1
+
+
+@pytest.mark.gpu
+def test_little_of_a_gpus_memory_lies_outside_the_allocator(gpu_megaplug):
+    """No other process may be using that GPU."""
+    run = gpu_megaplug.train(*TINY, "model=qwen35_tiny_moe", "attention.gdn=reference", "callbacks=[segments]")
+    assert max(run.column("outside_gib")) < 2
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,15 @@ from core_hooks.upstream.config import (
     resolve,
     simulating_hardware,
 )
+from core_hooks.upstream.groups import collective_counts, step_process_groups
 from core_hooks.upstream.hf_source import reading_hf_weights
 from core_hooks.upstream.importing import import_after
 from core_hooks.upstream.loop import (
     allowing_changed_learning_rates,
     before_training,
-    collective_counts,
     saving,
     set_allocator,
     skip_compiling_helpers,
-    step_process_groups,
     train,
 )
 from core_hooks.upstream.model import (

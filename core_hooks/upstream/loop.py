@@ -7,7 +7,8 @@ from functools import wraps
 from typing import Any
 
 from core_hooks.api.seams import Seam
-from core_hooks.api.types import Chunk, Config
+from core_hooks.api.types import Config
+from core_hooks.upstream.groups import sharing_groups_of_one
 from core_hooks.upstream.patching import arguments_by_name
 
 _TRAINING = "megatron.bridge.training"
@@ -21,8 +22,6 @@ _DELETE_OLD = Seam(f"{_TRAINING}.checkpointing:cleanup_old_non_persistent_checkp
 _GROUP_IDENTIFIER = Seam(
     "megatron.core.optimizer.optimizer:get_param_group_identifier_value", "resuming at another learning rate"
 )
-_PROCESS_GROUPS = Seam("torch.distributed.distributed_c10d:_world", "naming a rank that is stuck")
-_COLLECTIVE_COUNT = Seam("torch.distributed:ProcessGroup._get_sequence_number_for_group", "naming a rank that is stuck")
 _SET_ALLOCATOR = Seam(
     "torch._C:_accelerator_setAllocatorSettings", "configuring the CUDA allocator", check_at_start=False
 )
@@ -50,7 +49,11 @@ def train(
         clean_up(*args, **kwargs)
 
     skip_compiling_helpers()
-    with _RESOLVE_CONFIG.replaced(lambda *args, **kwargs: None), _CLEAN_UP_FAILURE.replaced(report_then_clean_up):
+    with (
+        _RESOLVE_CONFIG.replaced(lambda *args, **kwargs: None),
+        _CLEAN_UP_FAILURE.replaced(report_then_clean_up),
+        sharing_groups_of_one(),
+    ):
         pretrain(config, step, callbacks=callbacks)
 
 
@@ -122,31 +125,6 @@ def allowing_changed_learning_rates(saved: dict[str, Any], optimizer: Any) -> co
         return present_rates.get((key, value), value)
 
     return _GROUP_IDENTIFIER.replaced(identify)
-
-
-def step_process_groups(chunk: Chunk, optimizer: Any) -> list[Any]:
-    """Return the process groups over which a training step reduces, in the same order on every rank.
-
-    The first is None, which stands for the default group.
-    """
-    names = ["dp_cp", "dp", "mp", "pp", "embd"]
-    if chunk.config.num_moe_experts:
-        names += ["tp_dp_cp", "tp_cp", "expt_dp"]
-    groups = [getattr(chunk.pg_collection, name) for name in names]
-    groups += [part.get_grad_stats_parallel_group() for part in getattr(optimizer, "chained_optimizers", [optimizer])]
-    # A rank that is not a member of a group has an integer in its place.
-    return [None, *(group for group in groups if hasattr(group, "rank"))]
-
-
-def collective_counts() -> dict[str, int]:
-    """Return how many collectives this rank has started in each process group, by the group's name."""
-    count_collectives = _COLLECTIVE_COUNT.get()
-    counts: dict[str, int] = {}
-    for group in list(_PROCESS_GROUPS.get().pg_map):
-        # Some backends keep no count.
-        with contextlib.suppress(RuntimeError):
-            counts[group.group_name] = count_collectives(group)
-    return counts
 
 
 def set_allocator(settings: str) -> None:

@@ -14,11 +14,12 @@ def count_collectives(step):
 
     counts = []
 
+    def describe(group):
+        return group.group_desc, group._get_sequence_number_for_group(), group.size()
+
     def counting(*arguments):
         result = step(*arguments)
-        counts.append(
-            {group.group_name: (group.group_desc, group._get_sequence_number_for_group()) for group in _world.pg_map}
-        )
+        counts.append({group.group_name: describe(group) for group in _world.pg_map})
         Path(os.environ["SPY_OUT"], f"{os.environ['RANK']}.json").write_text(json.dumps(counts))
         return result
 
@@ -51,6 +52,8 @@ class Segments(Callback):
 
         segments = torch.cuda.memory_snapshot()
         run.log(expandable=sum(each["is_expandable"] for each in segments) / len(segments))
+        free, total = torch.cuda.mem_get_info()
+        run.log(outside_gib=(total - free - torch.cuda.memory_reserved()) / 2**30)
 
 
 @hookimpl
