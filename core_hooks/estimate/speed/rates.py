@@ -7,21 +7,21 @@ from dataclasses import dataclass
 class Rates:
     efficiency: float = 0.7
     """GEMMs reach this share of a GPU's published FLOP/s. It is not fitted: an H100 sustains it under its power cap."""
-    collective_gpu_ms: float = 0.0925
+    collective_gpu_ms: float = 0.0937
     """Each collective also costs the GPU this long, in the small kernels around it and the gaps between them."""
 
     # One forward and backward pass moves a layer's activations through GPU memory this many times.
-    activation_passes: float = 3.04
-    unfused_passes: float = 3.61
-    mixing_passes: float = 22.5
+    activation_passes: float = 3.03
+    unfused_passes: float = 3.78
+    mixing_passes: float = 21.0
 
     # These are the milliseconds of CPU overhead in one forward and backward pass.
-    layer_ms: float = 0.689
-    routing_ms: float = 7.45
-    module_ms: float = 1.29
-    expert_ms: float = 0.211
-    collective_ms: float = 0.12
-    adapter_ms: float = 0.388
+    layer_ms: float = 0.647
+    routing_ms: float = 7.46
+    module_ms: float = 1.54
+    expert_ms: float = 0.208
+    collective_ms: float = 0.0994
+    adapter_ms: float = 0.202
 
-    step_ms: float = 15.8
+    step_ms: float = 17.2
     """The GPU waits this long in each step, while the CPU fetches the batch, starts the optimizer and logs."""

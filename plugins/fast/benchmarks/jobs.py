@@ -72,6 +72,12 @@ JOBS = {
         f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2 {FULL_RECOMPUTE}",
         sample=32768,
     ),
+    "long-roomy": Job(
+        "The same without recompute, which the baseline needs",
+        f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2",
+        for_stock=FULL_RECOMPUTE,
+        sample=32768,
+    ),
     "qwen-slice": Job("A slice of 35B-A3B, SFT", f"{QWEN_2B} model=qwen35_35b_a3b_slice"),
     "nano-slice": Job(
         "A slice of Nano, SFT",

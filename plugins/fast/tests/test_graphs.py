@@ -44,7 +44,7 @@ CASES = {
     "experts that overflow once": ("full", Layout("toy_qwen3_moe", 4, 4, f"-ep 2 {OVERLAPPED}", skewed_step=2)),
     "samples that are long once": ("full", Layout("toy_gpt_oss", 2, 1, f"-cp 2 {FULL_RECOMPUTE}", long_step=2)),
     "two micro-batches in flight": ("full", Layout("toy_gemma3_text", 2, 2, "-pp 2")),
-    "Core's scheduler": ("lora", Layout("toy_llama", 1, 4, f"{SCHEDULED} model.pad_packed_seq_alignment=max")),
+    "Core's scheduler": ("lora", Layout("toy_llama", 2, 4, f"{SCHEDULED} model.pad_packed_seq_alignment=max")),
 }
 
 
@@ -104,6 +104,21 @@ def test_a_gb200_recipe_with_mtp_takes_these_graphs_in_place_of_its_own(interpre
     for column in ("loss", "grad_norm"):
         assert run.column(column) == pytest.approx(stock.column(column), rel=2e-5), column
     require_replays(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("lengths_by_rank", "schedule"),
+    [
+        ([[3, 5]], [[[1]], [[0]]]),
+        ([[3, 5, 2], [9]], [[[3], [0, 2]], [[1], [1]]]),
+        ([[], [4, 2]], [[[1], [0]]]),
+    ],
+    ids=["one rank", "two", "one has read nothing"],
+)
+def test_the_schedulers_samples_reach_the_ranks_as_in_core(megaplug, lengths_by_rank, schedule):
+    arguments = {"lengths_by_rank": lengths_by_rank, "schedule": schedule}
+    results = megaplug.call(HERE / "fast_rerouting.py", "both_ways", on_ranks=len(lengths_by_rank), **arguments)
+    assert all(ours == cores != {} for cores, ours in results)
 
 
 def smooth(inputs, x):

@@ -15,6 +15,7 @@ from megaplug_fast.graphs.layers import FusedLayers
 from megaplug_fast.graphs.recording import Recording
 from megaplug_fast.graphs.tape import Pool, differs
 from megaplug_fast.install.forward import is_only_for_megatron, layer_inputs
+from megaplug_fast.step import rerouting
 
 
 @dataclass
@@ -105,6 +106,8 @@ def install(chunk: Chunk) -> None:
     graphs = _INSTALLED[chunk] = Graphs(chunk, in_flight=pipeline.size() - pipeline.rank())
     upstream.replace_decoder_forward(chunk, graphs.run_decoder)
     upstream.before_teardown(_release_all)
+    if chunk.config.sequence_packing_scheduler:
+        rerouting.install()
 
 
 def notices(chunk: Chunk) -> list[str]:
