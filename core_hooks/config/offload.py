@@ -54,6 +54,11 @@ def offloads_embedding(backends: Backends) -> bool:
     return OFFLOAD_SLOT in backends and backends[OFFLOAD_SLOT].record.name == WITH_EMBEDDING
 
 
+def possible_offloads(config: Config) -> list[str]:
+    """List the offloads that suit this model and what it trains. Each moves more than the one before."""
+    return [ACTIVATIONS] if _why_embedding_stays(config) else [ACTIVATIONS, WITH_EMBEDDING]
+
+
 def _why_embedding_stays(config: Config) -> str | None:
     if config.peft is None:
         return "this run trains the embedding"

@@ -18,8 +18,16 @@ from core_hooks.plan.plan import Plan
 SAFE_MEMORY_SHARE = 0.95
 """Above this share of a GPU's memory, the CUDA context and buffers that the estimate leaves out may not fit."""
 
+_LEAST_SPARE_GIB = 1.5
+"""The CUDA context and one NCCL communicator take most of this, however small the GPU is."""
+
 _RESUME_MARGIN = 1.15
 """A run that has saved a step has fitted once, so its estimate may exceed the GPU's memory by this factor."""
+
+
+def safe_gib(capacity_gib: float, share: float = SAFE_MEMORY_SHARE) -> float:
+    """Return the largest estimate that leaves room on such a GPU for what is not estimated."""
+    return min(capacity_gib * share, capacity_gib - _LEAST_SPARE_GIB)
 
 
 def size_memory(plan: Plan) -> Plan:
@@ -88,7 +96,7 @@ def _check_gpu_memory(plan: Plan, memory: dict[str, Any], capacity: float, findi
         problem = f"{summary} {remedy} --ignore-memory tries anyway."
         findings.problems.append(problem)
         return problem
-    if total > capacity * SAFE_MEMORY_SHARE:
+    if total > safe_gib(capacity):
         findings.warnings.append(f"{summary} With the CUDA context and buffers, it may run out. {remedy}")
     return None
 

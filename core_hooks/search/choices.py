@@ -9,7 +9,7 @@ from typing import Any
 from core_hooks.api.layout import SIZE_FIELDS, Parallel
 from core_hooks.check.layout.batches import divisors
 from core_hooks.check.layout.problems import parallel_rules
-from core_hooks.config.offload import ACTIVATIONS, OFFLOAD_SLOT, OFFLOADS
+from core_hooks.config.offload import OFFLOAD_SLOT, OFFLOADS, possible_offloads
 from core_hooks.estimate.job import Job
 from core_hooks.estimate.speed.cards import gpu_spec
 from core_hooks.search.trials import Settings, Trials
@@ -131,7 +131,7 @@ def larger_micro_batches(trials: Trials, job: Job) -> Iterator[Settings]:
 
 def recompute_levels(trials: Trials, job: Job) -> list[Settings]:
     """List ways to keep fewer and fewer activations on the GPU, beginning with no recompute and ending in offload."""
-    may_offload = OFFLOAD_SLOT not in trials.fixed
+    offloads = [] if OFFLOAD_SLOT in trials.fixed else possible_offloads(trials.config)
     model = trials.config.model
     fixed = trials.fixed.intersection(RECOMPUTE_KEYS)
     if fixed == {_SEGMENT_LAYERS} and model.recompute_num_layers and not model.recompute_granularity:
@@ -146,7 +146,7 @@ def recompute_levels(trials: Trials, job: Job) -> list[Settings]:
         offloadable = whole[::-1]
         must_offload = trials.request.selected(OFFLOAD_SLOT) in OFFLOADS
         levels = offloadable if must_offload else [*_partial_recompute_levels(trials, job), *whole]
-    return [*levels, *({**level, OFFLOAD_SLOT: ACTIVATIONS} for level in offloadable if may_offload)]
+    return [*levels, *({**level, OFFLOAD_SLOT: name} for name in offloads for level in offloadable)]
 
 
 def _partial_recompute_levels(trials: Trials, job: Job) -> list[Settings]:

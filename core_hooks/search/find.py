@@ -15,7 +15,7 @@ from core_hooks.estimate.node import offloaded_gib_per_node
 from core_hooks.estimate.speed.estimate import Assumptions
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.machines import simulating_machine
-from core_hooks.plan.memory import SAFE_MEMORY_SHARE, job_of
+from core_hooks.plan.memory import job_of, safe_gib
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.selection import select_components
 from core_hooks.plan.settle import draft_config
@@ -116,7 +116,7 @@ def confirm_layouts(trials: Trials, candidates: Iterable[Trial], count: int, pro
     If `problems` is still empty, it receives those of the first candidate that fails.
     """
     layouts = []
-    limit_gib = (trials.machine.hardware.memory_gib or 0) * SAFE_MEMORY_SHARE
+    limit_gib = safe_gib(trials.machine.hardware.memory_gib or 0)
     for trial in islice(candidates, count + _MAX_REJECTED):
         overrides = _as_overrides(trial.settings)
         request = trials.request.with_overrides(overrides)

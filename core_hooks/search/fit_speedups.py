@@ -8,7 +8,7 @@ from typing import TextIO
 from core_hooks.api.machine import Machine
 from core_hooks.estimate.components import uses_token_budget
 from core_hooks.plan.build import complete_run_plan, plan_without_data
-from core_hooks.plan.memory import SAFE_MEMORY_SHARE, estimate_plan_memory
+from core_hooks.plan.memory import estimate_plan_memory, safe_gib
 from core_hooks.plan.plan import Plan
 from core_hooks.plan.selection import Selection, select_components
 from core_hooks.plan.settle import settle_config
@@ -88,7 +88,7 @@ def request_with_fitted_speedups(plan: Plan) -> Request | None:
     if not (plan.is_resolved and capacity):
         return None
     memory = estimate_plan_memory(plan)
-    if memory is None or memory["total"] <= capacity * SAFE_MEMORY_SHARE:
+    if memory is None or memory["total"] <= safe_gib(capacity):
         return None
     total = memory["total"]
     override = _choose_override(plan, capacity, fits_barely=total <= capacity)
@@ -131,7 +131,7 @@ def _choose_override(plan: Plan, capacity: float, *, fits_barely: bool) -> str |
         candidate = plan_without_data(plan.request.with_overrides([override]), plan.machine, ranks=plan.world_size)
         if candidate.problems or not candidate.memory:
             continue
-        if candidate.memory["total"] <= capacity * SAFE_MEMORY_SHARE:
+        if candidate.memory["total"] <= safe_gib(capacity):
             return override
         if candidate.memory["total"] <= capacity and not fits_barely and fallback is None:
             fallback = override

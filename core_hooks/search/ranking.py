@@ -11,7 +11,7 @@ from core_hooks.config.offload import OFFLOAD_SLOT
 from core_hooks.estimate.memory.estimate import GIB
 from core_hooks.estimate.memory.state import state_bytes
 from core_hooks.estimate.node import cpu_memory_gib, offloaded_gib_per_node
-from core_hooks.plan.memory import SAFE_MEMORY_SHARE
+from core_hooks.plan.memory import SAFE_MEMORY_SHARE, safe_gib
 from core_hooks.search import choices
 from core_hooks.search.trials import Settings, Trial, Trials
 from core_hooks.shape.model import Shape
@@ -77,7 +77,7 @@ class Ranking:
         self._trials = trials
         self._shape = shape
         self._ranks = ranks
-        self.limit_gib = (trials.machine.hardware.memory_gib or 0) * memory_share
+        self.limit_gib = safe_gib(trials.machine.hardware.memory_gib or 0, memory_share)
 
     def candidates(self, *, largest_ep_only: bool = False) -> Iterator[Candidate]:
         """Yield each valid parallel layout, whether or not it fits."""

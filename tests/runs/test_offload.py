@@ -109,3 +109,13 @@ def test_plan_offloads_only_what_would_not_fit_otherwise(megaplug):
     assert "offload=activations" in best("262144", "model.recompute_num_layers=2")["overrides"]
     typo = megaplug("plan", "qwen35_9b", "--lora", "--on", "h100:1", "offload=activation").error()
     assert typo.startswith("error: offload=activation is unknown")
+
+
+def test_on_a_small_card_plan_offloads_the_embedding_too_and_leaves_room_for_cuda(megaplug):
+    def best(length):
+        words = ("qwen35_27b", "--lora", "--seq-length", length, "--on", "rtx4090:1", "base_weights=nf4", "--json")
+        return megaplug("plan", *words).json()[0]
+
+    short, long = best("4096"), best("8192")
+    assert WITH_EMBEDDING in long["overrides"] and WITH_EMBEDDING not in short["overrides"]
+    assert max(short["memory_gib"], long["memory_gib"]) <= 22

@@ -17,6 +17,7 @@ SMALL_35B, SMALL_NANO = (f"{job} base_weights=fp8 {FP8}" for job in (f"{QWEN_35B
 NO_RECOMPUTE = "model.recompute_granularity=null model.recompute_method=null model.recompute_num_layers=null"
 GDN_RECOMPUTE = """model.recompute_granularity=selective model.recompute_modules=[gdn]
     model.recompute_method=null model.recompute_num_layers=null"""
+MLP_RECOMPUTE = "model.recompute_granularity=selective model.recompute_modules=[mlp]"
 DENSE_LORA = "hf_peft_config train.global_batch_size=8"
 QWEN3_8B = f"{DENSE_LORA} model=qwen3_8b"
 QWEN3_SMALL = "hf_sft_config model=qwen3_1p7b train.global_batch_size=8 model.seq_length=8192"
@@ -73,9 +74,9 @@ JOBS = {
         sample=32768,
     ),
     "long-roomy": Job(
-        "The same without recompute, which the baseline needs",
-        f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2",
-        for_stock=FULL_RECOMPUTE,
+        "The same, recomputing only the MLPs",
+        f"{QWEN_2B} model.seq_length=32768 train.global_batch_size=2 {MLP_RECOMPUTE}",
+        for_stock=f"{FULL_RECOMPUTE} model.recompute_modules=[]",
         sample=32768,
     ),
     "qwen-slice": Job("A slice of 35B-A3B, SFT", f"{QWEN_2B} model=qwen35_35b_a3b_slice"),
