@@ -94,5 +94,5 @@ def test_speedups(bench, row, name):
     merged = set() if name == "gemma4_moe" else {"merged_rows"}
     # A toy always waits for the CPU.
     is_wholly_fused = "`fused_attention`" in row["Speedups on an H100"]
-    graphs = {"cuda_graphs"} if is_wholly_fused and name != "gpt_oss" else set()
+    graphs = {"cuda_graphs"} if is_wholly_fused else set()
     assert chosen == names_in(row["Speedups on an H100"]) | OF_EVERY_FAMILY | merged | graphs

@@ -227,7 +227,10 @@ def plain_short_attention(chunk):
     plain_attention = runpy.run_path(Path(__file__).with_name("fast_bench.py"))["plain_attention"]
 
     def attend(query, key, value, sinks, samples, scale, window):
-        """Like the kernel, it reads no value on the CPU, and computes nothing beyond a sample's `max_seqlen`."""
+        if not torch._C._len_torch_dispatch_stack():
+            parts = zip(*(x.split(samples.cu_seqlens.diff().tolist()) for x in (query, key, value)), strict=True)
+            return torch.cat([plain_attention(*sample, sinks, scale, window) for sample in parts])
+        # An emulated graph is being captured. Like the kernel, this reads no value, and stops at `max_seqlen`.
         tokens = torch.arange(len(query))[:, None]
         starts = (samples.cu_seqlens * (samples.cu_seqlens <= tokens)).amax(1, keepdim=True)
         is_seen = (starts == starts.T) & (tokens - starts < samples.max_seqlen)
