@@ -42,10 +42,7 @@ class BasePinning:
     @contextlib.contextmanager
     def during_setup(self) -> Iterator[None]:
         """Enter this before Bridge's setup."""
-        with (
-            upstream.reading_hf_weights(self._open, self._plan.config.model.params_dtype),
-            upstream.after_setup(lambda *unused: self._write_or_check_pin()),
-        ):
+        with upstream.reading_hf_weights(self._open), upstream.after_setup(lambda *unused: self._write_or_check_pin()):
             yield
 
     def _open(self, path: Path) -> WeightFolder:

@@ -8,18 +8,19 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from core_hooks.api.seams import Seam
 from core_hooks.upstream.stacked_experts import holding_one_layers_stacks
 from core_hooks.weights.folder import WeightFolder
 
-if TYPE_CHECKING:
-    import torch
-
 _SOURCE = "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource"
 _FILES_BY_KEY = Seam(f"{_SOURCE}.key_to_filename_map", "hiding a quantised release's scales from Bridge")
 _LOAD_TENSORS = Seam(f"{_SOURCE}.load_tensors", "dequantising and pinning the weights that Bridge loads")
+_SHIFT_NORM = Seam(
+    "megatron.bridge.models.conversion.param_mapping:RMSNorm2ZeroCenteredRMSNormMapping.hf_to_megatron",
+    "subtracting 1 from a norm's weight in the model's precision",
+)
 
 # Bridge raises a plain ValueError for both of these faults, so only its text tells them from any other.
 _MISSING_TENSOR = re.compile(r"missing mapped parameter.*? -> (\S+)", re.DOTALL)
@@ -36,15 +37,11 @@ def hf_tensor_fault(error: BaseException) -> str | None:
 
 
 @contextlib.contextmanager
-def reading_hf_weights(
-    open_folder: Callable[[Path], WeightFolder], dtype: "torch.dtype | None" = None
-) -> Iterator[None]:
-    """Read local folders through `open_folder`. Bridge still reads a model that it fetches from the hub itself.
-
-    `dtype` is that of the model into which the weights go.
-    """
+def reading_hf_weights(open_folder: Callable[[Path], WeightFolder]) -> Iterator[None]:
+    """Read local folders through `open_folder`. Bridge still reads a model that it fetches from the hub itself."""
     original_files_by_key = _FILES_BY_KEY.get().fget
     original_load_tensors = _LOAD_TENSORS.get()
+    original_shift_norm = _SHIFT_NORM.get()
     open_once = cache(open_folder)
 
     def folder_of(source: Any) -> WeightFolder | None:
@@ -65,17 +62,17 @@ def reading_hf_weights(
         if folder is None:
             return original_load_tensors(source, keys_to_load)
         prefix = source.key_prefix or ""
-        return {key: _widened(folder.read(prefix + key), dtype) for key in keys_to_load}
+        return {key: folder.read(prefix + key) for key in keys_to_load}
+
+    def shift_norm(mapping: Any, weight: Any, module: Any) -> Any:
+        """Bridge subtracts 1 in the folder's type. For an FP32 model, BF16 would round a small weight needlessly."""
+        dtype = max(weight.dtype, next(module.parameters()).dtype, key=lambda each: each.itemsize)
+        return original_shift_norm(mapping, weight.to(dtype), module)
 
     with (
         _FILES_BY_KEY.replaced(property(files_by_key)),
         _LOAD_TENSORS.replaced(load_tensors),
+        _SHIFT_NORM.replaced(shift_norm),
         holding_one_layers_stacks(),
     ):
         yield
-
-
-def _widened(tensor: "torch.Tensor", dtype: "torch.dtype | None") -> "torch.Tensor":
-    """Bridge subtracts 1 from some norms' weights in the type that they come in, which would round a small weight."""
-    is_narrower = dtype is not None and tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
-    return tensor.to(dtype) if is_narrower and tensor.ndim == 1 else tensor

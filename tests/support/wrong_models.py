@@ -54,7 +54,7 @@ FAULTS = {
     "head": _final_norm,
 }
 PATCHES = {
-    "raw codes": ("core_hooks.upstream.reading_hf_weights", lambda opener, dtype: contextlib.nullcontext()),
+    "raw codes": ("core_hooks.upstream.reading_hf_weights", lambda opener: contextlib.nullcontext()),
     "unknown to transformers": ("transformers.AutoModelForCausalLM._model_mapping", {}),
     "large": ("core_hooks.proof.sampling._BUDGETS", (0, 0)),
 }

@@ -67,8 +67,7 @@ def open_run(job: ExportJob, catalog: Catalog, *, checks_pin: bool = True) -> It
         source = SourceWeights(WeightFolder(job.source, dtype, check_tensor))
         if adapted_raw_fp8_codes(manifest, job.source) and not job.base_checkpoint:
             raise raw_fp8_codes_error(manifest)
-    export_dtype = getattr(torch, job.dtype)
-    with upstream.reading_hf_weights(lambda path: source.weights if source else WeightFolder(path), export_dtype):
+    with upstream.reading_hf_weights(lambda path: source.weights if source else WeightFolder(path)):
         yield _open(job, catalog, manifest, source)
 
 
