@@ -27,7 +27,7 @@ LARGE_MOE_IN_NF4 = f"{MOE_LORA} {FULL_RECOMPUTE} max_tokens_per_gpu=8192 base_we
 ON_A_SMALL_CARD = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4"
 PAIRS = "model.recompute_num_layers=2"
 WITH_GRAPHS = "[auto,cuda_graphs]"
-"""These jobs fill more of the card than `auto` allows itself."""
+"""A job names the graphs if it fills over 90% of the card, since `auto` then leaves them out."""
 ONE_LONG_ROW = f"hf_peft_config train.global_batch_size=1 {FULL_RECOMPUTE} {PAIRS} offload=activations"
 
 

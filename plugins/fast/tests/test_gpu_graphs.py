@@ -1,5 +1,7 @@
 """On real NCCL ranks, replayed CUDA graphs give the losses and gradients of the eager fused layers."""
 
+from itertools import product
+
 import pytest
 from fast_layouts import (
     ALONE,
@@ -30,16 +32,18 @@ LAYOUTS = {
     "FlashQLA, long once": Layout("moe", 2, 2, f"-cp 2 -ep 2 {FLASH_QLA} {FULL_RECOMPUTE}", long_step=2),
     "Triton attention, long once": Layout("toy_gpt_oss", 1, 2, "model.kv_channels=64", long_step=2),
 }
-CASES = [(name, recipe) for name in LAYOUTS for recipe in ("full", "lora")]
-LAYOUTS["NF4"] = Layout("toy_qwen3_moe", 1, 2, f"base_weights=nf4 {FULL_RECOMPUTE}")
-LAYOUTS["FP8 weights"] = Layout("toy_qwen3_moe", 2, 2, f"base_weights=fp8 -ep 2 {FP8}")
+ONLY_LORA = {
+    "NF4": Layout("toy_qwen3_moe", 1, 2, f"base_weights=nf4 {FULL_RECOMPUTE}"),
+    "FP8 weights": Layout("toy_qwen3_moe", 2, 2, f"base_weights=fp8 -ep 2 {FP8}"),
+}
+CASES = [*product(LAYOUTS, ("full", "lora")), *product(ONLY_LORA, ("lora",))]
 
 
-@pytest.mark.parametrize(("name", "recipe"), [*CASES, ("NF4", "lora"), ("FP8 weights", "lora")])
+@pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_replays_equal_the_eager_passes(gpu_megaplug, tmp_path, name, recipe):
     """Both sides run the same kernels. Only the order of atomic additions differs, and so a few roundings."""
     write_inputs(tmp_path, ROW)
-    layout = LAYOUTS[name]
+    layout = (LAYOUTS | ONLY_LORA)[name]
     more = ["--share-gpus", *(REAL_HEADS.split() if layout.model == "nano" else ())]
     if "scheduler" in layout.words:  # The graphs pad its rows, and both sides must have the same.
         more.append("model.pad_packed_seq_alignment=max")

@@ -56,8 +56,9 @@ class Trip(Protocol):
 type Describe = Callable[[LayerInputs, Any], Any]
 """A function that describes a micro-batch's samples in tensors, which may be nested in tuples.
 
-It also gets the description of the captured micro-batch, or None if this is that one. Its own may differ from that only
-in the values of its tensors. It returns None if the samples do not allow that. Equal functions share their results.
+Its second argument is the captured micro-batch's description, or None during the capture. Its result may differ from
+that description only in the values of its tensors. It returns None for samples that it cannot describe in that way.
+Layers whose functions compare equal share one description.
 """
 
 

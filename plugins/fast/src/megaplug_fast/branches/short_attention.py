@@ -101,12 +101,13 @@ class _DescribeSamples:
             return None
         if _suits_triton(self.head_dim):
             return _ShortRow(row.bands(self.window), inputs.batch.exchange)
-        # PyTorch's kernel launches blocks for the longest length in every sample, so spare ones take some time.
-        count = math.ceil(_SAMPLE_ROOM * row.num_samples) + _SPARE_SAMPLES
-        max_seqlen = min(math.ceil(_LENGTH_ROOM * row.max_seqlen), SHORT_SAMPLE)
         if captured:
             cu_seqlens, max_seqlen = cast(Boundaries, captured.samples)
             count = len(cu_seqlens) - 1
+        else:
+            # PyTorch's kernel launches thread blocks for `max_seqlen` tokens of every sample, so room costs time.
+            count = math.ceil(_SAMPLE_ROOM * row.num_samples) + _SPARE_SAMPLES
+            max_seqlen = min(math.ceil(_LENGTH_ROOM * row.max_seqlen), SHORT_SAMPLE)
         if row.num_samples > count or row.max_seqlen > max_seqlen:
             return None
         return _ShortRow(Boundaries(row.padded_cu_seqlens(count), max_seqlen), inputs.batch.exchange)

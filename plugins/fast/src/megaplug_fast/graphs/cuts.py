@@ -23,6 +23,10 @@ def through(cut: Cut, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _Through.apply(cut, *inputs)
 
 
+def gradients_of(leaves: Sequence[Tensor]) -> list[Tensor]:
+    return [x.grad for x in leaves if x.grad is not None]
+
+
 class _Through(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cut: Cut, *inputs: Tensor) -> tuple[Tensor, ...]:

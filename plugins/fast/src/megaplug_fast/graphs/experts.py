@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megaplug_fast.branches.base import Trip
 from megaplug_fast.graphs import upstream
+from megaplug_fast.graphs.cuts import gradients_of
 from megaplug_fast.graphs.tape import Pool, Tape, unowned
 from megaplug_fast.speedups.cuda_graphs import EXPERT_ROOM
 
@@ -95,7 +96,7 @@ class CapturedTrip:
     def _differentiate(self, grads: Sequence[Tensor], first_row: int) -> list[Tensor]:
         root, received = self._traces.pop(first_row)
         torch.autograd.backward([root], grads)
-        return [x.grad for x in received if x.grad is not None]
+        return gradients_of(received)
 
     def _read_splits(self) -> None:
         self._sent, self._received = self._trip.splits()

@@ -13,29 +13,27 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megaplug_fast.branches.base import Describe, LayerInputs
+from megaplug_fast.graphs.cuts import gradients_of
 from megaplug_fast.graphs.tape import Pool, Step, Tape, unowned
 
 
 class Samples:
     """A description of the current micro-batch's samples, at the addresses where the graphs read it."""
 
-    def __init__(self, describe: Describe) -> None:
+    def __init__(self, describe: Describe, captured: LayerInputs) -> None:
         self._describe = describe
-        self._is_first = True
-        self.description: Any = None
-        """This stays None if the captured micro-batch has none."""
-        self.fit = False
+        self.description: Any = tree_map_only(Tensor, Tensor.clone, describe(captured, None))
+        """This is None if the captured micro-batch cannot be described."""
+        self.fit = self.description is not None
+        """This is true if the graphs can take the current micro-batch."""
 
     def load(self, inputs: LayerInputs) -> None:
-        if self._is_first:
-            self._is_first = False
-            self.description = tree_map_only(Tensor, Tensor.clone, self._describe(inputs, None))
-            self.fit = self.description is not None
-        elif self.description is not None:
-            found = self._describe(inputs, self.description)
-            self.fit = found is not None
-            if self.fit:
-                torch._foreach_copy_(_tensors(self.description), _tensors(found))
+        if self.description is None:
+            return
+        found = self._describe(inputs, self.description)
+        self.fit = found is not None
+        if self.fit:
+            torch._foreach_copy_(_tensors(self.description), _tensors(found))
 
 
 def _tensors(description: Any) -> list[Tensor]:
@@ -72,7 +70,7 @@ class CapturedMixer:
         self._grad = unowned(grads[0])
         with self._capturing_or_else(self._backward):
             torch.autograd.backward([root], grads)
-        grad_inputs = _gradients(leaves)
+        grad_inputs = gradients_of(leaves)
         self._grad_inputs = [unowned(x) for x in grad_inputs]
         return grad_inputs
 
@@ -90,8 +88,4 @@ class CapturedMixer:
         leaves = [x.detach().requires_grad_() for x in self._inputs]
         with torch.enable_grad():
             torch.autograd.backward(self._for_any_samples(*leaves), self._grad)
-        torch._foreach_copy_(self._grad_inputs, _gradients(leaves))
-
-
-def _gradients(leaves: Sequence[Tensor]) -> list[Tensor]:
-    return [x.grad for x in leaves if x.grad is not None]
+        torch._foreach_copy_(self._grad_inputs, gradients_of(leaves))

@@ -67,8 +67,8 @@ class Recording:
 
     def _load(self, describe: Describe) -> Samples:
         if describe not in self._samples:
-            samples = self._samples[describe] = Samples(describe)
-            self.on_cpu(lambda: samples.load(self._inputs))
+            with self._pool.tape.cut(lambda: self._samples[describe].load(self._inputs)):
+                self._samples[describe] = Samples(describe, self._inputs)
         return self._samples[describe]
 
     def _forward(self, x: Tensor) -> Tensor:

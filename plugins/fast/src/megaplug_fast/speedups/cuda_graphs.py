@@ -87,7 +87,7 @@ def _needs_fused_layers(machine: Machine, config: Config) -> str | None:
 
 
 def _has_run_on_a_gpu(config: Config) -> bool:
-    """A capture that fails ends the run. So `auto` keeps to the ways through the experts that a GPU has replayed."""
+    """A capture that fails ends the run. So `auto` keeps to the dispatchers that a GPU has replayed."""
     model = config.model
     if not model.num_moe_experts:
         return True

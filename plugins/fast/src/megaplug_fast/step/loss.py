@@ -32,7 +32,10 @@ def install(chunk: Chunk) -> None:
 
 
 def _embedding_backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
-    """Core's own compiles a kernel for each length. For long rows it builds a gradient of the whole embedding."""
+    """Add the gradient to the tokens' rows alone.
+
+    Core's backward pass compiles a kernel for each length. For long rows it builds a gradient of the whole embedding.
+    """
     (ids,) = ctx.saved_tensors
     pieces = (x.split(_EMBEDDING_PIECE) for x in (ids.flatten(), grad.flatten(0, -2)))
     for rows, terms in zip(*pieces, strict=True):

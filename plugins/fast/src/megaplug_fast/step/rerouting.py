@@ -35,7 +35,8 @@ def _reroute(
 ) -> dict[int, Sample]:  # fmt: skip
     """Return this rank's samples by their ids. `schedule` lists the ids for each micro-batch and each DP and CP rank.
 
-    DP rank r has read those from `offsets[r]` on. It makes Core's collectives, so a rank may leave its part to Core.
+    DP rank r has read the samples from `offsets[r]` on. This function makes the same collectives as Core's. So one rank
+    may call Core's while the others call this one.
     """
     if not samples or samples[0].keys() - _COLUMNS.get():
         return core(samples, own_ids, ids_and_lengths, schedule, offsets, dp_group, dp_cp_group, **options)
