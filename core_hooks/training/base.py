@@ -30,7 +30,7 @@ from core_hooks.weights.folder import WeightFolder
 
 
 class BasePinning:
-    """Every rank has one. A tensor is hashed when Bridge reads it, so that no weight is read twice."""
+    """Every rank has one. A tensor is hashed while Bridge loads it, so that no weight is read from disk twice."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -38,17 +38,30 @@ class BasePinning:
         self._resume_check = pin_check(plan.folder) if plan.start.earlier else None
         self._check = self._resume_check or _loaded_adapter_check(plan)
         self._checksums: dict[str, str] = {}
+        self._weights: WeightFolder | None = None
 
     @contextlib.contextmanager
     def during_setup(self) -> Iterator[None]:
         """Enter this before Bridge's setup."""
-        with upstream.reading_hf_weights(self._open), upstream.after_setup(lambda *unused: self._write_or_check_pin()):
+        with (
+            upstream.reading_hf_weights(self._open),
+            upstream.around_hf_load(self._hashing_in_background),
+            upstream.after_setup(lambda *unused: self._write_or_check_pin()),
+        ):
             yield
 
+    def _hashing_in_background(self) -> contextlib.AbstractContextManager[None]:
+        if self._folder is None:
+            return contextlib.nullcontext()
+        return self._open(self._folder.resolve()).checking_in_background()
+
     def _open(self, path: Path) -> WeightFolder:
-        is_base = self._folder is not None and path.samefile(self._folder)
-        on_read = partial(self._hash_and_check, path) if is_base else None
-        return WeightFolder(path, self._plan.config.model.params_dtype, on_read)
+        dtype = self._plan.config.model.params_dtype
+        if self._folder is None or not path.samefile(self._folder):
+            return WeightFolder(path, dtype)
+        if self._weights is None:
+            self._weights = WeightFolder(path, dtype, partial(self._hash_and_check, path))
+        return self._weights
 
     def _hash_and_check(self, path: Path, name: str, tensor: Tensor) -> None:
         if name in self._checksums:

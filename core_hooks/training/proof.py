@@ -66,15 +66,17 @@ class Proof:
         """A new run is compared at the end of Bridge's setup, if that has loaded a Hugging Face folder."""
         has_loaded_hf = False
 
-        def on_hf_load() -> None:
+        @contextlib.contextmanager
+        def noting_load() -> Iterator[None]:
             nonlocal has_loaded_hf
+            yield
             has_loaded_hf = True
 
         def compare_if_new(passes: Passes, unused: object) -> None:
             if has_loaded_hf and not self._plan.start.step:
                 self._run(passes)
 
-        with upstream.on_hf_load(on_hf_load), upstream.after_setup(compare_if_new):
+        with upstream.around_hf_load(noting_load), upstream.after_setup(compare_if_new):
             yield
 
     def _run(self, passes: Passes) -> None:

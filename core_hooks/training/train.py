@@ -50,6 +50,7 @@ from core_hooks.training.token_rows import with_token_rows
 from core_hooks.training.vocabulary import fitting_vocabulary
 from core_hooks.training.watchdog import Watchdog
 from core_hooks.upstream import mends, tied_head
+from core_hooks.upstream.joined_weights import joining_on_gpu
 from core_hooks.upstream.tree import plain
 
 
@@ -220,6 +221,7 @@ def _patch_model_loading(stack: contextlib.ExitStack, plan: Plan, recorder: Reco
         stack.enter_context(with_starting_adapter(plan, terminal))
     if base_format := weight_format(plan.components.backends):
         stack.enter_context(upstream.storing_base_weights(base_format.store))
+    stack.enter_context(upstream.around_hf_load(joining_on_gpu))
     stack.enter_context(BasePinning(plan).during_setup())
 
 

@@ -38,7 +38,7 @@ from core_hooks.upstream.model import (
 from core_hooks.upstream.passes import GlobalBatch, Passes
 from core_hooks.upstream.saved_config import before_committing
 from core_hooks.upstream.seams import check
-from core_hooks.upstream.start import after_setup, before_resuming, on_hf_load
+from core_hooks.upstream.start import after_setup, around_hf_load, before_resuming
 from core_hooks.upstream.stored_weights import storing_base_weights
 from core_hooks.upstream.weights import conversion_tasks, convert_to_hf, load_from_hf, loading_without_copies
 
@@ -49,6 +49,7 @@ __all__ = [
     "after_setup",
     "allowing_changed_learning_rates",
     "apply_precision",
+    "around_hf_load",
     "attention_kernels",
     "before_committing",
     "before_resuming",
@@ -71,7 +72,6 @@ __all__ = [
     "loading_without_copies",
     "named_function",
     "named_precision",
-    "on_hf_load",
     "reading_hf_weights",
     "replace_dispatchers",
     "resolve",

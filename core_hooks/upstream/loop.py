@@ -16,6 +16,7 @@ _RESOLVE_CONFIG = Seam(f"{_TRAINING}.pretrain:runtime_config_update", "training 
 _CLEAN_UP_FAILURE = Seam(f"{_TRAINING}.pretrain:_cleanup_after_pretrain_failure", "telling which rank failed first")
 _TRAIN = Seam(f"{_TRAINING}.pretrain:train", "putting speedups into the optimizer")
 _COMPILE_HELPERS = Seam(f"{_TRAINING}.initialize:compile_helpers", "skipping a `make` that has no Makefile")
+_WARM_UP_FUSIONS = Seam(f"{_TRAINING}.initialize:_warmup_jit_function", "compiling only the fusions that a run uses")
 _SAVE = Seam(f"{_TRAINING}.train:save_checkpoint_and_time", "marking a checkpoint until it is complete")
 _SAVE_AND_DECIDE_EXIT = Seam(f"{_TRAINING}.train:checkpoint_and_decide_exit", "saving on a signal, and the best step")
 _DELETE_OLD = Seam(f"{_TRAINING}.checkpointing:cleanup_old_non_persistent_checkpoint", "keeping the best step")
@@ -52,6 +53,8 @@ def train(
     with (
         _RESOLVE_CONFIG.replaced(lambda *args, **kwargs: None),
         _CLEAN_UP_FAILURE.replaced(report_then_clean_up),
+        # Bridge would spend seconds in torch.compile on an activation and a dropout that the fused layers never call.
+        _WARM_UP_FUSIONS.replaced(lambda *args, **kwargs: None),
         sharing_groups_of_one(),
     ):
         pretrain(config, step, callbacks=callbacks)

@@ -73,13 +73,15 @@ def before_resuming(function: AtStart, step: int, began_with: Mapping[str, Any] 
         yield
 
 
-def on_hf_load(function: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """Call `function` whenever Bridge fills the model from a Hugging Face folder."""
+def around_hf_load(
+    context: Callable[[], contextlib.AbstractContextManager[None]],
+) -> contextlib.AbstractContextManager[None]:
+    """Enter `context()` while Bridge fills the model from a Hugging Face folder."""
     load = _LOAD_HF.get()
 
     @wraps(load)
-    def call_and_load(*args: Any, **kwargs: Any) -> Any:
-        function()
-        return load(*args, **kwargs)
+    def load_in_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return load(*args, **kwargs)
 
-    return _LOAD_HF.replaced(call_and_load)
+    return _LOAD_HF.replaced(load_in_context)

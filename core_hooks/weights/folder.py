@@ -87,11 +87,20 @@ class WeightFolder:
 
     @contextlib.contextmanager
     def checking_in_background(self) -> Iterator[None]:
-        """Call `on_read` on another thread, which the block's end waits for. The block must change no tensor."""
+        """Call `on_read` on another thread, which the block's end waits for.
+
+        That thread maps the files for itself, since the block may write into the tensors that it has read.
+        """
         on_read = self._on_read
+        files = _SmallTensors()
+
+        def check(name: str) -> None:
+            assert on_read
+            on_read(name, files.open_for(name, self.stored[name]).get_tensor(name))
+
         with in_background() as submit:
             if on_read:
-                self._on_read = lambda name, tensor: submit(partial(on_read, name, tensor), tensor.nbytes)
+                self._on_read = lambda name, tensor: submit(partial(check, name), tensor.nbytes)
             try:
                 yield
             finally:

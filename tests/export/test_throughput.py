@@ -214,6 +214,14 @@ def test_a_check_in_the_background_fails_its_block_and_explains_the_blocks_error
         weights.read("a")
 
 
+def test_a_check_in_the_background_sees_the_file_and_not_what_the_block_wrote(tmp_path):
+    seen = []
+    weights = folder_of({"a": torch.ones(4)}, tmp_path, lambda name, tensor: seen.append(tensor.tolist()))
+    with weights.opening_files_once(), weights.checking_in_background():
+        weights.read("a").zero_()
+    assert seen == [[1, 1, 1, 1]]
+
+
 def test_an_export_that_stands_still_says_where(monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setenv("MEGAPLUG_THREADS", "2")

@@ -12,10 +12,10 @@ from torch import Tensor
 from core_hooks.upstream.adapters import Factors
 from core_hooks.weights.background import new_pool
 
-_BLOCK_ELEMENTS = 2**18
-"""This many elements of a weight are merged at a time, so that the three buffers stay in the CPU's cache."""
+_BLOCK_ELEMENTS = 2**20
+"""A thread merges this many elements of a weight at a time. With fewer, the threads mostly wait for Python's GIL."""
 
-_WEIGHTS_PER_BLOCK = 8
+_WEIGHTS_PER_BLOCK = 4
 """One product of a shared adapter's factors serves this many experts. More would leave too few blocks for threads."""
 
 
