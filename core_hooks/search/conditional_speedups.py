@@ -10,7 +10,6 @@ from core_hooks.config.offload import OFFLOAD_SLOT
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.estimate.components import estimate_speed
 from core_hooks.estimate.speed.estimate import Assumptions
-from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.build import plan_without_data
 from core_hooks.plan.memory import job_of
 from core_hooks.plan.plan import Plan
@@ -45,7 +44,7 @@ def conditional_speedups(plan: Plan) -> Backends:
     backends = components.backends
     offloads = OFFLOAD_SLOT in backends or plan.config.optimizer.optimizer_cpu_offload
     # These jobs have no memory to spare. An inference engine, for one, reuses that of the activations.
-    if plan.request.share_gpus or components.generator or offloads or weight_format(backends):
+    if plan.request.share_gpus or components.generator or offloads:
         return {}
     # A plugin's callback may change the model at any step, which a recording of its kernels would not follow.
     if any(choice.entry.plugin.name != BUILTIN for choice in components.callbacks.values()):

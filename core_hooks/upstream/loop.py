@@ -53,11 +53,20 @@ def train(
     with (
         _RESOLVE_CONFIG.replaced(lambda *args, **kwargs: None),
         _CLEAN_UP_FAILURE.replaced(report_then_clean_up),
-        # Bridge would spend seconds in torch.compile on an activation and a dropout that the fused layers never call.
-        _WARM_UP_FUSIONS.replaced(lambda *args, **kwargs: None),
+        _skipping_warm_up(config),
         sharing_groups_of_one(),
     ):
         pretrain(config, step, callbacks=callbacks)
+
+
+def _skipping_warm_up(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Bridge spends seconds in torch.compile, on an activation and a dropout that the fused layers never call.
+
+    That draws random numbers. So a run from random weights keeps it, and gets the weights that Bridge gives its seed.
+    """
+    if not config.checkpoint.pretrained_checkpoint:
+        return contextlib.nullcontext()
+    return _WARM_UP_FUSIONS.replaced(lambda *args, **kwargs: None)
 
 
 @contextlib.contextmanager

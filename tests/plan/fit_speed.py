@@ -26,7 +26,8 @@ from core_hooks.request.request import Request
 
 BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
 JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
-MEASURED = tomllib.loads((BENCHMARKS / "results.toml").read_text())["speed"]["jobs"]
+SPEED = tomllib.loads((BENCHMARKS / "results.toml").read_text())["speed"]
+MEASURED = SPEED["jobs"]
 TITLES = {"long": "Qwen3.5-2B SFT on samples of 32,768 tokens", "35b-4096": "35B-A3B LoRA in rows of 4,096"}
 SUFFIXES = {"baseline": ", baseline", "graphs": ", with CUDA graphs"}
 GSM8K = Assumptions(sample_lengths=SampleLengths({216: 1}), supervised_share=0.58, has_network=False)
@@ -54,6 +55,10 @@ class Case:
     side: str
     plan: Plan
 
+    @property
+    def title(self):
+        return TITLES.get(self.name, JOBS[self.name].title) + SUFFIXES.get(self.side, "")
+
     def estimate(self, rates):
         """Tokens a second on one GPU."""
         plan, backends = self.plan, self.plan.components.backends
@@ -66,7 +71,7 @@ class Case:
         speed = run["tokens_per_second"]
         peak = run.get("peak_gib", 0)
         return {
-            "job": TITLES.get(self.name, JOBS[self.name].title) + SUFFIXES.get(self.side, ""),
+            "job": self.title,
             "held_out": MEASURED[self.name].get("held_out", False),
             "speed": [speed, self.estimate(rates)],
             "memory": [peak, self.plan.memory["total"]],
@@ -128,6 +133,12 @@ def on_the_fast_cpu(known, rates):
             yield each.row(rates) | {"speed": [run["tokens_per_second"], each.estimate(rates)], "memory": [0, 0]}
 
 
+def in_the_published_call(rates):
+    for name, run in SPEED["call"].items():
+        each = case(name, "graphs" if run["has_graphs"] else "speedups")
+        yield {"job": each.title, "speed": [run["tokens_per_second"], each.estimate(rates)], "memory": [0, 0]}
+
+
 if __name__ == "__main__":
     known = cases()
     found = fit(known)
@@ -135,3 +146,4 @@ if __name__ == "__main__":
     print(found, "Fitted:", table(row for row in every if not row["held_out"]), sep="\n\n")
     print("\nHeld out:", table(row for row in every if row["held_out"]), sep="\n\n")
     print("\nWith the fast CPU:", table(on_the_fast_cpu(known, found)), sep="\n\n")
+    print("\nIn the published call:", table(in_the_published_call(found)), sep="\n\n")

@@ -24,7 +24,7 @@ QWEN3_SMALL = "hf_sft_config model=qwen3_1p7b train.global_batch_size=8 model.se
 ONE_ROW = "max_tokens_per_gpu=4096"
 MOE_LORA = "hf_peft_config train.global_batch_size=2 model.seq_length=8192"
 LARGE_MOE_IN_NF4 = f"{MOE_LORA} {FULL_RECOMPUTE} max_tokens_per_gpu=8192 base_weights=nf4"
-ON_A_SMALL_CARD = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} {ONE_ROW} base_weights=nf4"
+TWO_ROWS_IN_NF4 = f"hf_peft_config train.global_batch_size=2 {FULL_RECOMPUTE} base_weights=nf4"
 PAIRS = "model.recompute_num_layers=2"
 WITH_GRAPHS = "[auto,cuda_graphs]"
 """A job names the graphs if it fills over 90% of the card, since `auto` then leaves them out."""
@@ -47,6 +47,8 @@ class Job(NamedTuple):
     """Each row is one sample of this many tokens."""
     cap_gib: int | None = None
     """The job also runs with its allocator held to this size, as on a smaller card."""
+    for_capped: str = ""
+    """That run also gets these overrides."""
 
 
 def _gb200_slice(title: str, recipe: str, model: str, experts: bool = True) -> Job:
@@ -150,17 +152,18 @@ JOBS = {
     "qwen3-30b": Job("Qwen3-30B-A3B LoRA", f"{MOE_LORA} model=qwen3_30b_a3b {FULL_RECOMPUTE}"),
     "qwen3-8b-nf4": Job("Qwen3-8B LoRA, NF4 weights", f"{QWEN3_8B} base_weights=nf4", for_stock=None),
     "qwen3-30b-nf4": Job(
-        "Qwen3-30B-A3B LoRA, NF4 weights, one row of 4,096 at a time",
-        f"{ON_A_SMALL_CARD} model=qwen3_30b_a3b",
+        "Qwen3-30B-A3B LoRA, NF4 weights",
+        f"{TWO_ROWS_IN_NF4} model=qwen3_30b_a3b",
         for_stock=None,
         cap_gib=22,
+        for_capped=ONE_ROW,
     ),
     "27b-nf4": Job(
-        "Qwen3.5-27B LoRA, NF4 weights, one row of 4,096 at a time",
-        f"{ON_A_SMALL_CARD} model=qwen35_27b {PAIRS} offload=activations_and_embedding",
+        "Qwen3.5-27B LoRA, NF4 weights",
+        f"{TWO_ROWS_IN_NF4} model=qwen35_27b {PAIRS}",
         for_stock=None,
-        for_graphs=None,
         cap_gib=22,
+        for_capped=f"{ONE_ROW} offload=activations_and_embedding",
     ),
     "35b-nf4": Job("35B-A3B LoRA, NF4 weights", f"{QWEN_35B} model.seq_length=8192 base_weights=nf4", for_stock=None),
     "9b-262k": Job(

@@ -53,6 +53,7 @@ def command(name: str, side: str, options: argparse.Namespace) -> Command:
     job = JOBS[name]
     by_side = dict.fromkeys(("graphs", *DISTURBANCES), f"speedups=[auto,cuda_graphs] {job.for_graphs}")
     by_side |= {"eager": f"speedups=-cuda_graphs {job.for_graphs}", "stock": f"speedups=none {job.for_stock}"}
+    by_side["capped"] = f"speedups={job.speedups} {job.for_capped}"
     words = [*job.words.split(), *by_side.get(side, f"speedups={job.speedups}").split()]
     texts = {"tokenizer.tokenizer_model": options.tokenizer}
     if job.sample:

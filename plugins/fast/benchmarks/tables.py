@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = tomllib.loads(Path(__file__).with_name("results.toml").read_text())
 BLOCK = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8")
+DOES_NOT_FIT = "does not fit"
+HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8", "35b-sft")
 HEADLINE_GRAPHS = ("35b-sft", "nano-sft", "nano-pretrain")
 HEADLINE_FAMILIES = ("Qwen3-8B LoRA", "Qwen3-30B-A3B LoRA, with full recompute", "Gemma 3 12B LoRA")
 
@@ -26,7 +27,7 @@ type Section = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class PublishedRuns:
-    """A job's runs on the one kind of machine that the docs show. `baseline` is empty if it was not measured."""
+    """An FP8 job's runs on the one kind of machine that the docs show. `baseline` is empty if it was not measured."""
 
     cpu: str
     speedups: Section
@@ -51,14 +52,14 @@ def with_method(table: str, benchmark: Section) -> str:
 
 
 def bf16_table(speed: Section) -> str:
-    columns = ["Job", "Rows a step", "Tokens/s a GPU", "Baseline", "Times the baseline", "Peak GiB", "Estimate", "CPU"]
+    columns = ["Job", "Rows a step", "Tokens/s a GPU", "CUDA graphs", "Baseline", "Peak GiB", "Estimate"]
     rows = []
-    for name in speed["published"]:
+    for name, run in speed["call"].items():
         job = speed["jobs"][name]
-        runs = PublishedRuns.of(job)
-        speeds = [runs.speedups["tokens_per_second"], runs.baseline.get("tokens_per_second", ""), job.get("ratio", "")]
-        rows.append([job["title"], job["batch"], *speeds, runs.speedups["peak_gib"], job["estimate_gib"], runs.cpu])
-    return markdown_table(columns, rows)
+        speeds = [run["tokens_per_second"], "yes" if run["has_graphs"] else "no", run.get("baseline", DOES_NOT_FIT)]
+        ratios = [run.get("ratio", ""), job.get("ratio", "")]
+        rows.append([job["title"], job["batch"], *speeds, run["peak_gib"], run["estimate_gib"], *ratios])
+    return markdown_table([*columns, "Times the baseline", "The same on a fast CPU"], rows)
 
 
 def fp8_table(speed: Section) -> str:
@@ -96,11 +97,14 @@ def cell(table: str, row: Cell, column: str) -> Cell:
 def headline_table(speed: Section) -> str:
     rows = []
     for name in HEADLINE_JOBS:
-        is_bf16 = name in speed["jobs"]
-        job = speed["jobs" if is_bf16 else "fp8_jobs"][name]
-        run = PublishedRuns.of(job).speedups
-        # An FP8 job's ratio is to BF16, so it does not belong in this column.
-        ratio = job["ratio"] if is_bf16 else ""
+        if run := speed["call"].get(name):
+            job = speed["jobs"][name]
+            ratio = " to ".join(each["ratio"] for each in (job, run) if "ratio" in each) or f"baseline {DOES_NOT_FIT}"
+        else:
+            job = speed["fp8_jobs"][name]
+            run = PublishedRuns.of(job).speedups
+            # An FP8 job's ratio is to BF16, so it does not belong in this column.
+            ratio = ""
         rows.append([job["title"], run["tokens_per_second"], ratio, run["peak_gib"]])
     for title in HEADLINE_FAMILIES:
         rows.append(

@@ -23,11 +23,18 @@ def test_a_job_that_waits_for_the_cpu_gets_them_and_their_memory(megaplug):
     assert 0.3 < checked["memory"]["total"] - eager["memory"]["total"] < 2
 
 
+def test_on_rounded_weights_the_logits_cannot_reuse_the_dequantized_experts_memory(megaplug):
+    has_graphs, checked = check(megaplug, f"{SMALL_STEPS} base_weights=nf4")
+    _, eager = check(megaplug, f"{SMALL_STEPS} base_weights=nf4 speedups=-cuda_graphs")
+    assert has_graphs
+    assert checked["memory"]["total"] - eager["memory"]["total"] == pytest.approx(checked["memory"]["logits"])
+
+
 WITHOUT = {
     "the GPU is busy": "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
     "DeepEP": "nemotron_3_nano_sft_config --on h100:8",
     "all-gather under EP": "qwen35_text_35b_a3b_peft_thd_8gpu_h100_bf16_config dispatcher=allgather --on h100:8",
-    "rounded weights": f"{SMALL_STEPS} base_weights=nf4",
+    "offload": f"{SMALL_STEPS} offload=activations",
     "the user's own padding": f"{STAGES} model.pad_packed_seq_alignment=null",
     "a plugin's callback": f"{STAGES} callbacks=[diary] --plugin {PLUGGED}",
 }
