@@ -36,6 +36,7 @@ from core_hooks.runs.resume import read_saved_settings
 from core_hooks.search.fit_speedups import request_with_fitted_speedups
 from core_hooks.stack.probe import this_machine
 from core_hooks.upstream.code_caches import use_own_code_caches
+from core_hooks.upstream.groups import sharing_groups_of_one
 from core_hooks.upstream.vocabulary import around_setup
 from core_hooks.weights.folder import WeightFolder
 
@@ -74,6 +75,7 @@ def load_recipe(
     fit_vocabulary_in_scripts()
     _PERMANENT_PATCHES.enter_context(upstream.reading_hf_weights(WeightFolder))
     _PERMANENT_PATCHES.enter_context(around_setup(script_rendezvous))
+    _PERMANENT_PATCHES.enter_context(around_setup(lambda config: sharing_groups_of_one()))
     # The length of the warm-up is known only once Bridge has resolved the config.
     earlier_run = read_saved_settings(plan.config.checkpoint, request.out)
     upstream.before_wrapping(plan.config, lambda chunks: set_warmup_start_lr(plan.config, request.given, earlier_run))

@@ -51,6 +51,29 @@ def test_the_example_trains_as_the_runner_does(megaplug, tmp_path):
     assert (tmp_path / "own/checkpoints/iter_0000003").is_dir()
 
 
+def groups_in_use(out):
+    """How many process groups have run a collective by the second step, beside Core's own gloo groups."""
+    from megatron.bridge.training.pretrain import pretrain
+    from torch.distributed.distributed_c10d import _world
+
+    from core_hooks.script import load_recipe
+
+    config, step = load_recipe(TINY, [*SHORT, "validation.eval_iters=0"], out=out)
+    counts = []
+
+    def counting(state, rows, model):
+        used = [group for group in _world.pg_map if group._get_sequence_number_for_group()]
+        counts.append(sum("GLOO" not in group.group_desc for group in used))
+        return step(state, rows, model)
+
+    pretrain(config, counting)
+    return counts[-1]
+
+
+def test_its_groups_of_one_rank_share_a_communicator(megaplug, tmp_path):
+    assert megaplug.call(__file__, "groups_in_use", on_ranks=1, out=tmp_path) == [1]
+
+
 def test_its_imports_leave_megatron_for_later():
     code = f"import runpy, sys; runpy.run_path({str(EXAMPLE)!r}); assert 'megatron' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from core_hooks.check.layout.batches import batch_problems
-from core_hooks.config.offload import OFFLOAD_SLOT
+from core_hooks.config.offload import OFFLOAD_SLOT, WITH_EMBEDDING, possible_offloads
 from core_hooks.estimate.memory.estimate import GIB
 from core_hooks.estimate.memory.state import state_bytes
 from core_hooks.estimate.node import cpu_memory_gib, offloaded_gib_per_node
@@ -111,9 +111,12 @@ class Ranking:
     def could_fit(self, candidate: Candidate) -> bool:
         """Whether the candidate's leanest trial fits the GPU."""
         job = candidate.trial.job
-        # Neither recompute nor offload saves weights or gradients, and this test costs less than a trial.
+        # Of the weights and gradients, only the embedding can leave the GPU. This test costs less than a trial.
+        room = self.limit_gib * GIB
+        if WITH_EMBEDDING in possible_offloads(job.config):
+            room += (job.vocab_size or 0) * job.config.model.hidden_size * job.config.model.params_dtype.itemsize
         states = (state_bytes(job.config, job.parallel, stage.parameters) for stage in job.stages)
-        if any(state.weights + state.gradients > self.limit_gib * GIB for state in states):
+        if any(state.weights + state.gradients > room for state in states):
             return False
         leanest = self.leanest_trial(candidate)
         return leanest is not None and leanest.memory_gib <= self.limit_gib

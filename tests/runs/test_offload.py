@@ -119,3 +119,14 @@ def test_on_a_small_card_plan_offloads_the_embedding_too_and_leaves_room_for_cud
     short, long = best("4096"), best("8192")
     assert WITH_EMBEDDING in long["overrides"] and WITH_EMBEDDING not in short["overrides"]
     assert max(short["memory_gib"], long["memory_gib"]) <= 22
+
+
+def test_plan_offloads_the_embedding_where_the_weights_alone_would_not_fit(megaplug, tmp_path):
+    """The 9B's weights take 16.7 GiB, and a plan leaves this card 1.5 GiB."""
+    card = tmp_path / "card.py"
+    card.write_text(
+        "from core_hooks import Gpu, hookimpl\n@hookimpl\ndef megaplug_hardware():\n"
+        "    yield Gpu(name='small', capability=(8, 9), memory_gib=18)\n"
+    )
+    words = "qwen35_9b --lora 8 --seq-length 1024 --on small:1 --json"
+    assert WITH_EMBEDDING in megaplug("plan", *words.split(), "--plugin", card).json()[0]["overrides"]
