@@ -62,6 +62,15 @@ def fits(trials: Trials, shape: Shape, ranks: int) -> bool:
     return any(ranking.could_fit(candidate) and any(ranking.fitting_trials(candidate)) for candidate in candidates)
 
 
+def fits_with_auto_speedups(trials: Trials, shape: Shape, ranks: int) -> bool:
+    """Say whether the speedups that the user has named, or left out, are what keeps the job from fitting."""
+    if trials.request.selected("speedups") in (None, "auto"):
+        return False
+    request = trials.request.with_overrides(["speedups=auto"])
+    auto = Trials(request, trials.machine, trials.components, trials.config, trials.fixed, trials.rows)
+    return fits(auto, shape, ranks)
+
+
 def with_lora(trials: Trials, *overrides: str) -> Trials:
     config = trials.edited_config({})
     config.peft = config.peft or named_adapter("lora", config.model)

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from core_hooks.check.layout.batches import batch_problems
 from core_hooks.config.offload import OFFLOAD_SLOT, WITH_EMBEDDING, possible_offloads
@@ -103,10 +103,9 @@ class Ranking:
     def leanest_trial(self, candidate: Candidate) -> Trial | None:
         """Estimate the candidate with as much recompute and offload as possible."""
         offload = choices.offload_settings(self._trials, 1.0 if choices.can_offload(self._trials) else 0)
-        # The last two levels may differ in their segments' length, and either may need less.
-        levels = self._levels(candidate)[-2:]
-        trials = (self._estimate(candidate.settings, level, offload) for level in levels)
-        return min(filter(None, trials), key=lambda trial: trial.memory_gib, default=None)
+        trials = (self._estimate(candidate.settings, level, offload) for level in reversed(self._levels(candidate)))
+        # A speedup may refuse the last levels. Two may differ in their segments' length, and either may need less.
+        return min(islice(filter(None, trials), 2), key=lambda trial: trial.memory_gib, default=None)
 
     def could_fit(self, candidate: Candidate) -> bool:
         """Whether the candidate's leanest trial fits the GPU."""

@@ -14,6 +14,7 @@ from core_hooks.search.alternatives import (
     finest_weight_format,
     first_count_that_fits,
     fits,
+    fits_with_auto_speedups,
     longest_row,
     longest_row_on_rounded_weights,
     usual_gpu_counts,
@@ -72,6 +73,8 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
                 f"In every layout, generating takes {trials.engine.awake:.1f} of each GPU, for a whole model and its "
                 "KV cache."
             )
+        if fits_with_auto_speedups(trials, shape, ranks):
+            return Refusal([*sentences, "It would fit with speedups=auto."])
 
     fewest, fewest_in_whole_nodes = fewest_gpus(trials, shape)
     if fewest:
@@ -133,7 +136,8 @@ def _broken_rules(trials: Trials, shape: Shape, ranks: int) -> list[str]:
     layout = next(choices.parallel_layouts(trials, shape, ranks, largest_ep_only=True), None)
     if layout and (problems := trials.problems(layout, ranks)):
         return problems
-    return [f"Its heads, layers, rows and batch do not divide over {ranks} GPUs.", *trials.problems({}, ranks)]
+    gpus = f"{ranks} GPUs" if ranks > 1 else "one GPU"
+    return [f"Its heads, layers, rows and batch do not divide over {gpus}.", *trials.problems({}, ranks)]
 
 
 def _lora_advice(trials: Trials, shape: Shape, ranks: int, lora_argument: str, *, more_gpus_help: bool) -> Refusal:

@@ -126,10 +126,9 @@ class Trials:
         problems = self._configure_components(config, {}) + value_problems(config, ranks, self.components.provider)
         if self._changes_loss_averaging(config):
             problems.append("CP would change how the loss is averaged. Set model.calculate_per_token_loss=true.")
-        if not problems:
-            self._choose_backends(config, problems)
+        choice = None if problems else self._choose_backends(config, problems)
         try:
-            choose_offload(self.request, config, self._own(OFFLOAD_SLOT), {})
+            choose_offload(self.request, config, self._own(OFFLOAD_SLOT), choice.backends if choice else {})
         except MegaplugError as error:
             problems.append(str(error))
         return problems

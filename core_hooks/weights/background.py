@@ -17,12 +17,13 @@ _BATCH_BYTES = 2**24
 
 
 @contextmanager
-def in_background() -> Iterator[Submit]:
+def in_background(*, computes: bool = False) -> Iterator[Submit]:
     """One thread does the jobs in order. A later submission or the block's end raises the first job's error.
 
     That error also replaces the block's own, which came later and may have the same cause.
+    `computes` says that the jobs run torch's operations.
     """
-    with new_pool(1) as thread:
+    with new_pool(1) if computes else ThreadPoolExecutor(1) as thread:
         backlog = _Backlog(thread)
         try:
             yield backlog.submit
@@ -33,7 +34,10 @@ def in_background() -> Iterator[Submit]:
 
 
 def new_pool(threads: int) -> ThreadPoolExecutor:
-    """Each job has one thread. Its operations are too short for torch to gain by splitting each of them."""
+    """Each job has one thread. Its operations are too short for torch to gain by splitting each of them.
+
+    Any other thread that has not yet computed gets one thread too, so a training process must not call this.
+    """
     import torch
 
     return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))

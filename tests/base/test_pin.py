@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -63,6 +64,17 @@ def test_tensors_that_only_an_export_reads_are_pinned_too(megaplug, toy, short, 
     assert pinned.keys() == load_file(base / "model.safetensors").keys()
     change_weight(base, tower := next(name for name in pinned if "visual" in name))
     assert f"{tower} differs" in megaplug("export", run.path, "--out", tmp_path / "out").error()
+
+
+def test_train_gives_the_export_command_that_takes_a_copy_of_the_base(megaplug, toy, tmp_path):
+    base, copy, data = toy("qwen35"), toy("qwen35", "copy"), tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"question": f"{n} + 1", "answer": str(n + 1)}) + "\n" for n in range(40)))
+    words = ("train", base, data, "--out", tmp_path / "run", "train.train_iters=2", "validation.eval_iters=0")
+    assert megaplug(*words, PAUSE).status == 0
+    change_weight(base, next(name for name in load_file(base / "model.safetensors") if "visual" in name))
+    error = megaplug(*words).error()
+    assert "--base" in error
+    assert megaplug(*shlex.split(error.strip().splitlines()[-1])[1:], "--base", copy).status == 0
 
 
 def test_lora_stays_on_its_checkpoint_when_that_run_gains_a_step(megaplug, tmp_path):

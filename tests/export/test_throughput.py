@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -220,6 +221,16 @@ def test_a_check_in_the_background_sees_the_file_and_not_what_the_block_wrote(tm
     with weights.opening_files_once(), weights.checking_in_background():
         weights.read("a").zero_()
     assert seen == [[1, 1, 1, 1]]
+
+
+def test_a_check_in_the_background_leaves_other_threads_their_cores(tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    weights = folder_of({"a": torch.ones(4)}, tmp_path, lambda name, tensor: None)
+    with weights.checking_in_background():
+        weights.read("a")
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == 2
 
 
 def test_an_export_that_stands_still_says_where(monkeypatch):

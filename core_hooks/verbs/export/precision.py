@@ -28,7 +28,7 @@ def in_export_dtype(
 
     A thread checks each tensor meanwhile, so one that is not finite is refused after it was yielded.
     """
-    with in_background() as submit:
+    with in_background(computes=True) as submit:
         for name, tensor in tensors:
             # Releasing a parameter replaces its data, which the check may still need.
             trained = exported = tensor.detach()

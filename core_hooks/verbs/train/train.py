@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -41,6 +42,9 @@ from core_hooks.verbs.train.record import Choice, TrainRecord, is_exported, over
 from core_hooks.verbs.train.result import choose_step
 from core_hooks.verbs.train.same_model import require_same_model
 from core_hooks.verbs.train.servers import Servers, open_servers
+
+_EXPORT_FLAGS = re.compile(r"--(base|dtype)\b")
+"""An export's error may advise these, which `train` does not have."""
 
 
 def train(
@@ -283,4 +287,10 @@ def _export_result(job: Job, folder: RunFolder, server: ForkServer) -> dict[str,
 
 def _export(request: Request, run: Path, out: Path, step: int | str, server: ForkServer) -> dict[str, Any]:
     job = ExportJob.create(run.resolve(), out.resolve(), step, allow_mismatch=request.allow_mismatch)
-    return run_export(job, request.disable, request.plugin_files, server=server)
+    try:
+        return run_export(job, request.disable, request.plugin_files, server=server)
+    except MegaplugError as error:
+        if not _EXPORT_FLAGS.search(str(error)):
+            raise
+        command = shlex.join(["megaplug", "export", str(run), "--step", str(step), "--out", str(out)])
+        raise MegaplugError(f"{error}\nThat flag goes after this command:\n  {command}") from error

@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = tomllib.loads(Path(__file__).with_name("results.toml").read_text())
 BLOCK = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 DOES_NOT_FIT = "does not fit"
-HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8", "35b-sft")
+HEADLINE_JOBS = ("9b", "9b-fp8", "35b", "35b-roomy", "nano", "nano-fp8")
 HEADLINE_GRAPHS = ("35b-sft", "nano-sft", "nano-pretrain")
 HEADLINE_FAMILIES = ("Qwen3-8B LoRA", "Qwen3-30B-A3B LoRA, with full recompute", "Gemma 3 12B LoRA")
 
@@ -126,8 +126,8 @@ def headline_comparisons() -> str:
     return (
         f"- LoRA is {unsloth_8b} times as fast as [Unsloth's](docs/performance.md#other-comparisons) for Qwen3-8B, "
         f"{unsloth_9b} times for Qwen3.5-9B, and {unsloth_30b} times for Qwen3-30B-A3B.\n"
-        f"- On a slow CPU, [CUDA graphs](docs/graphs.md) make one rank of the multi-GPU recipes {gains[0]:.1f} to "
-        f"{gains[-1]:.1f} times as fast as it is without them.\n"
+        f"- On a slow CPU, [CUDA graphs](docs/graphs.md) make one rank of the multi-GPU SFT and pretraining recipes "
+        f"{gains[0]:.1f} to {gains[-1]:.1f} times as fast as it is without them.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."

@@ -30,6 +30,19 @@ def test_on_rounded_weights_the_logits_cannot_reuse_the_dequantized_experts_memo
     assert checked["memory"]["total"] - eager["memory"]["total"] == pytest.approx(checked["memory"]["logits"])
 
 
+NAMED = {
+    "too large anyway": ("qwen35_35b_a3b --lora --on l40s:1", "LoRA on rounded weights would fit on 1"),
+    "it needs offload": ("qwen35_9b --lora --seq-length 262144 --on h100:1", "It would fit with speedups=auto."),
+    "offload is named too": ("qwen35_9b --lora --on h100:1 offload=activations", "with the speedup cuda_graphs"),
+}
+
+
+@pytest.mark.parametrize(("words", "advice"), NAMED.values(), ids=NAMED)
+def test_a_plan_that_fails_with_them_named_gives_the_real_cause(megaplug, words, advice):
+    error = megaplug("plan", *words.split(), "speedups=[auto,cuda_graphs]").error()
+    assert advice in error and "do not divide" not in error
+
+
 WITHOUT = {
     "the GPU is busy": "qwen35_text_9b_peft_thd_1gpu_h100_bf16_config --on h100:1",
     "DeepEP": "nemotron_3_nano_sft_config --on h100:8",

@@ -67,7 +67,7 @@ def needs_packing(config: Config) -> str | None:
 
 def needs_eager(config: Config) -> str | None:
     graphs = config.model.cuda_graph_impl != "none"
-    return "it does not support CUDA graphs; set model.cuda_graph_impl=none" if graphs else None
+    return "Megatron's own CUDA graphs (model.cuda_graph_impl) are on; set that to none" if graphs else None
 
 
 def needs_plain_gradients(config: Config) -> str | None:
