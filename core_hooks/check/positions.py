@@ -32,13 +32,22 @@ def model_positions(folder: str) -> int | None:
 
 
 def position_problems(config: Config, data: PreparedData, given: Collection[str]) -> Iterator[str]:
-    """Check the longest sample, unless `given`, the keys of the user's overrides, shows that the user scaled RoPE."""
     longest = data.longest_sample or _length_of_joined_rows(config)
-    if not longest or any(map(_ROPE_SCALING_KEY.fullmatch, given)):
-        return
-    positions = trained_positions(config)
-    if not positions or longest <= positions:
-        return
+    if longest and (positions := exceeded_positions(config, longest, given)):
+        yield (
+            f"The data has samples of up to {longest:,} tokens, and the model was trained for {positions:,} positions. "
+            f"Lower the sequence length to {positions}. Or {how_to_extend(config, positions, longest)}."
+        )
+
+
+def exceeded_positions(config: Config, length: int, given: Collection[str]) -> int | None:
+    """Return the trained positions if `length` is more, unless `given`, the keys of the overrides, scales RoPE."""
+    positions = None if any(map(_ROPE_SCALING_KEY.fullmatch, given)) else trained_positions(config)
+    return positions if positions and length > positions else None
+
+
+def how_to_extend(config: Config, positions: int, longest: int) -> str:
+    """Return the end of a sentence, which says how the model could take `longest` tokens."""
     factor = math.ceil(longest / positions)
     edits = f"set max_position_embeddings to {factor * positions}"
     if config.model.position_embedding_type in ("rope", "yarn", "mrope"):
@@ -49,11 +58,7 @@ def position_problems(config: Config, data: PreparedData, given: Collection[str]
             base = base[-1]
             name = "the rope_theta of full attention"
         edits += f", and scale RoPE by setting {name} to {factor * base:.0f}"
-    yield (
-        f"The data has samples of up to {longest:,} tokens, and the model was trained for {positions:,} positions. "
-        f"Lower the sequence length to {positions}. Or train a copy of {config.checkpoint.pretrained_checkpoint} in "
-        f"whose config.json you {edits}."
-    )
+    return f"train a copy of {config.checkpoint.pretrained_checkpoint} in whose config.json you {edits}"
 
 
 def _length_of_joined_rows(config: Config) -> int | None:

@@ -1,25 +1,19 @@
-"""For a job that fits in no layout, find the GPUs, the row length or the weight format with which it would."""
+"""For a job that fits in no layout, find the GPUs, the speedups or the weight format with which it would."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import WeightFormat
 from core_hooks.config.adapter import named_adapter
 from core_hooks.estimate.memory.estimate import GIB
 from core_hooks.estimate.memory.parameters import count_parameters
 from core_hooks.estimate.speed.cards import gpu_spec
 from core_hooks.plan.base_weights import BASE_WEIGHTS_SLOT, requested_format
-from core_hooks.plan.selection import select_components
-from core_hooks.plan.settle import draft_config
 from core_hooks.search.ranking import Ranking
-from core_hooks.search.trials import Trials
+from core_hooks.search.trials import Trial, Trials
 from core_hooks.shape.model import Shape
 
 MAX_GPUS = 1024
-_ROW_STEP = 1024
-"""A shorter row is a multiple of this, which the usual sizes of TP and CP divide."""
 
 
 def fewest_gpus(trials: Trials, shape: Shape) -> tuple[int | None, int | None]:
@@ -57,9 +51,14 @@ def first_count_that_fits(trials: Trials, shape: Shape, counts: Iterable[int]) -
 
 
 def fits(trials: Trials, shape: Shape, ranks: int) -> bool:
+    return any(fitting_trials(trials, shape, ranks))
+
+
+def fitting_trials(trials: Trials, shape: Shape, ranks: int) -> Iterator[Trial]:
+    """Yield the trials that fit, among the layouts with the largest EP."""
     ranking = Ranking(trials, shape, ranks)
-    candidates = ranking.candidates(largest_ep_only=True)
-    return any(ranking.could_fit(candidate) and any(ranking.fitting_trials(candidate)) for candidate in candidates)
+    for candidate in filter(ranking.could_fit, ranking.candidates(largest_ep_only=True)):
+        yield from ranking.fitting_trials(candidate)
 
 
 def fits_with_auto_speedups(trials: Trials, shape: Shape, ranks: int) -> bool:
@@ -87,32 +86,3 @@ def finest_weight_format(trials: Trials, shape: Shape, ranks: int) -> str | None
         if fits(with_lora(trials, override), shape, ranks):
             return override
     return None
-
-
-def longest_row_on_rounded_weights(trials: Trials, shape: Shape, ranks: int) -> tuple[str, int] | None:
-    """Return the override for the smallest weight format, and the longest row with which a LoRA job then fits."""
-    formats = trials.request.catalog.entries(WeightFormat)
-    if not (formats and trials.config.peft) or trials.request.selected(BASE_WEIGHTS_SLOT):
-        return None
-    override = f"{BASE_WEIGHTS_SLOT}={min(formats, key=lambda each: each.record.bytes_per_weight).record.name}"
-    length = longest_row(with_lora(trials, override), shape, ranks)
-    return (override, length) if length else None
-
-
-def longest_row(trials: Trials, shape: Shape, ranks: int) -> int | None:
-    """Return the longest row that fits, among those that are shorter than the job's own."""
-
-    def is_too_long(length: int) -> bool:
-        # A recipe derives other fields from the length, such as those of its dataset, so the config is built anew.
-        request = trials.request.with_overrides([f"model.seq_length={length}"])
-        try:
-            config = draft_config(select_components(request, trials.machine))
-        except MegaplugError:
-            return True
-        shorter = Trials(request, trials.machine, trials.components, config, trials.fixed, trials.rows)
-        return not fits(shorter, shape, ranks)
-
-    lengths = range(_ROW_STEP, trials.config.model.seq_length, _ROW_STEP)
-    if not lengths or is_too_long(lengths[0]):
-        return None
-    return lengths[bisect_left(lengths, True, lo=1, key=is_too_long) - 1]

@@ -89,7 +89,7 @@ def _layout_settings(trials: Trials, *, tp: int, pp: int, cp: int, ep: int) -> S
     model = trials.config.model
     sizes = {"tp": tp, "pp": pp, "cp": cp, "ep": ep}
     settings: dict[str, Any] = {PARALLEL_KEYS[name]: size for name, size in sizes.items()}
-    if tp != model.tensor_model_parallel_size:
+    if tp != model.tensor_model_parallel_size or (tp > 1 and PARALLEL_KEYS["tp"] in trials.fixed):
         settings["model.sequence_parallel"] = tp > 1
     etp_would_follow_tp = tp > 1 and ep == 1
     if model.num_moe_experts and (etp_would_follow_tp or model.expert_tensor_parallel_size):

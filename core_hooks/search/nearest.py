@@ -1,6 +1,7 @@
 """For a job that does not fit, find the layout that fits with the fewest changes."""
 
 import contextlib
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,7 +51,7 @@ def _advise(trials: Trials, shape: Shape, ranks: int) -> str | None:
         layout = layouts[0]
         memory = f"{layout.memory_gib:.1f} GiB a GPU"
         if layout.host_memory_gib:
-            memory += f", and {layout.host_memory_gib:.0f} GiB of CPU memory a node"
+            memory += f", and {math.ceil(layout.host_memory_gib)} GiB of CPU memory a node"
         return f"The nearest plan that fits takes {memory}. Add: {shlex.join(layout.overrides)}"
     if problems:
         # Some layout may fit, but the job has another fault, so there is nothing reliable to advise.

@@ -15,12 +15,11 @@ from core_hooks.search.alternatives import (
     first_count_that_fits,
     fits,
     fits_with_auto_speedups,
-    longest_row,
-    longest_row_on_rounded_weights,
     usual_gpu_counts,
     with_lora,
 )
 from core_hooks.search.ranking import Ranking
+from core_hooks.search.shorter_rows import longer_rows_with_lora, longest_row
 from core_hooks.search.trials import Trials
 from core_hooks.shape.model import Shape
 
@@ -92,27 +91,21 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
             sentences.append("LoRA would not change that.")
         return Refusal(sentences)
 
-    if length := longest_row(trials, shape, ranks):
-        sentences.append(f"Rows of up to {length:,} tokens would fit on {ranks}: add model.seq_length={length}.")
-        sentences += _overlong_samples(trials, length)
+    if row := longest_row(trials, shape, ranks):
+        sentences += row.sentences(f"Rows of up to {row.length:,} tokens would fit on {ranks}")
     elif not fewest:
         sentences.append(f"{'Take a smaller model' if trials.engine else 'Shorten the rows'}, or take larger GPUs.")
-    advice = _lora_advice(trials, shape, ranks, lora_argument, more_gpus_help=bool(fewest))
-    if not (length or advice.rounding_arguments) and (remedy := longest_row_on_rounded_weights(trials, shape, ranks)):
-        override, length = remedy
-        arguments = [override, f"model.seq_length={length}"]
-        sentence = f"On rounded weights, rows of up to {length:,} tokens would fit: add {shlex.join(arguments)}."
-        return Refusal([*sentences, sentence, *_overlong_samples(trials, length)])
-    return replace(advice, sentences=[*sentences, *advice.sentences])
 
-
-def _overlong_samples(trials: Trials, length: int) -> list[str]:
-    """Say what shorter rows would do to the data, if its lengths are known."""
-    samples = trials.rows.whole_samples
-    share = samples.share_longer_than(length) if samples else 0
-    if not share:
-        return []
-    return [f"About {100 * share:.3g}% of your samples are longer; dataset.overlong=truncate would cut them."]
+    # A weight format changes convergence, so none is offered when plain LoRA or a shorter row is enough.
+    if trials.config.peft is None and fits(with_lora(trials), shape, ranks):
+        return Refusal([*sentences, f"LoRA would fit on {ranks}: add {lora_argument}."])
+    if row and row.holds_every_sample:
+        return Refusal(sentences)
+    advice = _rounding_advice(trials, shape, ranks, lora_argument, more_gpus_help=bool(fewest))
+    sentences += advice.sentences
+    if not advice.rounding_arguments:
+        sentences += longer_rows_with_lora(trials, shape, ranks, row, lora_argument)
+    return replace(advice, sentences=sentences)
 
 
 def _leanest_gib(ranking: Ranking) -> float | None:
@@ -140,15 +133,11 @@ def _broken_rules(trials: Trials, shape: Shape, ranks: int) -> list[str]:
     return [f"Its heads, layers, rows and batch do not divide over {gpus}.", *trials.problems({}, ranks)]
 
 
-def _lora_advice(trials: Trials, shape: Shape, ranks: int, lora_argument: str, *, more_gpus_help: bool) -> Refusal:
-    """Say whether LoRA would fit, either as it is or on quantized base weights."""
+def _rounding_advice(trials: Trials, shape: Shape, ranks: int, lora_argument: str, *, more_gpus_help: bool) -> Refusal:
+    """For a job that plain LoRA would not fit, say whether it would on quantized base weights."""
     sentences = []
     if trials.config.peft is None:
-        lora_trials = with_lora(trials)
-        if fits(lora_trials, shape, ranks):
-            # A weight format changes convergence, so none is offered when plain LoRA is enough.
-            return Refusal([f"LoRA would fit on {ranks}: add {lora_argument}."])
-        fewest = fewest_gpus(lora_trials, shape)[0] if more_gpus_help else None
+        fewest = fewest_gpus(with_lora(trials), shape)[0] if more_gpus_help else None
         alternative = f", but would on {fewest}" if fewest else ""
         sentences.append(f"LoRA would not fit on {ranks} either{alternative}.")
 

@@ -9,6 +9,7 @@ from typing import Any
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Machine
 from core_hooks.api.secrets import hide_secrets
+from core_hooks.check.positions import exceeded_positions, how_to_extend
 from core_hooks.config.build import lacks_data
 from core_hooks.estimate.node import ranks_per_node
 from core_hooks.estimate.speed.cards import nearest_known_gpu
@@ -20,6 +21,7 @@ from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
 from core_hooks.request.request import Request
 from core_hooks.search import Layout, find_layouts
+from core_hooks.search.lengths import RowContents
 from core_hooks.stack.probe import this_machine
 from core_hooks.verbs.models import rank_overrides, recipe_for
 
@@ -69,7 +71,7 @@ def _in_worker(worker: Worker, on: str | None, cli_overrides: list[str], command
         raise MegaplugError(search.refusal.message(command))
     rows = search.rows
     assert rows, "A search that has layouts has timed them."
-    notices = [*request.all_notices(), *_notices(request, machine, search.layouts[0])]
+    notices = [*request.all_notices(), *_notices(request, machine, search.layouts[0], rows)]
     if rows.error:
         notices.append(f"The speeds do not use the data's lengths. {rows.error}")
     plans = [_describe_layout(request, machine, cli_overrides, layout) for layout in search.layouts]
@@ -107,7 +109,7 @@ def _plugin_flags(request: Request) -> list[str]:
     return [*(f"--plugin={file}" for file in request.plugin_files), *(f"--disable={name}" for name in request.disable)]
 
 
-def _notices(request: Request, machine: Machine, best: Layout) -> Iterator[str]:
+def _notices(request: Request, machine: Machine, best: Layout, rows: RowContents) -> Iterator[str]:
     """Say what a run of the best layout would still lack, and what limits the estimates."""
     hardware = machine.hardware
     sized = plan_without_data(request.with_overrides(best.overrides), machine, ranks=hardware.count)
@@ -115,6 +117,13 @@ def _notices(request: Request, machine: Machine, best: Layout) -> Iterator[str]:
     source = sized.components.source
     findings = check_weights(request, config, described=True, downloaded=False)
     yield from (*sized.warnings, *findings.problems, *findings.warnings)
+    longest = max(rows.whole_samples.counts) if rows.whole_samples else config.model.seq_length
+    longest = min(longest, config.model.seq_length)
+    if positions := exceeded_positions(config, longest, request.given):
+        yield (
+            f"A run refuses samples beyond the model's {positions:,} positions. For {longest:,} tokens, "
+            f"{how_to_extend(config, positions, longest)}."
+        )
     if sized.components.generator:
         yield "The speeds leave out generating answers, which needs a model from hf_model=FOLDER_OR_NAME."
         if sized.components.objective.record.choose_sizes:

@@ -1,6 +1,7 @@
 """`megaplug plan`, and the nearest plan that `check` and `run` give."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -110,6 +111,46 @@ def test_a_refusal_says_how_many_samples_a_shorter_row_would_not_hold(megaplug, 
     # A sample that is too long for the job's own row counts too.
     data.write_text("\n".join(map(json.dumps, [*records, {"prompt": "4?", "response": "2" * 140_000}])))
     assert "About 40% of your samples are longer" in megaplug("plan", model, *words, "dataset.overlong=drop").error()
+
+
+@pytest.mark.parametrize(("model", "condition"), [("qwen35_9b", "With LoRA"), ("qwen35_27b", "On rounded weights")])
+def test_a_refusal_of_full_training_names_a_job_that_one_card_takes(megaplug, model, condition):
+    words = ("plan", model, "--on", "rtx4090:1", "--seq-length", "131072")
+    pattern = rf"{condition}, rows of .*? would fit: add (--lora .*?\d)\. That takes (\d+) GiB of CPU memory"
+    advice, cpu_gib = re.search(pattern, megaplug(*words).error()).groups()
+    (best,) = megaplug(*words, *advice.split(), "--json").json()
+    assert math.ceil(best["host_memory_gib"]) == int(cpu_gib)
+
+
+def with_samples(tmp_path, length, **config):
+    """Return a Llama of 7B whose tokenizer has a token for each byte, and a file of samples of about that length."""
+    model = folder_with(tmp_path / "model", LLAMA | config)
+    shutil.copytree(SAMPLE / "tokenizer", model, dirs_exist_ok=True)
+    records = [{"prompt": f"{index}?", "response": "2" * length} for index in range(4)]
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return model, data
+
+
+def test_no_rounding_is_offered_if_a_shorter_row_holds_every_sample(megaplug, tmp_path):
+    model, data = with_samples(tmp_path, 9000)
+    words = ("plan", model, "--lora", "--on", "rtx4090:1", "--seq-length", "65536")
+    assert "base_weights" in megaplug(*words).error()
+    error = megaplug(*words, f"dataset.raw_train_data_path={data}").error()
+    assert "Every sample fits in such a row." in error and "base_weights" not in error
+
+
+def test_samples_beyond_the_models_positions_get_the_remedy_from_plan_and_train(megaplug, tmp_path):
+    model, data = with_samples(tmp_path, 3000, max_position_embeddings=2048)
+    remedy = "set max_position_embeddings to 4096, and scale RoPE"
+    words = ("plan", model, "--lora", "--on", "h100:1", f"dataset.raw_train_data_path={data}")
+    assert remedy in megaplug(*words, "--seq-length", "8192").stderr
+    assert remedy not in megaplug(*words, "--seq-length", "2048").stderr
+    assert remedy in megaplug("train", model, data, "--out", tmp_path / "run", "--dry-run").error()
+
+
+def test_the_users_own_tp_gets_sequence_parallelism_as_a_searched_one_does(megaplug):
+    words = "plan qwen35_35b_a3b --lora --on h100:2 model.tensor_model_parallel_size=2 --json"
+    assert "model.sequence_parallel=true" in megaplug(*words.split()).json()[0]["overrides"]
 
 
 def test_train_prints_the_users_whole_command_with_their_text_quoted(megaplug, tmp_path):

@@ -74,8 +74,10 @@ def ways_to_save_memory(config: Config, uses_token_budget: bool) -> str:
         message = (
             f"Lower max_tokens_per_gpu from {model.max_seqlen_per_dp_cp_rank}, or spread the model over more GPUs."
         )
-    else:
+    elif config.train.micro_batch_size > 1:
         message = "Shorten the rows, lower train.micro_batch_size, or spread the model over more GPUs."
+    else:
+        message = "Shorten the rows, or spread the model over more GPUs."
     if model.recompute_granularity != "full" or model.recompute_method == "block":
         overrides = _FULL_RECOMPUTE
         if model.cuda_graph_impl not in ("none", "full_iteration"):

@@ -13,7 +13,7 @@ from core_hooks.api.errors import MegaplugError
 from core_hooks.api.machine import Machine
 from core_hooks.api.records import FoundData
 from core_hooks.api.types import Config
-from core_hooks.check.positions import trained_positions
+from core_hooks.check.positions import how_to_extend, trained_positions
 from core_hooks.config.build import VALIDATION_DATA
 from core_hooks.config.components import choose_platform
 from core_hooks.launch.worker import Worker
@@ -89,6 +89,11 @@ def _choose_sizes(plan: Plan, found: FoundData, lengths: sizes.Lengths, ranks: i
     if not is_seq_length_given:
         max_positions = trained_positions(config)
         seq_length = sizes.choose_seq_length(lengths, found.task, ranks, max_positions)
+        if not (is_pretraining or lengths.up_to(seq_length).counts or "dataset.overlong" in user_keys):
+            raise MegaplugError(
+                f"Every sample is longer than the {seq_length:,} positions that the model was trained for. "
+                f"Shorten them, or {how_to_extend(config, seq_length, lengths.longest)}."
+            )
         yield Choice([f"model.seq_length={seq_length}"], _seq_length_reason(lengths, found, seq_length, max_positions))
         if not is_pretraining and sizes.can_drop_outliers(lengths, seq_length) and hasattr(config.dataset, "overlong"):
             yield Choice(["dataset.overlong=drop"], "the longer samples are at most 1% of all, and are left out")

@@ -18,6 +18,9 @@ _LONG_SEQ_LENGTH = 16_384
 _OUTLIER_SHARE = 0.01
 """Beyond `_LONG_SEQ_LENGTH`, this share of the samples may be dropped, so that they do not set a run's memory."""
 
+_LONG_ROW_STEP = 8192
+"""A long row is a multiple of this. The next power of two could take twice the memory that the samples need."""
+
 _VALIDATION_SHARE = 0.02
 _MAX_VALIDATION_TOKENS = 1_000_000
 _VALIDATIONS_PER_RUN = 5
@@ -64,7 +67,7 @@ def tokens_per_step(lengths: Lengths, task: str) -> int:
 
 
 def choose_seq_length(lengths: Lengths, task: str, ranks: int, max_positions: int | None) -> int:
-    """Return a power of two, which suits every parallel layout, but at most the positions that the model has."""
+    """Return a length that suits every parallel layout, but at most the positions that the model has."""
     tokens_per_rank = tokens_per_step(lengths, task) // ranks
     needed = max(_MIN_SEQ_LENGTH, min(_USUAL_SEQ_LENGTH, tokens_per_rank))
     # Pretraining splits documents across rows. Any other sample has to fit in one row.
@@ -72,7 +75,8 @@ def choose_seq_length(lengths: Lengths, task: str, ranks: int, max_positions: in
         outlier_limit = max(_LONG_SEQ_LENGTH, lengths.quantile(1 - _OUTLIER_SHARE))
         needed = max(needed, min(lengths.longest, outlier_limit))
     power_of_two = 1 << (needed - 1).bit_length()
-    return min(power_of_two, max_positions) if max_positions else power_of_two
+    row = min(power_of_two, math.ceil(needed / _LONG_ROW_STEP) * _LONG_ROW_STEP)
+    return min(row, max_positions) if max_positions else row
 
 
 def can_drop_outliers(lengths: Lengths, seq_length: int) -> bool:
