@@ -174,8 +174,13 @@ class TrainedModel:
         for layer, layer_tasks in tasks_by_layer.items():
             dense = [task for task in layer_tasks if ".experts." not in task.param_name]
             experts = [task for task in layer_tasks if ".experts." in task.param_name]
-            self._load(self._adapters, adapters_by_layer[layer])
-            yield from self._load_and_merge(dense)
+            with self._checking_in_background():
+                self._load_base(dense, borrows=True)
+                # These come second, since the checkpoint's expert biases replace those of the base.
+                self._load(self._adapters, adapters_by_layer[layer])
+                merged = self._merge_tasks(dense)
+            yield from merged
+            del merged
             for group in _expert_groups(experts):
                 yield from self._load_experts(group, stack_memory)
             self._release(task.param_name for task in dense)
@@ -189,14 +194,15 @@ class TrainedModel:
         with self._opening_files_once():
             for numbers in batched(range(len(tasks)), math.ceil(_EXPERT_BYTES / like.nbytes)):
                 batch = [tasks[number] for number in numbers]
-                places = None if stack is None else [stack[number] for number in numbers]
-                yield from self._load_and_merge(batch, places)
+                with self._checking_in_background():
+                    self._load_base(batch, borrows=True)
+                    merged = self._merge_tasks(batch, None if stack is None else [stack[number] for number in numbers])
+                yield from merged
+                del merged
                 self._release(task.param_name for task in batch)
 
-    def _load_and_merge(self, tasks: Sequence[Task], places: Sequence[torch.Tensor] | None = None) -> list[Task]:
-        with self._source.weights.checking_in_background() if self._source else contextlib.nullcontext():
-            self._load_base(tasks, borrows=True)
-            return self._merge_tasks(tasks, places)
+    def _checking_in_background(self) -> contextlib.AbstractContextManager[None]:
+        return self._source.weights.checking_in_background() if self._source else contextlib.nullcontext()
 
     def _opening_files_once(self) -> contextlib.AbstractContextManager[None]:
         return self._source.weights.opening_files_once() if self._source else contextlib.nullcontext()
