@@ -41,7 +41,10 @@ def position_problems(config: Config, data: PreparedData, given: Collection[str]
 
 
 def exceeded_positions(config: Config, length: int, given: Collection[str]) -> int | None:
-    """Return the trained positions if `length` is more, unless `given`, the keys of the overrides, scales RoPE."""
+    """Return the model's context length if `length` exceeds it.
+
+    `given` has the keys of the user's overrides. If one of them scales RoPE, any length is accepted.
+    """
     positions = None if any(map(_ROPE_SCALING_KEY.fullmatch, given)) else trained_positions(config)
     return positions if positions and length > positions else None
 

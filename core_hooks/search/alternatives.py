@@ -66,15 +66,14 @@ def fits_with_auto_speedups(trials: Trials, shape: Shape, ranks: int) -> bool:
     if trials.request.selected("speedups") in (None, "auto"):
         return False
     request = trials.request.with_overrides(["speedups=auto"])
-    auto = Trials(request, trials.machine, trials.components, trials.config, trials.fixed, trials.rows)
-    return fits(auto, shape, ranks)
+    return fits(trials.with_job(request, trials.config), shape, ranks)
 
 
 def with_lora(trials: Trials, *overrides: str) -> Trials:
     config = trials.edited_config({})
     config.peft = config.peft or named_adapter("lora", config.model)
     request = trials.request.with_overrides(overrides)
-    return Trials(request, trials.machine, trials.components, config, trials.fixed, trials.rows)
+    return trials.with_job(request, config)
 
 
 def finest_weight_format(trials: Trials, shape: Shape, ranks: int) -> str | None:

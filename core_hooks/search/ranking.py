@@ -104,7 +104,8 @@ class Ranking:
         """Estimate the candidate with as much recompute and offload as possible."""
         offload = choices.offload_settings(self._trials, 1.0 if choices.can_offload(self._trials) else 0)
         trials = (self._estimate(candidate.settings, level, offload) for level in reversed(self._levels(candidate)))
-        # A speedup may refuse the last levels. Two may differ in their segments' length, and either may need less.
+        # A speedup may refuse offload, so this takes the last two levels that can run.
+        # They may differ in their segments' length, and either may need less memory.
         return min(islice(filter(None, trials), 2), key=lambda trial: trial.memory_gib, default=None)
 
     def could_fit(self, candidate: Candidate) -> bool:

@@ -54,7 +54,7 @@ def longest_row(trials: Trials, shape: Shape, ranks: int, *, beyond: int = 0) ->
         # A recipe derives other fields from the length, such as those of its dataset, so the config is built anew.
         request = trials.request.with_overrides([f"model.seq_length={length}"])
         config = draft_config(select_components(request, trials.machine))
-        return Trials(request, trials.machine, trials.components, config, trials.fixed, trials.rows)
+        return trials.with_job(request, config)
 
     def is_too_long(length: int) -> bool:
         try:

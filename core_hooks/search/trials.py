@@ -98,6 +98,10 @@ class Trials:
         self._uses_per_token_loss = configured.model.calculate_per_token_loss
         self.engine = engine_memory(request, configured, components, self.machine)
 
+    def with_job(self, request: Request, config: Config) -> "Trials":
+        """Return the trials of a changed job, with the same machine, components, fixed keys and data."""
+        return Trials(request, self.machine, self.components, config, self.fixed, self.rows)
+
     def changes(self, settings: Settings) -> dict[str, Any]:
         """Return the settings that are not fixed and that differ from the job's own."""
         return {key: new for key, new in settings.items() if key not in self.fixed and self._own(key) != new}

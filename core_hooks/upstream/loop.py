@@ -60,9 +60,9 @@ def train(
 
 
 def _skipping_warm_up(config: Config) -> contextlib.AbstractContextManager[None]:
-    """Bridge spends seconds in torch.compile, on an activation and a dropout that the fused layers never call.
+    """Skip Bridge's warm-up, which spends seconds compiling two functions that the fused layers never call.
 
-    That draws random numbers. So a run from random weights keeps it, and gets the weights that Bridge gives its seed.
+    The warm-up draws random numbers. A run from random weights keeps it, so that its seed gives Bridge's weights.
     """
     if not config.checkpoint.pretrained_checkpoint:
         return contextlib.nullcontext()

@@ -36,7 +36,7 @@ def in_background(*, computes: bool = False) -> Iterator[Submit]:
 def new_pool(threads: int) -> ThreadPoolExecutor:
     """Each job has one thread. Its operations are too short for torch to gain by splitting each of them.
 
-    Any other thread that has not yet computed gets one thread too, so a training process must not call this.
+    torch also makes that the default for threads that have not yet computed. So a training process must not call this.
     """
     import torch
 

@@ -133,8 +133,8 @@ def on_the_fast_cpu(known, rates):
             yield each.row(rates) | {"speed": [run["tokens_per_second"], each.estimate(rates)], "memory": [0, 0]}
 
 
-def in_the_published_call(rates):
-    for name, run in SPEED["call"].items():
+def in_the_main_table(rates):
+    for name, run in SPEED["main_table"].items():
         each = case(name, "graphs" if run["has_graphs"] else "speedups")
         yield {"job": each.title, "speed": [run["tokens_per_second"], each.estimate(rates)], "memory": [0, 0]}
 
@@ -146,4 +146,4 @@ if __name__ == "__main__":
     print(found, "Fitted:", table(row for row in every if not row["held_out"]), sep="\n\n")
     print("\nHeld out:", table(row for row in every if row["held_out"]), sep="\n\n")
     print("\nWith the fast CPU:", table(on_the_fast_cpu(known, found)), sep="\n\n")
-    print("\nIn the published call:", table(in_the_published_call(found)), sep="\n\n")
+    print("\nIn the main table:", table(in_the_main_table(found)), sep="\n\n")

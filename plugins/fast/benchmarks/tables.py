@@ -54,7 +54,7 @@ def with_method(table: str, benchmark: Section) -> str:
 def bf16_table(speed: Section) -> str:
     columns = ["Job", "Rows a step", "Tokens/s a GPU", "CUDA graphs", "Baseline", "Peak GiB", "Estimate"]
     rows = []
-    for name, run in speed["call"].items():
+    for name, run in speed["main_table"].items():
         job = speed["jobs"][name]
         speeds = [run["tokens_per_second"], "yes" if run["has_graphs"] else "no", run.get("baseline", DOES_NOT_FIT)]
         ratios = [run.get("ratio", ""), job.get("ratio", "")]
@@ -97,7 +97,7 @@ def cell(table: str, row: Cell, column: str) -> Cell:
 def headline_table(speed: Section) -> str:
     rows = []
     for name in HEADLINE_JOBS:
-        if run := speed["call"].get(name):
+        if run := speed["main_table"].get(name):
             job = speed["jobs"][name]
             ratio = " to ".join(each["ratio"] for each in (job, run) if "ratio" in each) or f"baseline {DOES_NOT_FIT}"
         else:
