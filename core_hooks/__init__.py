@@ -1,6 +1,15 @@
 """megaplug's host. The names in `__all__` are the public API; everything else may change."""
 
-from core_hooks.api.batch import Head, Merge, MicroBatch, ModelInputs, Rows, Stages, context_parallel_order
+from core_hooks.api.batch import (
+    Head,
+    Merge,
+    MicroBatch,
+    ModelInputs,
+    Rows,
+    SoftmaxKernels,
+    Stages,
+    context_parallel_order,
+)
 from core_hooks.api.callback import HOST_METRICS, Callback, Run, RunParts
 from core_hooks.api.compile_job import CompileJob
 from core_hooks.api.config import is_packed
@@ -89,6 +98,7 @@ __all__ = [
     "RunParts",
     "Sampling",
     "Seam",
+    "SoftmaxKernels",
     "Speedup",
     "Stages",
     "TrainedRows",

@@ -15,7 +15,12 @@ def test_the_chunked_head_has_the_losses_and_gradients_of_whole_logits(megaplug)
     chunked = megaplug.train(*WORDS, "speedups=[fused_loss,add_column]", "objective=chunked")
     assert chunked.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
     assert chunked.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-4)
-    assert "so it uses a head of its own" in chunked.stderr
+
+
+@pytest.mark.parametrize(("speedup", "is_unused"), [("whole_head", True), ("fused_loss", False)])
+def test_a_speedup_that_has_only_a_head_is_reported_as_unused(megaplug, speedup, is_unused):
+    checked = megaplug("check", *WORDS, f"speedups=[{speedup},add_column]", "objective=chunked")
+    assert ("so it uses a head of its own" in checked.stdout + checked.stderr) == is_unused
 
 
 def columns_alone_and_merged():

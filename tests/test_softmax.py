@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from core_hooks.step.softmax import WithGradients, compute_softmax
+from core_hooks.step import plain_softmax
+from core_hooks.step.softmax import SoftmaxSetting, WithGradients, compute_softmax
 
 ONE_RANK = SimpleNamespace(size=lambda: 1, rank=lambda: 0)
 
@@ -23,7 +24,8 @@ def test_values_and_gradients_equal_autograds(dtype, tolerance, used, temperatur
     logits = logits.to(dtype).requires_grad_()
     exact_logits = logits.detach().double().requires_grad_()
 
-    ours = WithGradients.apply(logits, ids, compute_softmax(logits, ids, temperature, ONE_RANK), temperature, 0)
+    setting = SoftmaxSetting(temperature, ONE_RANK, plain_softmax)
+    ours = WithGradients.apply(logits, ids, compute_softmax(logits, ids, setting), setting)
     whole = (exact_logits / temperature).log_softmax(1)
     exact = (-(whole.exp() * whole).sum(1, keepdim=True), whole.gather(1, ids.clamp(min=0)) * (ids >= 0))
     torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-5, atol=1e-6)

@@ -119,6 +119,24 @@ class Head(Protocol):
         """Return one MTP depth's losses, as [rows, length], and its most likely tokens, as [length, rows]."""
 
 
+class SoftmaxKernels(Protocol):
+    """The two passes over one TP rank's logits, [tokens, vocabulary / TP], for an objective that has `HeadOptions`.
+
+    Below, s is (logit - largest) / temperature. The other tensors are contiguous, and have a row for each token.
+    """
+
+    def softmax_sums(self, logits: "Tensor", temperature: float) -> "Tensor":
+        """Return [tokens, 3] in FP32: a row's largest logit, its sum of exp(s), and its sum of s exp(s)."""
+
+    def softmax_gradient(
+        self, logits: "Tensor", temperature: float, terms: "Tensor", columns: "Tensor", additions: "Tensor"
+    ) -> "Tensor":
+        """Return exp(s) (factor + slope s), in the logits' type. `terms` is [tokens, 3]: largest, factor and slope.
+
+        Before the result is rounded, each of `additions` is added at its entry of `columns`. Those may repeat.
+        """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Merge:
     """A way to run several of a step's micro-batches in one forward pass. It is used only in training."""
@@ -145,6 +163,9 @@ class Stages:
 
     head: Callable[[MicroBatch], Head] | None = None
     """Return the head for this micro-batch. It is called on the last pipeline stage, before the model runs."""
+
+    softmax: Callable[[MicroBatch], SoftmaxKernels | None] | None = None
+    """An objective that has `HeadOptions` does not use `head`. Return kernels for the host's own head, or None."""
 
     def replaced(self) -> dict[str, Any]:
         """Return the stages that are not None, by name."""

@@ -193,7 +193,7 @@ def _replaced_head_notices(components: Components) -> list[str]:
     return [
         f"objective={objective} needs more of the logits than {choice.record.name} gives, so it uses a head of its own."
         for choice in components.backends.values()
-        if isinstance(choice.record, Speedup) and choice.record.stages.head
+        if isinstance(choice.record, Speedup) and choice.record.stages.head and not choice.record.stages.softmax
     ]
 
 

@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
-from core_hooks.api.batch import MicroBatch
+from core_hooks.api.batch import MicroBatch, SoftmaxKernels
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.objective import HeadOptions
-from core_hooks.step.softmax import Softmax, WithGradients, compute_softmax
+from core_hooks.step import plain_softmax
+from core_hooks.step.softmax import Softmax, SoftmaxSetting, WithGradients, compute_softmax
 from core_hooks.step.unshard import shard
 from core_hooks.upstream.vocabulary import unpadded_vocabulary_size
 
 CHUNK_ELEMENTS = 2**27
 """A rank holds about this many logits at once. With two FP32 copies, BF16 ones take 1.25 GiB.
 
-Each chunk reads the whole weight and adds to its whole gradient, so smaller chunks are slower.
+Each chunk reads the whole weight and adds to its whole gradient, so smaller chunks are slower. A speedup's
+kernels make no FP32 copies, so their chunks are twice as large.
 """
 
 
@@ -32,9 +33,11 @@ class ObjectiveHead:
     mtp_losses = None
     """MTP keeps Core's own head."""
 
-    def __init__(self, options: HeadOptions, batch: MicroBatch) -> None:
+    def __init__(self, options: HeadOptions, batch: MicroBatch, kernels: SoftmaxKernels | None) -> None:
         self._options = options
         self._batch = batch
+        self._kernels: SoftmaxKernels = kernels or plain_softmax
+        self._chunk_elements = CHUNK_ELEMENTS * (2 if kernels else 1)
         self._vocab_size = unpadded_vocabulary_size(batch.config)
         self.outputs: dict[str, Tensor] = {}
         """`losses` leaves here what else the objective asked for, as this CP rank's shard of [rows, length, ...]."""
@@ -52,14 +55,15 @@ class ObjectiveHead:
         shard_starts = torch.arange(0, labels.numel(), len(hidden), device=labels.device)
         is_needed = supervised.t().reshape(len(shard_starts), -1).any(0)
         is_needed[0] = True  # Core's gradient hooks must run even if nothing is supervised.
-        chunk_size = max(1, CHUNK_ELEMENTS * tp_group.size() // (self._vocab_size * len(shard_starts)))
+        chunk_size = max(1, self._chunk_elements * tp_group.size() // (self._vocab_size * len(shard_starts)))
 
+        setting = SoftmaxSetting(self._options.temperature, tp_group, self._kernels)
         all_positions = []
         chunks = []
         for local_positions in is_needed.nonzero()[:, 0].split(chunk_size):
             positions = (shard_starts[:, None] + local_positions).flatten()
             all_positions.append(positions)
-            score = _ChunkScorer(output_layer, weight, flat_ids[positions], self._options.temperature, tp_group)
+            score = _ChunkScorer(output_layer, weight, flat_ids[positions], setting)
             chunks.append(checkpoint(score, hidden[local_positions], use_reentrant=False))
 
         def as_rows(parts: tuple[Tensor, ...]) -> Tensor:
@@ -100,13 +104,12 @@ class _ChunkScorer:
     output_layer: Any
     weight: Tensor | None
     ids: Tensor
-    temperature: float
-    tp_group: ProcessGroup
+    setting: SoftmaxSetting
     softmax: Softmax | None = None
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits, _ = self.output_layer(hidden[:, None], weight=self.weight)
         logits = logits.squeeze(1)
         if self.softmax is None:
-            self.softmax = compute_softmax(logits, self.ids, self.temperature, self.tp_group)
-        return WithGradients.apply(logits, self.ids, self.softmax, self.temperature, self.tp_group.rank())
+            self.softmax = compute_softmax(logits, self.ids, self.setting)
+        return WithGradients.apply(logits, self.ids, self.softmax, self.setting)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core_hooks.api.batch import Columns, LossFunction, MicroBatch
+from core_hooks.api.batch import Columns, LossFunction, MicroBatch, Stages
 from core_hooks.api.callback import require_free_name
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.types import Loss, Metric
@@ -30,10 +30,12 @@ class ObjectiveLoss:
         self.sample_mean = sample_mean
         self._metric_names: list[str] | None = None
 
-    def head(self, batch: MicroBatch) -> ObjectiveHead | None:
+    def head(self, batch: MicroBatch, stages: Stages) -> ObjectiveHead | None:
         """Return the head for this micro-batch, unless any head gives the objective what it needs."""
         options = head_options(self._objective)
-        return ObjectiveHead(options, batch) if options else None
+        if not options:
+            return None
+        return ObjectiveHead(options, batch, stages.softmax(batch) if stages.softmax else None)
 
     def loss_function(self, batch: MicroBatch, head: ObjectiveHead | None) -> LossFunction:
         """Like Bridge's, it is a `partial` that has the loss mask as its first argument, and the checks as keywords."""

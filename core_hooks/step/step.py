@@ -90,7 +90,7 @@ class Step:
         )
         fetch = None if data_iterator is None else Fetch(data_iterator, batch)
 
-        head = self._objective.head(batch) if self._objective else None
+        head = self._objective.head(batch, self._stages) if self._objective else None
         stages = replace(self._stages, head=lambda _: cast(Head, head)) if head else self._stages
 
         # A script's own step need not have the last parameter, since Core passes it only when it is True.

@@ -38,6 +38,7 @@ def gpu_toy(gpu_megaplug, tmp_path):
         ("qwen35_moe", HYBRID, f"{FUSED} peft=lora"),
         ("qwen35_moe", HYBRID, f"{FUSED} peft=lora base_weights=fp8"),
         ("qwen35_moe", HYBRID, f"{FUSED} peft=lora base_weights=fp8 {FP8}"),
+        ("qwen35_moe", HYBRID, f"{FUSED} peft=lora base_weights=nf4"),
         ("nemotron_h", {}, "speedups=none peft=lora"),
     ],
 )

@@ -16,7 +16,13 @@ from fast_layer_kernels import (
     projection,
     softmax_attention,
 )
-from fast_step_kernels import adam_steps, exponentials_against_the_target, loss_by_exponentials, softmax_passes
+from fast_step_kernels import (
+    adam_steps,
+    exponentials_against_the_target,
+    loss_by_exponentials,
+    softmax_passes,
+    softmax_with_entropy,
+)
 
 from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
 
@@ -81,5 +87,7 @@ if __name__ == "__main__":
         "token rows by exponentials": loss_by_exponentials(full, 50, 16, (1, 2, 40)),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
+        "softmax with entropy": softmax_with_entropy(full, 20_000, 0.7),
+        "softmax with entropy, narrower than a block": softmax_with_entropy(full, 50, 2.0),
     }
     print(json.dumps(results))

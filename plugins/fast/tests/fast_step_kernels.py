@@ -7,7 +7,7 @@ import torch
 from fast_bench import error
 from torch.nn import functional
 
-from megaplug_fast.kernels.triton import adam, exponential_sums, softmax
+from megaplug_fast.kernels.triton import adam, entropy, exponential_sums, softmax
 from megaplug_fast.ops.cross_entropy import supervised_losses
 from megaplug_fast.ops.output_head import Head
 
@@ -20,6 +20,21 @@ def softmax_passes(bench, vocabulary):
     wanted = logits.float().logsumexp(1), (logits.float().softmax(1) - hit.float()) * scales[:, None]
     softmax.overwrite_with_gradient(logits, normalizers, targets, scales)
     return [error(normalizers, wanted[0]), error(logits, wanted[1])]
+
+
+def softmax_with_entropy(bench, vocabulary, temperature):
+    """The last columns are padding. A chosen column may repeat, and may lie in any block."""
+    logits = bench.weight(4, vocabulary, std=4)
+    logits[:, -3:] = -30_000
+    columns = torch.randint(vocabulary, (4, 5), device=bench.device)
+    columns[0] = torch.tensor([0, 7, 7, vocabulary - 4, 0])
+    terms, additions = torch.randn(4, 3, device=bench.device), torch.randn(4, 5, device=bench.device)
+    terms[:, 0] = logits.amax(1)
+    shifted = (logits.float() - terms[:, :1]) / temperature
+    sums = [terms[:, 0], shifted.exp().sum(1), (shifted * shifted.exp()).sum(1)]
+    grad = (shifted.exp() * (terms[:, 1:2] + terms[:, 2:] * shifted)).scatter_add(1, columns, additions)
+    found = entropy.softmax_gradient(logits, temperature, terms, columns, additions)
+    return [*map(error, entropy.softmax_sums(logits, temperature).t(), sums), error(found, grad)]
 
 
 def exponentials_against_the_target(bench, vocabulary, size, width, padding=0):

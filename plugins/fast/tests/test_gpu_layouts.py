@@ -10,6 +10,7 @@ import pytest
 from fast_layouts import (
     ALONE,
     FAMILIES,
+    FULL_RECOMPUTE,
     HERE,
     MERGED,
     REAL_HEADS,
@@ -30,6 +31,10 @@ DRAWS = 8
 LAYOUTS = ALONE | RECIPES | FAMILIES | {"Nano LoRA": Layout("nano", 2, 4, f"-ep 2 {MERGED}")}
 """CPU ranks run that last one with Core's flex dispatcher."""
 
+LONG_ROWS = f"{FULL_RECOMPUTE} model.recompute_num_layers=2 offload=activations --plugin {HERE}/fast_tiles.py"
+LAYOUTS["MLPs in tiles, offloaded"] = Layout("dense", 1, 1, LONG_ROWS)
+LAYOUTS["latent experts in tiles, offloaded"] = Layout("super", 1, 1, LONG_ROWS)
+
 
 def allowance(count):
     """Two errors of the same size differ by chance, and the fewer the numbers the more."""
@@ -46,7 +51,7 @@ def with_whole(sizes, tallies):
 def test_as_close_to_fp32_as_stock(megaplug, gpu_megaplug, tmp_path, name, recipe):
     write_inputs(tmp_path, ROW)
     layout = LAYOUTS[name]
-    if layout.model == "nano":
+    if layout.model in ("nano", "super"):
         layout = layout._replace(words=f"{layout.words} {REAL_HEADS}")
     run = (tmp_path, ROW, recipe, layout)
     exact, _ = probed_steps(DRAWS, megaplug, *run, "probe", "platform=cpu")

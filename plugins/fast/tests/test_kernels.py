@@ -22,7 +22,7 @@ from fast_layer_kernels import (
     projection,
     softmax_attention,
 )
-from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes
+from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes, softmax_with_entropy
 
 from megaplug_fast.activations import GEGLU, SQUARED_RELU, SWIGLU
 from megaplug_fast.ops.delta_inputs import GdnHeads, delta_inputs
@@ -78,6 +78,7 @@ REAL_SIZES = {
     "nano router": (router, 2688, 128, 6, True),
     "adam": (adam_steps, 12288 * 2048),
     "qwen softmax": (softmax_passes, 248320),
+    "qwen softmax with entropy": (softmax_with_entropy, 248320, 0.7),
     "qwen exponentials": (exponentials_against_the_target, 248320, 2048, 208),
 }
 BF16 = 0.008  # one rounding to 8 bits gives 0.002, and these chains have up to five

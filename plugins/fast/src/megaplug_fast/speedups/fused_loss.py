@@ -47,6 +47,8 @@ SPEEDUP = Speedup(
     memory=_memory,
     work=_work,
     install=lazy("megaplug_fast.step.loss:install"),
-    stages=Stages(head=lazy("megaplug_fast.step.loss:FusedHead")),
+    stages=Stages(
+        head=lazy("megaplug_fast.step.loss:FusedHead"), softmax=lazy("megaplug_fast.step.loss:softmax_kernels")
+    ),
     kernels=lazy("megaplug_fast.step.loss:kernels"),
 )

@@ -7,7 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from core_hooks import Chunk, MicroBatch, head_rows
+from core_hooks import Chunk, MicroBatch, SoftmaxKernels, head_rows
 from megaplug_fast import upstream
 from megaplug_fast.branches import gemms
 from megaplug_fast.ops.cross_entropy import losses_and_predictions, recomputed_losses, supervised_losses
@@ -20,7 +20,8 @@ _EMBEDDING_PIECE = 8192
 """The embedding's gradient is summed in FP32, over this many tokens at a time."""
 
 _HAS_RUN: WeakSet[Chunk] = WeakSet()
-"""The manifest names the kernel only for these chunks."""
+_HAS_SERVED_OBJECTIVE: WeakSet[Chunk] = WeakSet()
+"""The manifest names the cross entropy only for the chunks in the first set, and the softmax for those in this one."""
 
 
 def install(chunk: Chunk) -> None:
@@ -44,10 +45,23 @@ def _embedding_backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
 
 
 def kernels(chunk: Chunk) -> list[str]:
-    if chunk not in _HAS_RUN:
-        return []
-    is_triton = next(chunk.parameters()).is_cuda
-    return [f"{'Triton' if is_triton else 'PyTorch'} cross entropy on supervised tokens"]
+    names = ["Triton softmax with entropy"] if chunk in _HAS_SERVED_OBJECTIVE else []
+    if chunk in _HAS_RUN:
+        names.append(f"{'Triton' if _is_on_gpu(chunk) else 'PyTorch'} cross entropy on supervised tokens")
+    return names
+
+
+def softmax_kernels(batch: MicroBatch) -> SoftmaxKernels | None:
+    if not (batch.chunk.post_process and _is_on_gpu(batch.chunk)):
+        return None
+    from megaplug_fast.kernels.triton import entropy
+
+    _HAS_SERVED_OBJECTIVE.add(batch.chunk)
+    return entropy
+
+
+def _is_on_gpu(chunk: Chunk) -> bool:
+    return any(parameter.is_cuda for parameter in chunk.parameters())
 
 
 class FusedHead:
