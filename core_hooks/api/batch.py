@@ -134,6 +134,7 @@ class SoftmaxKernels(Protocol):
         """Return exp(s) (factor + slope s), in the logits' type. `terms` is [tokens, 3]: largest, factor and slope.
 
         Before the result is rounded, each of `additions` is added at its entry of `columns`. Those may repeat.
+        The result may overwrite `logits`.
         """
 
 

@@ -222,7 +222,8 @@ class DatasetSource(Record):
     config: Callable[[], Any]
     """Return the default `config.dataset`: one of Bridge's dataset configs, or a `DatasetProvider`
     dataclass, whose `build_datasets` makes the datasets. If it has `epoch_size(config)`,
-    the number of samples in one pass, `train.num_epochs` works."""
+    the number of samples in one pass, `train.num_epochs` works. `speedups=auto` also tries the names in its
+    `auto_speedups`, if it has that attribute."""
 
     configure: Callable[[Config], None] = _nothing
     """Check the fields and derive the ones that follow from the rest of the config. This reads no file."""

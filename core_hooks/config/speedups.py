@@ -50,6 +50,8 @@ def choose_speedups(
     offered = provider.speedups if provider else BRIDGE_SPEEDUPS
     # A generic recipe asks for `auto` without knowing its model, which may list no speedups. A script has no recipe.
     may_be_empty = selection.author == "recipe" and request.recipe.record.generic
+    if offered:
+        offered = [*offered, *getattr(config.dataset, "auto_speedups", ())]
     _require_effect(selection, offered, may_be_empty=may_be_empty)
 
     entries: dict[str, Entry[Any]] = {}

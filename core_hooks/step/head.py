@@ -1,7 +1,7 @@
 """The head stage for an objective that needs more than each label's log-probability at a temperature of 1.
 
-It calls the model's own output layer on a chunk of the supervised tokens at a time, and recomputes each chunk's logits
-in the backward pass. So the whole logits never exist.
+It calls the model's own output layer on a chunk of the supervised tokens at a time, and recomputes the logits of all
+chunks but the last in the backward pass. So only one chunk's logits exist at a time.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ CHUNK_ELEMENTS = 2**27
 """A rank holds about this many logits at once. With two FP32 copies, BF16 ones take 1.25 GiB.
 
 Each chunk reads the whole weight and adds to its whole gradient, so smaller chunks are slower. A speedup's
-kernels make no FP32 copies, so their chunks are twice as large.
+kernels make no copies, so their chunks are larger.
 """
 
 
@@ -37,7 +37,6 @@ class ObjectiveHead:
         self._options = options
         self._batch = batch
         self._kernels: SoftmaxKernels = kernels or plain_softmax
-        self._chunk_elements = CHUNK_ELEMENTS * (2 if kernels else 1)
         self._vocab_size = unpadded_vocabulary_size(batch.config)
         self.outputs: dict[str, Tensor] = {}
         """`losses` leaves here what else the objective asked for, as this CP rank's shard of [rows, length, ...]."""
@@ -53,18 +52,22 @@ class ObjectiveHead:
 
         # Under sequence parallelism, the output layer gathers the same positions of each TP rank's shard.
         shard_starts = torch.arange(0, labels.numel(), len(hidden), device=labels.device)
-        is_needed = supervised.t().reshape(len(shard_starts), -1).any(0)
-        is_needed[0] = True  # Core's gradient hooks must run even if nothing is supervised.
-        chunk_size = max(1, self._chunk_elements * tp_group.size() // (self._vocab_size * len(shard_starts)))
+        needed = self._needed_positions(supervised, len(shard_starts))
+        elements = CHUNK_ELEMENTS if self._kernels is plain_softmax else CHUNK_ELEMENTS * 10 // hidden.element_size()
+        chunk_size = max(1, elements * tp_group.size() // (self._vocab_size * len(shard_starts)))
+        # The last chunk's logits are kept, since its backward pass comes first. So it is the first that may be short.
+        ends = range(len(needed), 0, -chunk_size)[::-1]
 
         setting = SoftmaxSetting(self._options.temperature, tp_group, self._kernels)
         all_positions = []
         chunks = []
-        for local_positions in is_needed.nonzero()[:, 0].split(chunk_size):
+        for end in ends:
+            local_positions = needed[max(end - chunk_size, 0) : end]
             positions = (shard_starts[:, None] + local_positions).flatten()
             all_positions.append(positions)
             score = _ChunkScorer(output_layer, weight, flat_ids[positions], setting)
-            chunks.append(checkpoint(score, hidden[local_positions], use_reentrant=False))
+            inputs = hidden.index_select(0, local_positions)
+            chunks.append(score(inputs) if end == ends[-1] else checkpoint(score, inputs, use_reentrant=False))
 
         def as_rows(parts: tuple[Tensor, ...]) -> Tensor:
             """Return the chunks' values as [rows, length, count], with zeros where a token is not supervised."""
@@ -78,6 +81,20 @@ class ObjectiveHead:
         if self._options.tokens:
             self.outputs["token_log_probs"] = log_probs[..., 1:]
         return -log_probs[..., 0].contiguous()
+
+    def _needed_positions(self, supervised: Tensor, shards: int) -> Tensor:
+        """Return the positions at which any of the `shards` has a supervised token, and the first.
+
+        Core's gradient hooks must run even if nothing is supervised. Without CP, the loader's mask spares a GPU wait.
+        """
+        rows = self._batch.rows
+        mask = rows.columns.get("loss_mask") if rows else None
+        if mask is None or mask.shape != supervised.shape:
+            mask = supervised
+        is_needed = (mask.cpu() != 0).t().reshape(shards, -1).any(0)
+        is_needed[0] = True
+        positions = is_needed.nonzero()[:, 0]
+        return positions.pin_memory().to(supervised.device, non_blocking=True) if supervised.is_cuda else positions
 
     def _given_tokens(self, labels: Tensor) -> Tensor:
         """Return this CP rank's shard of the column that the objective names, as [rows, length / CP, count]."""

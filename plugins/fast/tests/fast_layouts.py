@@ -72,14 +72,24 @@ LAYERS = {
 }
 
 
-def write_inputs(folder, row):
-    """Rows with an empty end and samples of odd lengths, and a checkpoint's name for LoRA to insist on."""
+def write_inputs(folder, row, *, alike=False):
+    """Rows with an empty end and samples of odd lengths, and a checkpoint's name for LoRA to insist on.
+
+    With `alike`, each sample begins with some of one of two openings. Those overlap, and one starts as padding does.
+    """
     generator, rows = random.Random(0), []
+    openings = [
+        [0, 0, *random.Random(1).choices(range(380), k=row)],
+        [0, 0, 5, *random.Random(2).choices(range(380), k=row)],
+    ]
     for _ in range(16):
         ids, mask, starts, free = [], [], [], row
         while free >= (length := generator.randint(3, row // 3)) + 8:
             starts.append(len(ids))
             ids += [generator.randrange(380) for _ in range(length)]
+            if alike:
+                common = generator.randint(length // 2, length)
+                ids[starts[-1] : starts[-1] + common] = generator.choice(openings)[:common]
             mask += [0] * (length // 3) + [1] * (length - length // 3 - 1) + [0]
             free -= length + 8
         rows.append({"input_ids": ids, "loss_mask": mask, "seq_start_id": starts})

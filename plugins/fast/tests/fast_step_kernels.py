@@ -33,7 +33,7 @@ def softmax_with_entropy(bench, vocabulary, temperature):
     shifted = (logits.float() - terms[:, :1]) / temperature
     sums = [terms[:, 0], shifted.exp().sum(1), (shifted * shifted.exp()).sum(1)]
     grad = (shifted.exp() * (terms[:, 1:2] + terms[:, 2:] * shifted)).scatter_add(1, columns, additions)
-    found = entropy.softmax_gradient(logits, temperature, terms, columns, additions)
+    found = entropy.softmax_gradient(logits.clone(), temperature, terms, columns, additions)
     return [*map(error, entropy.softmax_sums(logits, temperature).t(), sums), error(found, grad)]
 
 

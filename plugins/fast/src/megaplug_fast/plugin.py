@@ -9,7 +9,7 @@ from megaplug_fast.base_weights import FP8, NF4
 from megaplug_fast.precompile.jobs import compile_jobs_of
 
 _SPEEDUP_NAMES = """
-    fused_loss host_batch merged_rows short_attention fused_adam
+    fused_loss host_batch merged_rows short_attention fused_adam shared_prefixes
     fused_mlp fused_gdn fused_attention fused_mamba fused_scan fused_experts fused_products cuda_graphs
 """
 

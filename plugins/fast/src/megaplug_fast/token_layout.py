@@ -1,10 +1,11 @@
 """What the fused layers need to know of a micro-batch: where its samples lie, and which tokens this rank holds."""
 
+import copy
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from torch.distributed import ProcessGroup
 from core_hooks import context_parallel_order
 from megaplug_fast.ops.exchange import Exchange
 from megaplug_fast.rows import Row, upload
+
+if TYPE_CHECKING:
+    from megaplug_fast.ops.sharing import Sharing
 
 
 class RowShape(NamedTuple):
@@ -49,13 +53,22 @@ class TokenLayout:
     def __init__(self, shape: RowShape, cp_group: ProcessGroup, device: torch.device) -> None:
         self._shape = shape._replace(cu_seqlens=shape.cu_seqlens.cpu())
         self._cp_group = cp_group
-        self._device = device
+        self.device = device
         self.batch_size = shape.batch_size
         self.supervised: Tensor | None = None
         """Of the output of the model's last layer, only the tokens with these indices are read."""
+        self.sharing: Sharing | None = None
+        """If this is set, the hidden states have only the row's distinct tokens."""
         self._released: weakref.ref[Tensor] | None = None
         self._cos_sin: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest angles, each with its result. Gemma has two sets, for its local and its global layers."""
+
+    def with_sharing(self, sharing: "Sharing") -> Self:
+        layout = copy.copy(self)
+        layout.sharing = sharing
+        layout.supervised = None
+        layout._cos_sin = deque(maxlen=2)
+        return layout
 
     def attach(self, packed_seq_params: Any) -> None:
         """Core gives every layer its micro-batch's `PackedSeqParams`, even in a recomputation, so they carry this."""
@@ -76,15 +89,15 @@ class TokenLayout:
         """All the samples, unsharded and one after another. Rows that are not packed are one sample each."""
         shape = self._shape
         cu_seqlens = shape.cu_seqlens if self.batch_size == 1 else torch.arange(self.batch_size) * shape.length
-        return Row(cu_seqlens, shape.length * self.batch_size, self._device, shape.padding)
+        return Row(cu_seqlens, shape.length * self.batch_size, self.device, shape.padding)
 
     @cached_property
     def exchange(self) -> Exchange | None:
         """The way between this rank's hidden states and the order of `row`. None where the two are the same."""
         if self._cp_group.size() == self.batch_size == 1:
             return None
-        gathered_order = upload(torch.from_numpy(self._gathered_order), self._device)
-        inverse_order = upload(torch.from_numpy(np.argsort(self._gathered_order)), self._device)
+        gathered_order = upload(torch.from_numpy(self._gathered_order), self.device)
+        inverse_order = upload(torch.from_numpy(np.argsort(self._gathered_order)), self.device)
         return Exchange(self._cp_group, gathered_order, inverse_order)
 
     @property
@@ -97,7 +110,7 @@ class TokenLayout:
         row_ends = np.cumsum(self._shape.merged_lengths or [self._shape.length] * self.batch_size)
         row_ids = np.searchsorted(row_ends, self.local_positions, "right").astype(np.int32)
         merged_rows = len(self._shape.merged_lengths) or 1
-        return Sequences(upload(torch.from_numpy(row_ids), self._device), merged_rows, self.batch_size)
+        return Sequences(upload(torch.from_numpy(row_ids), self.device), merged_rows, self.batch_size)
 
     def cos_sin(self, angles: Tensor, packed: bool, scale: float = 1) -> Tensor:
         """Return RoPE's cosines and sines times YaRN's `scale`, as [this rank's tokens, 2, rotary size / 2].
@@ -119,6 +132,8 @@ class TokenLayout:
 
     def _local_sample_positions(self) -> Tensor:
         """For each of this CP rank's tokens, return its position in its sample."""
+        if self.sharing:
+            return self.row.positions.index_select(0, self.sharing.compact.sources)
         if self.exchange is None:
             return self.row.positions
         local_positions = self.exchange.gathered.chunk(self._cp_group.size())[self._cp_group.rank()]

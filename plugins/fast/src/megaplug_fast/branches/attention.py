@@ -93,13 +93,16 @@ class Attention(Branch):
         """Turn the query, key and value, each [tokens, heads, head dim], into [tokens, heads * head dim]."""
         attention = self._attention
         packing = inputs.packed_seq_params
+        sharing = inputs.batch.sharing
+        if sharing:
+            qkv = tuple(sharing.expand(*qkv))
         tokens = len(qkv[0])
         if packing is None:
             qkv = tuple(part.unflatten(0, (-1, inputs.batch.batch_size)) for part in qkv)
         context = attention.core_attention(
             *qkv, inputs.attention_mask, attn_mask_type=attention.attn_mask_type, packed_seq_params=packing
-        )
-        return context.reshape(tokens, -1)
+        ).reshape(tokens, -1)
+        return sharing.compact(context)[0] if sharing else context
 
 
 def _cos_sin(inputs: LayerInputs, which: int | None, scale: float) -> Tensor | None:

@@ -17,6 +17,7 @@ from megaplug_fast.ops.linear import linear
 from megaplug_fast.ops.norm import norm_and_residual
 from megaplug_fast.ops.output_gate import GateInput, gate_heads
 from megaplug_fast.ops.projection import Output
+from megaplug_fast.ops.sharing import Sharing
 from megaplug_fast.rows import SCAN_CHUNK, Chunks, sm_count
 
 _RULE_OPTIONS = {"initial_state": None, "output_final_state": False, "use_qk_l2norm_in_kernel": False}
@@ -54,6 +55,10 @@ class _DescribeChunks:
         return row.coalesced(self.segments).chunks(self.segments)
 
 
+def _sharing(inputs: LayerInputs) -> Sharing | None:
+    return inputs.batch.sharing
+
+
 class Gdn(Branch):
     attribute = "self_attention"
     class_names = ("GatedDeltaNet",)
@@ -80,20 +85,25 @@ class Gdn(Branch):
 
     def __call__(self, x: Tensor, runner: Runner, use: Output) -> Tensor:
         positions, exchange = runner.read(row_order)
-        rule_inputs, gate, residual = self._before_rule(x, positions, exchange)
+        sharing = runner.read(_sharing)
+        rule_inputs, gate, residual = self._before_rule(x, positions, exchange, sharing)
         mixed = runner.mix(self._delta_rule, self._fixed_form, *rule_inputs)
         del rule_inputs
         gated = gate_heads(mixed, *gate, self._heads.gate, self._out_norm)
+        if sharing:
+            (gated,) = sharing.compact(gated)
         return linear(exchange.to_tokens(gated) if exchange else gated, self._out_proj, residual, use)
 
     def _before_rule(
-        self, x: Tensor, positions: Tensor, exchange: Exchange | None
+        self, x: Tensor, positions: Tensor, exchange: Exchange | None, sharing: Sharing | None
     ) -> tuple[tuple[Tensor, ...], GateInput, Tensor]:
         """Return the rule's inputs, what the output gate reads, and the residual."""
         normed, residual = norm_and_residual(x, self.norm)
         projected = linear(normed, self._in_proj)
         if exchange:
             projected = exchange.to_heads(projected, self._gdn.in_proj_split_sections)
+        if sharing:
+            (projected,) = sharing.expand(projected)
         shared = SharedGradient(projected)
         inputs = delta_inputs(projected, shared, self._local_parameters(), positions, self._heads)
         return inputs, (projected.detach(), shared), residual

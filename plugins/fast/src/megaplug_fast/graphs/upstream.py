@@ -1,4 +1,4 @@
-"""The reaches into Bridge's and Core's internals that only `cuda_graphs` needs."""
+"""The reaches into Bridge's and Core's internals that `cuda_graphs` and `shared_prefixes` need, to wrap the decoder."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from torch import Tensor
 from core_hooks import Chunk, Seam, require_seams
 from megaplug_fast.upstream import hybrid_layers, viewless
 
+_WRAPPING = "CUDA graphs and shared prefixes"
 _REPLAYING = "replaying the layers from CUDA graphs"
-_HYBRID_DECODER_FORWARD = Seam("megatron.core.models.hybrid.hybrid_block:HybridStack.forward", _REPLAYING)
-_GPT_DECODER_FORWARD = Seam("megatron.core.transformer.transformer_block:TransformerBlock.forward", _REPLAYING)
+_HYBRID_DECODER_FORWARD = Seam("megatron.core.models.hybrid.hybrid_block:HybridStack.forward", _WRAPPING)
+_GPT_DECODER_FORWARD = Seam("megatron.core.transformer.transformer_block:TransformerBlock.forward", _WRAPPING)
 _GRAD_READY = Seam(
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.register_grad_ready", _REPLAYING
 )
@@ -36,8 +37,15 @@ def branch_forwards(chunk: Chunk, layer: Any) -> list[Any]:
 
 
 def replace_decoder_forward(chunk: Chunk, forward: Callable[..., Any]) -> None:
-    seam = _HYBRID_DECODER_FORWARD if hybrid_layers(chunk) else _GPT_DECODER_FORWARD
-    seam.replace(forward, on=chunk.decoder)
+    _decoder_forward(chunk).replace(forward, on=chunk.decoder)
+
+
+def replacing_decoder_forward(chunk: Chunk, forward: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    return _decoder_forward(chunk).replaced(forward, on=chunk.decoder)
+
+
+def _decoder_forward(chunk: Chunk) -> Seam:
+    return _HYBRID_DECODER_FORWARD if hybrid_layers(chunk) else _GPT_DECODER_FORWARD
 
 
 def decoder_input(decoder: Any, hidden_states: Any) -> Tensor:

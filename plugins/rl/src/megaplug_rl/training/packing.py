@@ -1,9 +1,9 @@
 """Pack a step's prompts and answers into a fixed number of rows, in the THD format."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ import torch
 
 _WIDTH_MULTIPLE = 64
 """Rows of few different lengths let the allocator and the kernels' caches be reused."""
+
+_MIN_PROMPTS_PER_RANK = 4
+"""With fewer, ranks that got whole prompts would differ much in their tokens, so the answers are dealt one by one."""
 
 
 @dataclass(frozen=True)
@@ -34,30 +37,41 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
+def _by_rank(samples: Sequence[Sample], dp_size: int) -> list[Sample]:
+    """Deal the samples to the ranks, longest first, and return one rank's after another's.
+
+    A prompt's answers stay together where they can, so that the speedup `shared_prefixes` computes it once.
+    """
+    groups = [list(group) for _, group in groupby(samples, lambda sample: sample.prompt)]
+    if dp_size > 1 and len(groups) < _MIN_PROMPTS_PER_RANK * dp_size:
+        groups = [[sample] for sample in samples]
+    groups.sort(key=lambda group: -sum(sample.length for sample in group))
+    piles: list[list[Sample]] = [[] for _ in range(dp_size)]
+    for index, group in enumerate(groups):
+        # Every second round goes backwards, or the first rank would always get the longest.
+        round_index, turn = divmod(index, dp_size)
+        piles[-1 - turn if round_index % 2 else turn] += group
+    return [sample for pile in piles for sample in pile]
+
+
 class PackedRows:
     """The rows of one step, or of one validation. A rank builds only those that it reads.
 
     No row gets more than its share of the samples, so the samples fit whenever the longest possible ones would.
     """
 
-    def __init__(self, samples: Sequence[Sample], count: int, *, seq_length: int, multiple: int, is_full: bool) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], count: int, dp_size: int, *, seq_length: int, multiple: int, is_full: bool
+    ) -> None:
         """Each sample is padded to a `multiple`. With `is_full`, every row is padded to `seq_length`."""
         self._like = samples[0]
         self._multiple = multiple
-        self._rows: list[list[Sample]] = [[] for _ in range(count)]
-        share = math.ceil(len(samples) / count)
-        open_rows = [(0, row) for row in range(count)]
-        fullest = 0
-        for sample in sorted(samples, key=lambda sample: -sample.length):
-            used, row = heapq.heappop(open_rows)
-            used += round_up(sample.length, multiple)
-            fullest = max(fullest, used)
-            self._rows[row].append(sample)
-            if len(self._rows[row]) < share:
-                heapq.heappush(open_rows, (used, row))
-        assert fullest <= seq_length
-        rounded = round_up(fullest, math.lcm(_WIDTH_MULTIPLE, multiple))
-        self._width = seq_length if is_full else min(rounded, seq_length)
+        self._seq_length = seq_length
+        self._is_full = is_full
+        ordered = _by_rank(samples, dp_size)
+        rows = [ordered[len(ordered) * row // count : len(ordered) * (row + 1) // count] for row in range(count)]
+        # The loader gives the data-parallel ranks one row each, in turn.
+        self._rows = [rows[index % dp_size * (count // dp_size) + index // dp_size] for index in range(count)]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -67,8 +81,11 @@ class PackedRows:
         samples = self._rows[row] or [Sample([0, 0], [])]
         slots = [round_up(sample.length, self._multiple) for sample in samples]
         lengths = [sample.length for sample in samples]
-        columns = self._token_columns(samples, np.cumsum([0, *slots[:-1]]))
-        if tail := self._width - sum(slots):
+        assert sum(slots) <= self._seq_length
+        rounded = round_up(sum(slots), math.lcm(_WIDTH_MULTIPLE, self._multiple))
+        width = self._seq_length if self._is_full else min(rounded, self._seq_length)
+        columns = self._token_columns(samples, np.cumsum([0, *slots[:-1]]), width)
+        if tail := width - sum(slots):
             slots.append(tail)
             # Bridge counts the tail as a sample, unless the row also has boundaries with padding.
             lengths.append(0 if self._multiple > 1 else tail)
@@ -83,13 +100,13 @@ class PackedRows:
         tensors = {name: torch.from_numpy(column)[None] for name, column in columns.items()}
         return tensors | {"attention_mask": None, "pad_between_seqs": lengths != slots}
 
-    def _token_columns(self, samples: Sequence[Sample], starts: np.ndarray) -> dict[str, np.ndarray]:
+    def _token_columns(self, samples: Sequence[Sample], starts: np.ndarray, width: int) -> dict[str, np.ndarray]:
         columns: dict[str, np.ndarray] = {
-            name: np.zeros(self._width, np.int64) for name in ("tokens", "labels", "loss_mask", "position_ids")
+            name: np.zeros(width, np.int64) for name in ("tokens", "labels", "loss_mask", "position_ids")
         }
-        columns["padding_mask"] = np.ones(self._width, bool)
+        columns["padding_mask"] = np.ones(width, bool)
         for name, values in self._like.per_token.items():
-            columns[name] = np.zeros((self._width, *values.shape[1:]), values.dtype)
+            columns[name] = np.zeros((width, *values.shape[1:]), values.dtype)
 
         for sample, start in zip(samples, starts, strict=True):
             ids = [*sample.prompt, *sample.answer]

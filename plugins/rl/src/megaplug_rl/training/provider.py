@@ -30,6 +30,7 @@ class PromptsConfig(PromptSettings, DatasetProvider):
     offline_packing_specs: PackedSequenceSpecs = field(default_factory=PackedSequenceSpecs)
 
     # These are not fields, so they stay out of run_config.yaml.
+    auto_speedups = ("shared_prefixes",)
     opened = None  # type: PromptData | None
     training_rows = None  # type: PackedRows | None
     validation_rows = None  # type: PackedRows | None
@@ -43,9 +44,9 @@ class PromptsConfig(PromptSettings, DatasetProvider):
         """Count the rows of one pass over the prompts."""
         return len(open_data(config).train) * config.train.global_batch_size // self.prompts_per_step
 
-    def pack(self, samples: Sequence[Sample], rows: int) -> PackedRows:
+    def pack(self, samples: Sequence[Sample], rows: int, dp_size: int) -> PackedRows:
         is_full = self.pad_to_max_length
-        return PackedRows(samples, rows, seq_length=self.seq_length, multiple=self.multiple, is_full=is_full)
+        return PackedRows(samples, rows, dp_size, seq_length=self.seq_length, multiple=self.multiple, is_full=is_full)
 
     def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, ...]:
         training = _CurrentRows(self, "training_rows", context.train_samples)

@@ -95,7 +95,7 @@ class RolloutCallback(Callback):
         handed_over = time.perf_counter()
         rollouts = self._roll_out(run, prompts, keys, dataset.answers_per_prompt)
         samples = self._samples(rollouts, run.config, is_validation=False)
-        dataset.training_rows = dataset.pack(samples, run.config.train.global_batch_size)
+        dataset.training_rows = dataset.pack(samples, run.config.train.global_batch_size, run.config.data_parallel_size)
 
         groups = [group for group, _ in rollouts]
         self._has_had_signal = self._has_had_signal or self._objective.has_signal(groups, run)
@@ -132,7 +132,7 @@ class RolloutCallback(Callback):
         keys = [(dataset.seed, "validation", index) for index in range(len(prompts))]
         rollouts = self._roll_out(run, prompts, keys, 1)
         samples = self._samples(rollouts, run.config, is_validation=True)
-        dataset.validation_rows = dataset.pack(samples, validation_row_count(run.config))
+        dataset.validation_rows = dataset.pack(samples, validation_row_count(run.config), run.config.data_parallel_size)
         groups = [group for group, _ in rollouts]
         return _metrics(groups) | self._objective.validation_metrics(groups)
 

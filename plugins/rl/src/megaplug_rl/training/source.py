@@ -54,7 +54,7 @@ def prepare(config: Config) -> PreparedData:
 
     # Before the first step, the host compares the model with transformers on these rows, which have no real answers.
     stand_ins = [Sample(data.at(position).ids, [0]) for position in range(dataset.answers_per_step)]
-    dataset.training_rows = dataset.pack(stand_ins, config.train.global_batch_size)
+    dataset.training_rows = dataset.pack(stand_ins, config.train.global_batch_size, dp_size=1)
     dataset.validation_rows = dataset.training_rows if data.validation else None
 
     epochs = (config.train.train_iters or 0) * dataset.prompts_per_step / len(data.train)

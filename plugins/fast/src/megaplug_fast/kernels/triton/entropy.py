@@ -19,10 +19,10 @@ def softmax_sums(logits: Tensor, temperature: float) -> Tensor:
 
 def softmax_gradient(logits: Tensor, temperature: float, terms: Tensor, columns: Tensor, additions: Tensor) -> Tensor:
     tokens, width = logits.shape
-    grad = logits.new_empty(tokens, width)
-    inputs = (each.contiguous() for each in (logits, terms, columns, additions))
+    grad = logits.detach().contiguous()
+    inputs = (each.contiguous() for each in (terms, columns, additions))
     grid = (tokens, cdiv(width, _BLOCK))
-    _gradient[grid](*inputs, grad, 1 / temperature, columns.size(1), WIDTH=width, BLOCK=_BLOCK, num_warps=8)
+    _gradient[grid](grad, *inputs, 1 / temperature, columns.size(1), WIDTH=width, BLOCK=_BLOCK, num_warps=8)
     return grad
 
 
@@ -62,8 +62,8 @@ def _shifted_sums(total: tl.tensor, weighted: tl.tensor, shift: tl.tensor) -> tl
 
 @triton.jit(do_not_specialize=["count"])
 def _gradient(
-    logits: tl.tensor, terms: tl.tensor, chosen_columns: tl.tensor, additions: tl.tensor, grads: tl.tensor,
-    scale: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, terms: tl.tensor, chosen_columns: tl.tensor, additions: tl.tensor, scale: tl.tensor,
+    count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -77,4 +77,4 @@ def _gradient(
         column = tl.load(chosen_columns + row * count + index).to(tl.int32)
         if column // BLOCK == tl.program_id(1):
             grad += tl.where(columns == column, tl.load(additions + row * count + index), 0)
-    tl.store(grads + row * WIDTH + columns, grad, columns < WIDTH)
+    tl.store(logits + row * WIDTH + columns, grad, columns < WIDTH)

@@ -21,6 +21,15 @@ def sum_rows(source: Tensor, terms: int, index: Tensor | None = None, base: Tens
     return output
 
 
+def sum_ragged_rows(source: Tensor, index: Tensor, starts: Tensor) -> Tensor:
+    """Return a matrix whose row i is the sum of source[index[j]] over starts[i] <= j < starts[i + 1]."""
+    width = source.size(1)
+    output = source.new_empty(len(starts) - 1, width)
+    block = min(2048, next_power_of_2(width))
+    _sum_ragged_rows[(len(output), cdiv(width, block))](source, index, starts, output, WIDTH=width, BLOCK=block)
+    return output
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _sum_rows(
     source: tl.tensor, index: tl.tensor, base: tl.tensor, outputs: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr,
@@ -39,3 +48,16 @@ def _sum_rows(
     if base is not None:
         acc += tl.load(base + offsets, mask, other=0).to(tl.float32)
     tl.store(outputs + offsets, acc, mask)
+
+
+@triton.jit
+def _sum_ragged_rows(
+    source: tl.tensor, index: tl.tensor, starts: tl.tensor, outputs: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for term in range(tl.load(starts + row), tl.load(starts + row + 1)):
+        pointers = source + tl.load(index + term).to(tl.int64) * WIDTH + columns
+        acc += tl.load(pointers, columns < WIDTH, other=0).to(tl.float32)
+    tl.store(outputs + row * WIDTH + columns, acc, columns < WIDTH)

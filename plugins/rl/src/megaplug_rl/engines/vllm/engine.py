@@ -23,6 +23,9 @@ from megaplug_rl.engines.vllm.process import ServerProcess
 
 type Weights = Iterable[tuple[str, Tensor]]
 
+_SPARE_BYTES = 4 * 2**30
+"""A later call may need more temporary memory than any earlier one did."""
+
 
 def build(folder: str, device: str) -> Engine:
     if not is_peft_folder(folder):
@@ -45,6 +48,8 @@ class VllmEngine:
         self._staging: Tensor | None = None
         self._has_own_weights = True
         self._has_lost_weights = False
+        self._awake_bytes = 0
+        """The most GPU memory that the engine has freed by going to sleep. It is unknown before the first sleep."""
 
     def generate(self, prompts: Sequence[TokenIds], seeds: Sequence[int], sampling: Sampling) -> list[Answer]:
         settings = {
@@ -75,7 +80,9 @@ class VllmEngine:
 
     def sleep(self) -> None:
         if self._staging is not None:
+            free_before = self._free_bytes()
             self._server.call("sleep", self._has_own_weights)
+            self._awake_bytes = max(self._awake_bytes, self._free_bytes() - free_before)
             self._has_lost_weights = not self._has_own_weights
 
     def close(self) -> None:
@@ -126,6 +133,13 @@ class VllmEngine:
         self._staging = open_staging(reduced, self._device)
 
     def _make_room(self) -> None:
-        """The engine wakes into the memory that this process's allocator has cached."""
-        if self._device.type == "cuda":
+        """The engine wakes into the memory that this process's allocator has cached.
+
+        Mapping that again slows the next training step, so the cache stays where the GPU has room for both.
+        """
+        has_room = self._awake_bytes and self._free_bytes() > self._awake_bytes + _SPARE_BYTES
+        if self._device.type == "cuda" and not has_room:
             torch.cuda.empty_cache()
+
+    def _free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else 0
