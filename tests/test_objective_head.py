@@ -12,9 +12,21 @@ WORDS = f"""qwen35_tiny_sft_thd_config --plugin {PLUGIN} train.train_iters=2 che
 @pytest.mark.slow
 def test_the_chunked_head_has_the_losses_and_gradients_of_whole_logits(megaplug):
     whole = megaplug.train(*WORDS, "speedups=[whole_head]")
-    chunked = megaplug.train(*WORDS, "speedups=[fused_loss,add_column]", "objective=chunked")
-    assert chunked.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
-    assert chunked.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-4)
+    for speedup in ("fused_loss", "overwriting"):
+        chunked = megaplug.train(*WORDS, f"speedups=[{speedup},add_column]", "objective=chunked")
+        assert chunked.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
+        assert chunked.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_softmax_of_fused_loss_equals_the_plain_one(gpu_megaplug):
+    plain, fused = (
+        gpu_megaplug.train(*WORDS, "attention.gdn=reference", "objective=chunked", f"speedups=[{names}]")
+        for names in ("add_column", "fused_loss,add_column")
+    )
+    assert fused.manifest["kernels"]["speedup.fused_loss"] == ["Triton softmax with entropy"]
+    assert fused.column("loss") == pytest.approx(plain.column("loss"), rel=1e-3)
+    assert fused.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=1e-2)
 
 
 @pytest.mark.parametrize(("speedup", "is_unused"), [("whole_head", True), ("fused_loss", False)])

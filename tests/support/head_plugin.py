@@ -35,6 +35,16 @@ class WholeHead:
         return -0.3 * (log_probs.exp() * log_probs).sum(-1) - given[..., 0] + 0.1 * given.sum(-1).square()
 
 
+class OverwritingKernels:
+    def __init__(self, batch):
+        from core_hooks.step import plain_softmax
+
+        self.softmax_sums = plain_softmax.softmax_sums
+        self.softmax_gradient = lambda logits, *others: logits.data.copy_(
+            plain_softmax.softmax_gradient(logits, *others)
+        )
+
+
 def add_column(step):
     from core_hooks.step import head
 
@@ -54,4 +64,5 @@ def megaplug_objectives():
 @hookimpl
 def megaplug_speedups():
     yield Speedup(name="whole_head", stages=Stages(head=WholeHead))
+    yield Speedup(name="overwriting", stages=Stages(softmax=OverwritingKernels))
     yield Speedup(name="add_column", wrap_step=add_column)

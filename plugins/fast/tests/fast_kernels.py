@@ -14,6 +14,7 @@ from fast_layer_kernels import (
     mlp_with_dropout_and_bias,
     normed_result,
     projection,
+    shared_rows,
     softmax_attention,
 )
 from fast_step_kernels import (
@@ -85,6 +86,7 @@ if __name__ == "__main__":
         "loss by exponentials": loss_by_exponentials(full, 50, 16),
         "padded exponentials": exponentials_against_the_target(full, 301, 272, 48, 83),
         "token rows by exponentials": loss_by_exponentials(full, 50, 16, (1, 2, 40)),
+        "shared rows": shared_rows(ragged, 2100),
         "adam": adam_steps(full, 3001),
         "softmax": softmax_passes(ragged, 10_000),
         "softmax with entropy": softmax_with_entropy(full, 20_000, 0.7),

@@ -14,6 +14,7 @@ from megaplug_fast.ops.mamba import Mixer
 from megaplug_fast.ops.norm import Norm, norm_and_residual, post_norm
 from megaplug_fast.ops.output_gate import gate_heads
 from megaplug_fast.ops.projection import Adapter, Output, Projection
+from megaplug_fast.ops.sharing import Sharing
 from megaplug_fast.ops.weights import Dense
 from megaplug_nemotron.mamba.reference import convolve, scan
 
@@ -179,3 +180,13 @@ def softmax_attention(bench, heads, kv_heads, size, window=None, has_sinks=False
 
     inputs = [bench.tokens(count * size).unflatten(1, (count, size)) for count in (heads, kv_heads, kv_heads)]
     return compare(fast, plain, inputs + [bench.weight(heads, std=2)] * has_sinks)
+
+
+def shared_rows(bench, width):
+    """Half of the tokens are copies, of which the first token has the most."""
+    positions = torch.arange(sum(bench.lengths))
+    representatives = torch.where(
+        positions % 2 == 0, positions, (torch.rand(len(positions)) ** 4 * positions).long() // 2 * 2
+    )
+    sharing = Sharing.of(representatives.numpy(), torch.device(bench.device))
+    return compare(lambda x: sharing.expand(*sharing.compact(x)), lambda x: [x[representatives]], [bench.tokens(width)])

@@ -20,6 +20,7 @@ from fast_layer_kernels import (
     mlp_with_dropout_and_bias,
     normed_result,
     projection,
+    shared_rows,
     softmax_attention,
 )
 from fast_step_kernels import adam_steps, exponentials_against_the_target, softmax_passes, softmax_with_entropy
@@ -76,6 +77,7 @@ REAL_SIZES = {
     "Super's router": (router, 4096, 512, 22, True),
     "Super's adapted experts": (experts, 1024, 2688, SQUARED_RELU, 32, 22, 32),
     "nano router": (router, 2688, 128, 6, True),
+    "9B shared rows": (shared_rows, 12352),
     "adam": (adam_steps, 12288 * 2048),
     "qwen softmax": (softmax_passes, 248320),
     "qwen softmax with entropy": (softmax_with_entropy, 248320, 0.7),

@@ -238,7 +238,7 @@ def test_check_and_plan_count_the_engines_memory(megaplug):
     grpo = ("objective=grpo", "rewards=[math]")
     sft, memory, with_vllm = (
         json.loads(megaplug("check", "hf_sft_config", *words, *more).stdout)["memory"]
-        for more in ((), (*grpo, "generator=transformers"), grpo)
+        for more in (["speedups=[auto,shared_prefixes]"], (*grpo, "generator=transformers"), grpo)
     )
     state = memory["weights"] + memory["gradients"] + memory["optimizer"]
     assert memory["engine"] > 0 and memory["total"] == pytest.approx(sft["total"] + memory["engine"])
