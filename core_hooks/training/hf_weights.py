@@ -16,6 +16,7 @@ from core_hooks.plan.pinned_base import hf_base
 from core_hooks.plan.plan import Plan
 from core_hooks.upstream.expert_merge import merging_stacked_experts
 from core_hooks.upstream.token_rows import TokenRows
+from core_hooks.upstream.unbiased_merge import merging_without_bias
 
 
 class HfWeights:
@@ -30,7 +31,7 @@ class HfWeights:
     def __call__(self) -> Iterator[tuple[str, Tensor]]:
         if base_format := weight_format(self._plan.components.backends):
             raise MegaplugError(f"The weights cannot be read under base_weights={base_format.name}. Drop that.")
-        with merging_stacked_experts():
+        with merging_stacked_experts(), merging_without_bias():
             self._bring_up_to_date()
             weights = self._bridge.export_hf_weights(unwrap_model(self._model), cpu=False, show_progress=False)
             for name, weight, *_ in weights:
