@@ -120,6 +120,8 @@ def headline_comparisons() -> str:
     runs = [RESULTS["speed"]["jobs"][name]["slow_cpu"] for name in HEADLINE_GRAPHS]
     gains = sorted(run["graphs"]["tokens_per_second"] / run["speedups"]["tokens_per_second"] for run in runs)
     dpo = cell("dpo", "Bridge's DPO, 24 rows a micro-batch", "Our DPO's speed / this speed")
+    grpo = float(cell("grpo", "Qwen3-1.7B in trl", "Step")) / float(cell("grpo", "Qwen3-1.7B", "Step"))
+    longest_row = cell("long_rows", "Qwen3.5-9B", "Tokens in the sample")
     small_pack = cell("packing", 7473, "Ratio")
     large_pack = cell("packing", 74730, "Ratio")
     blend = cell("large_blends", "100, random weights", "Time")
@@ -128,6 +130,9 @@ def headline_comparisons() -> str:
         f"{unsloth_9b} times for Qwen3.5-9B, and {unsloth_30b} times for Qwen3-30B-A3B.\n"
         f"- On a slow CPU, [CUDA graphs](docs/graphs.md) make one rank of the multi-GPU SFT and pretraining recipes "
         f"{gains[0]:.1f} to {gains[-1]:.1f} times as fast as it is without them.\n"
+        f"- LoRA fits [Qwen3.5-122B-A10B on one H100](docs/memory.md), and Qwen3-30B-A3B in 22 GiB, on 4-bit weights. "
+        f"The 9B takes a sample of {longest_row:,} tokens.\n"
+        f"- A step of [GRPO](docs/rl.md#speed) on Qwen3-1.7B is {grpo:.1f} times as fast as trl's.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."

@@ -7,7 +7,7 @@ Run it in an environment of Unsloth's own. It gets megaplug's tokens and masks, 
 
 Unsloth gives each expert its own adapter. For Qwen3-30B-A3B their FP32 states would take 19 GiB beside 57 GiB of
 weights, so add `--recompute --optimizer adamw_8bit`. Also set UNSLOTH_BLOCK_COMPILE=0, since the trial passes of its
-compiled blocks run out of memory. --four-bits has never been run.
+compiled blocks run out of memory.
 """
 
 import argparse

@@ -14,6 +14,8 @@ OF_JOBS |= {"nano-pretrain": 68.9, "2b-fp8": 65.7, "9b-fp8": 49.3}
 OF_JOBS |= {"35b-fp8": 40.9, "35b-roomy": 60.1, "nano-fp8": 41.5, "nano-roomy": 62.3}
 OF_JOBS |= {"qwen3-8b": 45.1, "qwen3-1.7b": 53.2, "gemma3-12b": 49.7, "qwen3-30b": 62.5, "gpt-oss-20b": 55.1}
 OF_JOBS |= {"glm-4.7-flash": 62.2, "llama-8b": 64.0, "qwen3-8b-nf4": 62.9}
+ON_ONE_CARD = {"27b-nf4": 27.82, "27b-nf4, capped": 19.43, "35b-nf4": 26.57, "122b-nf4": 72.55}
+ON_ONE_CARD |= {"9b-262k": 64.14, "4b-131k": 29.31}
 WITH_GRAPHS = {"35b-sft": 45.0, "nano-sft": 75.3, "0.8b": 25.7, "2b-fp8": 67.8, "qwen3-30b": 64.4}
 """The allocator had reserved this much."""
 RECOMPUTED_30B = """hf_peft_config model=qwen3_30b_a3b train.global_batch_size=1
@@ -39,6 +41,13 @@ def test_the_benchmarks_jobs(megaplug, name):
     if "dataset=mock" in words:  # the vocabulary is then the tokenizer's
         words += " tokenizer.tokenizer_type=NullTokenizer tokenizer.vocab_size=49152"
     assert estimate(megaplug, words, f"h100:{JOBS[name].ranks}")["total"] == pytest.approx(OF_JOBS[name], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ON_ONE_CARD)
+def test_four_bit_weights_and_long_rows_are_sized_at_most_a_twentieth_too_large(megaplug, name):
+    job, _, side = name.partition(", ")
+    words = f"{JOBS[job].words} {JOBS[job].for_capped if side else ''}"
+    assert 1 <= estimate(megaplug, words, "h100:1")["total"] / ON_ONE_CARD[name] <= 1.05
 
 
 @pytest.mark.parametrize("name", WITH_GRAPHS)

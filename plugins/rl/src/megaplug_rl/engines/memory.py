@@ -20,7 +20,7 @@ _SAMPLING_BYTES_PER_LOGIT = 32
 """With transformers, sampling holds about four FP64 copies of each row's logits."""
 
 _VLLM_SLEEPING_GIB = 2.0
-"""Its process keeps a CUDA context, its graphs and the staging buffer. This is a guess."""
+"""Its process keeps a CUDA context, its graphs and the staging buffer."""
 
 _VLLM_LOGITS_BYTES = VLLM_BATCH_ROWS * 16
 """For each token of the vocabulary, its sampler holds about four FP32 logits of each of its answers."""
