@@ -37,12 +37,16 @@ def requested_format(request: Request) -> Choice[WeightFormat] | None:
     return Choice(entry, "named by the user" if named_by_user else "named by the recipe")
 
 
-def choose_base_weights(request: Request, config: Config, machine: Machine, speedups: Backends) -> Backends:
+def choose_base_weights(
+    request: Request, config: Config, machine: Machine, speedups: Backends, *, has_generator: bool
+) -> Backends:
     """Return the requested format under its slot, or nothing if none is requested. Raise if it cannot run."""
     choice = requested_format(request)
     if choice is None:
         return {}
     record = choice.record
+    if has_generator:
+        raise MegaplugError(f"A generator cannot read the weights that base_weights={record.name} stores. Drop that.")
     reason = (
         _why_config_is_unsupported(config)
         or record.unavailable(machine, config)

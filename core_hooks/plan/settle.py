@@ -19,7 +19,7 @@ from core_hooks.config.settings import build_settings, head_options
 from core_hooks.config.speedups import choose_speedups
 from core_hooks.estimate.memory.parameters import count_parameters
 from core_hooks.plan.adapter import adapter_warnings, apply_adapter_defaults
-from core_hooks.plan.base_weights import choose_base_weights, weight_format
+from core_hooks.plan.base_weights import choose_base_weights
 from core_hooks.plan.epochs import clear_placeholder_steps, set_steps_from_epochs, settle_length
 from core_hooks.plan.findings import Findings, has_trained
 from core_hooks.plan.fp8_parameters import choose_fp8_parameters
@@ -177,13 +177,12 @@ def _configure_components(
     # A toy loads its weights from a Megatron checkpoint, which no weight format can read.
     if not is_toy:
         with problems.collect():
-            speedups |= choose_base_weights(request, config, machine, speedups)
+            has_generator = selection.components.generator is not None
+            speedups |= choose_base_weights(request, config, machine, speedups, has_generator=has_generator)
     with problems.collect():
         speedups |= choose_offload(request, config, request.selected(OFFLOAD_SLOT), speedups)
 
     components = replace(selection.components, backends=backends | speedups)
-    if components.generator and (base_format := weight_format(components.backends)):
-        problems.append(f"A generator cannot read the weights that base_weights={base_format.name} stores. Drop that.")
     refusing_slots = configure(built, components, problems)
     return _ConfiguredComponents(components, fp8_notices + speedup_notices, "dataset" not in refusing_slots)
 

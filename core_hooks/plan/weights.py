@@ -8,6 +8,7 @@ from pathlib import Path
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import ModelProvider
 from core_hooks.api.types import Config
+from core_hooks.plan.base_weights import BASE_WEIGHTS_SLOT
 from core_hooks.plan.findings import Findings
 from core_hooks.request import hub
 from core_hooks.request.request import Request
@@ -95,7 +96,10 @@ def check_weights(request: Request, config: Config, *, described: bool, download
     findings = Findings()
     checkpoint = config.checkpoint
     if lacks_base(config):
-        message = "LoRA needs weights to adapt. Set hf_model=FOLDER_OR_NAME or checkpoint.pretrained_checkpoint."
+        # A weight format cannot read a Megatron checkpoint.
+        is_rounded = request.selected(BASE_WEIGHTS_SLOT) not in (None, "none")
+        alternative = "" if is_rounded else " or checkpoint.pretrained_checkpoint"
+        message = f"LoRA needs weights to adapt. Set hf_model=FOLDER_OR_NAME{alternative}."
         findings.add([message], only_warn=described)
         return findings
 

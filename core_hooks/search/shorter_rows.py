@@ -82,8 +82,7 @@ def longer_rows_with_lora(
     arguments = [lora_argument] if lacks_lora else []
     options: list[tuple[str, list[str]]] = [("With LoRA", [])] if lacks_lora else []
     formats = [entry.record for entry in trials.request.catalog.entries(WeightFormat)]
-    # An inference engine cannot read rounded weights.
-    if formats and not (trials.engine or trials.request.selected(BASE_WEIGHTS_SLOT)):
+    if formats and not trials.request.selected(BASE_WEIGHTS_SLOT):
         smallest = min(formats, key=lambda each: each.bytes_per_weight)
         options.append(("On rounded weights", [f"{BASE_WEIGHTS_SLOT}={smallest.name}"]))
     for condition, more in options:

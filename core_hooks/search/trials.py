@@ -202,7 +202,8 @@ class Trials:
 
         speedups, _ = choose_speedups(request, config, machine, provider, backends, other_problems, strict=True)
         with other_problems.collect():
-            speedups |= choose_base_weights(request, config, machine, speedups)
+            has_generator = self.components.generator is not None
+            speedups |= choose_base_weights(request, config, machine, speedups, has_generator=has_generator)
         if other_problems or any(request.selected(slot) for slot in replaced_slots):
             problems.extend(other_problems or strict_problems)
             return None

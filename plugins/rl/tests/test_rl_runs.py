@@ -303,3 +303,8 @@ def test_grpo_goes_on_from_an_sft_adapter_with_its_chat_template(megaplug, toy, 
         flags = ("--reward", "exact", "--max-tokens", "4", "--temperature", "1", "--out", tmp_path / f"{model}.jsonl")
         assert megaplug("eval", tmp_path / model, sums, *flags).status == 0
     assert read(tmp_path / "adapter.jsonl") == read(tmp_path / "b.jsonl")
+
+
+def test_a_refusal_offers_no_rounded_weights_beside_a_generator(megaplug):
+    refusal = megaplug("plan", "qwen35_9b", "--lora", "--on", "l40s:1", "objective=grpo", "rewards=[math]").error()
+    assert "No layout fits" in refusal and "base_weights" not in refusal
