@@ -22,9 +22,11 @@ from core_hooks.upstream.vocabulary import unpadded_vocabulary_size
 CHUNK_ELEMENTS = 2**27
 """A rank holds about this many logits at once. With two FP32 copies, BF16 ones take 1.25 GiB.
 
-Each chunk reads the whole weight and adds to its whole gradient, so smaller chunks are slower. A speedup's
-kernels make no copies, so their chunks are larger.
+Each chunk reads the whole weight and adds to its whole gradient, so smaller chunks are slower.
 """
+
+_BYTES_WITH_COPIES = 10
+"""That is what each such logit takes. A speedup's kernels make no copies, so the same memory holds more of theirs."""
 
 
 class ObjectiveHead:
@@ -53,7 +55,9 @@ class ObjectiveHead:
         # Under sequence parallelism, the output layer gathers the same positions of each TP rank's shard.
         shard_starts = torch.arange(0, labels.numel(), len(hidden), device=labels.device)
         needed = self._needed_positions(supervised, len(shard_starts))
-        elements = CHUNK_ELEMENTS if self._kernels is plain_softmax else CHUNK_ELEMENTS * 10 // hidden.element_size()
+        elements = CHUNK_ELEMENTS
+        if self._kernels is not plain_softmax:
+            elements = CHUNK_ELEMENTS * _BYTES_WITH_COPIES // hidden.element_size()
         chunk_size = max(1, elements * tp_group.size() // (self._vocab_size * len(shard_starts)))
         # The last chunk's logits are kept, since its backward pass comes first. So it is the first that may be short.
         ends = range(len(needed), 0, -chunk_size)[::-1]

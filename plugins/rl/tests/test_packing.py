@@ -38,6 +38,12 @@ def test_every_answer_is_in_one_row_and_the_ranks_get_about_equal_tokens(prompts
     assert max(tokens) < 1.1 * sum(tokens) / dp_size
 
 
+def test_the_rows_that_run_at_one_time_have_one_length():
+    rows = PackedRows(answers(16), 16, 4, seq_length=4096, multiple=1, is_full=False)
+    widths = [{rows[start + rank]["tokens"].size(1) for rank in range(4)} for start in range(0, 16, 4)]
+    assert all(len(each) == 1 for each in widths) and len(set.union(*widths)) == 4
+
+
 @pytest.mark.parametrize("dp_size", [1, 4])
 def test_a_prompts_answers_go_to_consecutive_rows_of_one_rank(dp_size):
     rows = PackedRows(answers(16), 32, dp_size, seq_length=4096, multiple=1, is_full=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any
 
 import numpy as np
@@ -66,12 +66,19 @@ class PackedRows:
         """Each sample is padded to a `multiple`. With `is_full`, every row is padded to `seq_length`."""
         self._like = samples[0]
         self._multiple = multiple
-        self._seq_length = seq_length
-        self._is_full = is_full
         ordered = _by_rank(samples, dp_size)
-        rows = [ordered[len(ordered) * row // count : len(ordered) * (row + 1) // count] for row in range(count)]
         # The loader gives the data-parallel ranks one row each, in turn.
-        self._rows = [rows[index % dp_size * (count // dp_size) + index // dp_size] for index in range(count)]
+        self._rows: list[list[Sample]] = [[] for _ in range(count)]
+        for place, row in enumerate(sorted(range(count), key=lambda row: row % dp_size)):
+            self._rows[row] = ordered[len(ordered) * place // count : len(ordered) * (place + 1) // count]
+
+        # The rows that the ranks run at the same time have one length, which some MoE dispatchers need.
+        self._widths: list[int] = []
+        for rows in batched(self._rows, dp_size):
+            fullest = max(sum(round_up(sample.length, multiple) for sample in row) for row in rows)
+            assert fullest <= seq_length
+            rounded = round_up(max(fullest, 1), math.lcm(_WIDTH_MULTIPLE, multiple))
+            self._widths += [seq_length if is_full else min(rounded, seq_length)] * len(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -81,9 +88,7 @@ class PackedRows:
         samples = self._rows[row] or [Sample([0, 0], [])]
         slots = [round_up(sample.length, self._multiple) for sample in samples]
         lengths = [sample.length for sample in samples]
-        assert sum(slots) <= self._seq_length
-        rounded = round_up(sum(slots), math.lcm(_WIDTH_MULTIPLE, self._multiple))
-        width = self._seq_length if self._is_full else min(rounded, self._seq_length)
+        width = self._widths[row]
         columns = self._token_columns(samples, np.cumsum([0, *slots[:-1]]), width)
         if tail := width - sum(slots):
             slots.append(tail)

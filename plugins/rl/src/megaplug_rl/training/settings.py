@@ -37,7 +37,7 @@ class PromptSettings:
 
     seq_length: int = 4096
     pad_to_max_length: bool = False
-    """Without this, a row is only as long as its samples."""
+    """Without this, a row is only as long as the fullest that any rank runs at the same time."""
 
     @property
     def answers_per_step(self) -> int:

@@ -67,6 +67,8 @@ class VllmEngine:
         self, prompts: Sequence[TokenIds], answers: Sequence[TokenIds], temperature: float, top_k: int
     ) -> list[AnswerScores]:
         rows = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+        # The logits of a whole sample may take far more memory than any earlier call did.
+        self._make_room(always=True)
         scores = []
         for flat_ids, flat_log_probs in self._call("score", rows, list(map(len, answers)), temperature, top_k):
             ids = np.array(flat_ids).reshape(-1, 1 + top_k)
@@ -132,13 +134,13 @@ class VllmEngine:
         reduced = self._server.call("start", options, self._device.type, self._staging_bytes)
         self._staging = open_staging(reduced, self._device)
 
-    def _make_room(self) -> None:
+    def _make_room(self, *, always: bool = False) -> None:
         """The engine wakes into the memory that this process's allocator has cached.
 
         Mapping that again slows the next training step, so the cache stays where the GPU has room for both.
         """
         has_room = self._awake_bytes and self._free_bytes() > self._awake_bytes + _SPARE_BYTES
-        if self._device.type == "cuda" and not has_room:
+        if self._device.type == "cuda" and (always or not has_room):
             torch.cuda.empty_cache()
 
     def _free_bytes(self) -> int:
