@@ -110,17 +110,23 @@ def _smallest_global_batch(config: Config, ranks: int) -> int:
     return max(1, config.train.micro_batch_size * parallel.dp * group_size)
 
 
-def epoch_warnings(config: Config, ranks: int, epochs: float, epoch_size: int) -> Iterator[str]:
-    """Warn if dropping the last partial batch leaves the run well short of its epochs."""
+def epoch_warnings(config: Config, ranks: int, epochs: float, epoch_size: int, *, makes_rows: bool) -> Iterator[str]:
+    """Warn if dropping the last partial batch leaves the run well short of its epochs.
+
+    With `makes_rows`, the dataset makes each step's rows anew, so their number does not decide how much data it takes.
+    """
     batch_size = config.train.global_batch_size
     steps = epochs * epoch_size // batch_size
     trained_epochs = steps * batch_size / epoch_size
     if 0 < trained_epochs < epochs * (1 - _EPOCH_TOLERANCE):
-        if batch_size > _smallest_global_batch(config, ranks):
+        if makes_rows:
+            remedy = "Set train.train_iters to train on."
+        elif batch_size > _smallest_global_batch(config, ranks):
             remedy = f"Lower train.global_batch_size from {batch_size} to come closer."
         else:
             remedy = "No smaller batch suits this layout, so set train.train_iters to train on."
+        size = "" if makes_rows else f" of {epoch_size} samples"
         yield (
-            f"The run trains {trained_epochs:.3g} epochs of {epoch_size} samples instead of {epochs:g}, since the last "
+            f"The run trains {trained_epochs:.3g} epochs{size} instead of {epochs:g}, since the last "
             f"partial batch is dropped. {remedy}"
         )

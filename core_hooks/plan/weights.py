@@ -8,7 +8,8 @@ from pathlib import Path
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.records import ModelProvider
 from core_hooks.api.types import Config
-from core_hooks.plan.base_weights import BASE_WEIGHTS_SLOT
+from core_hooks.config.components import Components
+from core_hooks.plan.base_weights import weight_format
 from core_hooks.plan.findings import Findings
 from core_hooks.request import hub
 from core_hooks.request.request import Request
@@ -87,7 +88,9 @@ def _snapshot_of_earlier_run(request: Request, name: str, revision: str | None) 
     return None
 
 
-def check_weights(request: Request, config: Config, *, described: bool, downloaded: bool) -> Findings:
+def check_weights(
+    request: Request, config: Config, components: Components, *, described: bool, downloaded: bool
+) -> Findings:
     """Check the starting weights and the checkpoint paths.
 
     Unless they were `downloaded`, the weights of `hf_model` may still be on the hub. `described` says that the plan is
@@ -96,9 +99,9 @@ def check_weights(request: Request, config: Config, *, described: bool, download
     findings = Findings()
     checkpoint = config.checkpoint
     if lacks_base(config):
-        # A weight format cannot read a Megatron checkpoint.
-        is_rounded = request.selected(BASE_WEIGHTS_SLOT) not in (None, "none")
-        alternative = "" if is_rounded else " or checkpoint.pretrained_checkpoint"
+        # Neither a weight format nor a generator can start from a Megatron checkpoint.
+        needs_hf_model = weight_format(components.backends) or components.generator
+        alternative = "" if needs_hf_model else " or checkpoint.pretrained_checkpoint"
         message = f"LoRA needs weights to adapt. Set hf_model=FOLDER_OR_NAME{alternative}."
         findings.add([message], only_warn=described)
         return findings

@@ -115,7 +115,7 @@ def _notices(request: Request, machine: Machine, best: Layout, rows: RowContents
     sized = plan_without_data(request.with_overrides(best.overrides), machine, ranks=hardware.count)
     config = sized.config
     source = sized.components.source
-    findings = check_weights(request, config, described=True, downloaded=False)
+    findings = check_weights(request, config, sized.components, described=True, downloaded=False)
     yield from (*sized.warnings, *findings.problems, *findings.warnings)
     longest = max(rows.whole_samples.counts) if rows.whole_samples else config.model.seq_length
     longest = min(longest, config.model.seq_length)
@@ -125,13 +125,15 @@ def _notices(request: Request, machine: Machine, best: Layout, rows: RowContents
             f"{how_to_extend(config, positions, longest)}."
         )
     if sized.components.generator:
-        yield "The speeds leave out generating answers, which needs a model from hf_model=FOLDER_OR_NAME."
+        needs = "" if config.checkpoint.pretrained_checkpoint else ", which needs a model from hf_model=FOLDER_OR_NAME"
+        yield f"The speeds leave out generating answers{needs}."
         if sized.components.objective.record.choose_sizes:
             yield "These keep the recipe's learning rate and batch. `megaplug train` chooses them for this objective."
     elif config.peft is None and not config.checkpoint.pretrained_checkpoint:
         yield "These start from random weights. Add hf_model=FOLDER_OR_NAME to start from trained ones."
     if source and lacks_data(config, source):
-        yield f"Add the data to a command, with one of {', '.join(f'dataset.{name}' for name in source.alternatives)}."
+        fields = ", ".join(f"dataset.{name}" for name in source.alternatives)
+        yield f"Add the data to a command, with {'one of ' if len(source.alternatives) > 1 else ''}{fields}."
     if config.train.global_batch_size < hardware.count:
         yield (
             f"A step has {config.train.global_batch_size} rows, too few to give each GPU one. "

@@ -61,7 +61,7 @@ def test_in_bf16_it_differs_from_the_whole_row_only_by_rounding(gpu_megaplug, tm
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("model=qwen35_35b_a3b_slice", "must count every copy of a token"),
+        ("model=qwen35_35b_a3b_slice", "it needs a dense model"),
         ("-cp 2 --nproc 2", "model.context_parallel_size=2"),
         ("model.attention_dropout=0.1", "model.attention_dropout"),
     ],

@@ -305,6 +305,33 @@ def test_grpo_goes_on_from_an_sft_adapter_with_its_chat_template(megaplug, toy, 
     assert read(tmp_path / "adapter.jsonl") == read(tmp_path / "b.jsonl")
 
 
+@pytest.mark.slow
+def test_the_kl_terms_reference_is_the_adapter_that_the_run_continues_also_after_a_resume(
+    megaplug, toy, sums, tmp_path
+):
+    words = (*small_run(toy, sums), "peft=lora", "train.train_iters=2", "scheduler.lr_decay_style=constant")
+    first = megaplug.train(*words)
+    words += ("objective.beta=0.1", f"checkpoint.load={first.path}/checkpoints", "checkpoint.finetune=true")
+    unbroken = megaplug.train(*words, "--nproc", "2").column("kl")
+    assert unbroken[0] < 1e-8 and unbroken[1] > 1e-4
+
+    out = tmp_path / "run"
+    megaplug.train(*words, "--nproc", "2", "train.exit_interval=1", out=out)
+    (out / "starting_weights").rename(tmp_path / "kept")
+    assert "Restore that folder" in megaplug("run", *words, "--nproc", "2", "--out", out).error()
+    (tmp_path / "kept").rename(out / "starting_weights")
+    assert megaplug.train(*words, "--nproc", "2", out=out).column("kl") == unbroken
+
+
+def test_the_advice_on_a_steps_rows_and_on_epochs_can_be_followed(megaplug, toy, sums):
+    words = ("hf_sft_config", f"hf_model={toy()}", "objective=grpo", "rewards=[math]", "--on", "h100:8")
+    words += (f"dataset.raw_train_data_path={sums}", "model.seq_length=1024", "dataset.max_answer_tokens=130")
+    refusal = megaplug("check", *words, "train.global_batch_size=8")
+    advice = re.search(r"train.global_batch_size=\d+(?=, or lower)", refusal.stdout + refusal.stderr)[0]
+    checked = megaplug("check", *words, advice)
+    assert advice == "train.global_batch_size=16" and "Set train.train_iters to train on" in checked.stdout
+
+
 def test_a_refusal_offers_no_rounded_weights_beside_a_generator(megaplug):
     refusal = megaplug("plan", "qwen35_9b", "--lora", "--on", "l40s:1", "objective=grpo", "rewards=[math]").error()
     assert "No layout fits" in refusal and "base_weights" not in refusal

@@ -12,7 +12,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
     model = config.model
     symbols = architecture.branch_symbols(model) - {"|", "/"}
     if architecture.MOE in symbols:
-        return "a router's auxiliary loss and expert bias must count every copy of a token"
+        return "it needs a dense model, since routers count every copy of a token"
     if not symbols or symbols - _FUSED_LAYERS.keys():
         return "it needs a model of only attention, GDN and dense MLP layers"
     if model.position_embedding_type == "learned_absolute":

@@ -125,7 +125,8 @@ class Grader:
                     result = self._event_loop.run_until_complete(result)
         except DeadlineError:
             raise MegaplugError(
-                f"{heading} gave no score within {self._timeout:g} s. Mend it, or raise the reward's timeout."
+                f"{heading} gave no score within {self._timeout:g} s. Mend it, or raise the reward's timeout, "
+                "which is --reward-timeout in `eval` and the setting reward_timeout in a run."
             ) from None
         except MegaplugError as error:
             raise MegaplugError(f"{heading} cannot score it. {error}") from error

@@ -44,6 +44,10 @@ class Grpo(OnPolicyObjective):
     def second_model(self, config: Config) -> str | None:
         return model_folder(config) if self.beta else None
 
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.beta)
+
     def other_models(self, parameters: int) -> list[int]:
         return [parameters] if self.beta else []
 
@@ -75,10 +79,11 @@ class Grpo(OnPolicyObjective):
         if steps < min(self.max_tied_steps, run.config.train.train_iters):
             return False
         first = groups[0].describe(0)
+        limit = "objective.max_tied_steps" if steps < run.config.train.train_iters else "train.train_iters"
         raise MegaplugError(
             f"In {steps} steps, each prompt's answers all got the same reward, so GRPO has learned nothing. "
             f"{first['record']} got {first['reward']:g} for {first['answer'][-200:]!r}. Try the reward with `megaplug "
-            "eval`, or raise dataset.max_answer_tokens, dataset.answers_per_prompt or objective.max_tied_steps."
+            f"eval`, or raise dataset.max_answer_tokens, dataset.answers_per_prompt or {limit}."
         )
 
     def validation_metrics(self, groups: Sequence[Group]) -> dict[str, float]:

@@ -54,6 +54,11 @@ class OnPolicyObjective:
         """Return the folder of a frozen model that scores each answer, if the objective has one."""
         return None
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether that second model stands for the weights that the run began with."""
+        return False
+
     def token_columns(
         self, engine: Engine, config: Config, prompts: list[Any], answers: list[Any]
     ) -> list[TokenColumns]:

@@ -14,6 +14,7 @@ from core_hooks import Callback, Config, Engine, MegaplugError, Run, RunParts
 from megaplug_rl.prompts import EncodedPrompt, require_positions
 from megaplug_rl.rewards.grader import Grader
 from megaplug_rl.rollouts import Group, Sampler, answer_metrics, logged_metrics, reward_metrics
+from megaplug_rl.training import starting_weights
 from megaplug_rl.training.data import model_folder, open_data
 from megaplug_rl.training.on_policy import OnPolicyObjective, TokenColumns
 from megaplug_rl.training.packing import Sample
@@ -42,11 +43,15 @@ class RolloutCallback(Callback):
         self._has_had_signal = False
         """Whether any step has had something to learn from."""
 
+        self._began_apart = False
+        """Whether the run began from other weights than its Hugging Face folder has."""
+
     def state_dict(self) -> dict[str, Any]:
-        return {"has_had_signal": self._has_had_signal}
+        return {"has_had_signal": self._has_had_signal, "began_apart": self._began_apart}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._has_had_signal = state["has_had_signal"]
+        self._began_apart = state["began_apart"]
 
     def on_plan(self, parts: RunParts) -> None:
         if not isinstance(parts.objective, OnPolicyObjective):
@@ -73,6 +78,7 @@ class RolloutCallback(Callback):
         if second_model:
             tokens = dataset.max_answer_tokens
             require_positions(second_model, [data.longest], tokens, setting=ANSWER_SETTING, who=second_model)
+        self._prepare_reference(run)
         folders = [model_folder(run.config), second_model]
         self._engines = [start_engine(self._parts, run, folder) for folder in folders if folder]
         self._sampler = Sampler(
@@ -82,6 +88,18 @@ class RolloutCallback(Callback):
             max_tokens=dataset.max_answer_tokens,
             temperature=self._objective.temperature,
         )
+
+    @property
+    def _has_stored_reference(self) -> bool:
+        return self._began_apart and self._objective.has_reference
+
+    def _prepare_reference(self, run: Run) -> None:
+        if run.step == 0:
+            self._began_apart = starting_weights.differ_from_folder(run.config)
+            if self._has_stored_reference:
+                starting_weights.store(run)
+        elif self._has_stored_reference:
+            starting_weights.require(run)
 
     def on_step_start(self, run: Run) -> None:
         dataset = settings_of(run.config)
@@ -150,17 +168,19 @@ class RolloutCallback(Callback):
             self._generation_seconds = time.perf_counter() - start_time
             groups = [self._sampler.grade(group, steps) for group in answered]
             self._engines[0].sleep()
-            columns = self._score(groups, run.config) or [{}] * (len(groups) * count)
+            columns = self._score(groups, run) or [{}] * (len(groups) * count)
             return [(group, columns[index * count : (index + 1) * count]) for index, group in enumerate(groups)]
 
         return on_all_ranks(len(prompts), work)
 
-    def _score(self, groups: Sequence[Group], config: Config) -> list[TokenColumns]:
+    def _score(self, groups: Sequence[Group], run: Run) -> list[TokenColumns]:
         if len(self._engines) < 2 or not groups:
             return []
         prompts = [group.prompt.ids for group in groups for _ in group.answers]
         answers = [answer.tokens for group in groups for answer in group.answers]
-        columns = self._objective.token_columns(self._engines[1], config, prompts, answers)
+        if self._has_stored_reference:
+            self._engines[1].load_weights(starting_weights.read(run))
+        columns = self._objective.token_columns(self._engines[1], run.config, prompts, answers)
         self._engines[1].sleep()
         return columns
 

@@ -82,7 +82,8 @@ def _require_room(config: Config, data: PromptData, slot: int) -> None:
         return
     remedy = f"Set model.seq_length={per_row * slot}"
     if slot <= dataset.seq_length:
-        remedy += f" or train.global_batch_size={math.ceil(dataset.answers_per_step / (dataset.seq_length // slot))}"
+        needed_rows = math.ceil(dataset.answers_per_step / (dataset.seq_length // slot))
+        remedy += f" or train.global_batch_size={round_up(needed_rows, config.data_parallel_size)}"
     raise MegaplugError(
         f"A step's {dataset.answers_per_step} answers may not fit {rows} rows of {dataset.seq_length} tokens, since "
         f"one takes up to {slot} with the longest prompt ({data.longest.record.where}). {remedy}, "
