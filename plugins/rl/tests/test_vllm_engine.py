@@ -90,6 +90,16 @@ def test_a_teacher_in_vllm_gives_the_divergence_that_one_in_transformers_gives(m
 
 @needs_vllm
 @pytest.mark.slow
+def test_the_kl_terms_reference_takes_the_stored_starting_weights(megaplug, toy, sums):
+    words = (*grpo(toy(), sums), "peft=lora")
+    first = megaplug.train(*[word for word in words if word != "checkpoint.save=null"])
+    start = (f"checkpoint.load={first.path}/checkpoints", "checkpoint.finetune=true")
+    kl = megaplug.train(*words, *start, "objective.beta=0.1", "generator=vllm_on_cpu").column("kl")
+    assert kl[0] < 1e-8 and kl[-1] > 1e-4
+
+
+@needs_vllm
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen35", "nemotron", "vision_tower"])
 def test_a_hybrid_models_weights_arrive_as_vllms_own_loader_reads_them(megaplug, toy, sums, tmp_path, family):
     model = tmp_path / "model" if family == "vision_tower" else toy(family)
