@@ -37,10 +37,13 @@ __all__ = [
     "is_peft_folder",
     "model_positions",
     "open_model",
+    "store_weights",
     "stored_weights",
     "vllm_config",
     "vllm_weights",
 ]
+
+_SHARD_BYTES = 5e9
 
 type Files = Sequence[str | Path]
 
@@ -112,6 +115,15 @@ def end_token_ids(folder: str, tokenizer: Any) -> list[int]:
         *(configured if isinstance(configured, list) else [configured]),
     ]
     return list(dict.fromkeys(token for token in candidates if token is not None))
+
+
+def store_weights(weights: Iterable[tuple[str, "Tensor"]], folder: str) -> None:
+    """Write the tensors as safetensors shards into an empty folder, from which `stored_weights` reads them."""
+    from core_hooks.verbs.export.shards import write_shards
+
+    write_shards(weights, Path(folder), _SHARD_BYTES)
+    # The reader looks here for a quantisation, and these weights have none.
+    Path(folder, "config.json").write_text('{"format_version": 1}')
 
 
 def stored_weights(folder: str) -> Iterator[tuple[str, "Tensor"]]:

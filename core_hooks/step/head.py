@@ -26,7 +26,7 @@ Each chunk reads the whole weight and adds to its whole gradient, so smaller chu
 """
 
 _BYTES_WITH_COPIES = 10
-"""That is what each such logit takes. A speedup's kernels make no copies, so the same memory holds more of theirs."""
+"""A BF16 logit and its two FP32 copies take this much. A speedup's kernels make no copies, so their chunks grow."""
 
 
 class ObjectiveHead:

@@ -75,7 +75,7 @@ LAYERS = {
 def write_inputs(folder, row, *, alike=False):
     """Rows with an empty end and samples of odd lengths, and a checkpoint's name for LoRA to insist on.
 
-    With `alike`, each sample begins with some of one of two openings. Those overlap, and one starts as padding does.
+    With `alike`, each sample begins with part of one of two prefixes. Both start with the padding's token id.
     """
     generator, rows = random.Random(0), []
     openings = [

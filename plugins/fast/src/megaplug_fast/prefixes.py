@@ -1,4 +1,4 @@
-"""Find the tokens of a packed row whose samples are alike up to them. This runs on the CPU."""
+"""Find the prefixes that several samples of a packed row have in common. This runs on the CPU."""
 
 from itertools import pairwise
 
@@ -9,10 +9,13 @@ _TOKEN_MULTIPLE = 128
 
 
 def representatives(tokens: np.ndarray, boundaries: np.ndarray) -> np.ndarray:
-    """Return, for each token, the index of one that has the same prefix. That one is its own representative."""
+    """Return the index of each token's representative, which is the token that is computed in its place.
+
+    The two samples are equal from their start up to and including these tokens. A representative represents itself.
+    """
     positions = np.arange(len(tokens))
     chosen = positions.copy()
-    # In this order, no earlier sample has more in common with a sample than the one just before it.
+    # After sorting, the earlier sample with the longest common prefix is always the previous one.
     samples = sorted(pairwise(boundaries.tolist()), key=lambda sample: tokens[slice(*sample)].tobytes())
     for (earlier, earlier_end), (start, end) in pairwise(samples):
         length = min(earlier_end - earlier, end - start)

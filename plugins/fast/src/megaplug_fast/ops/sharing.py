@@ -1,4 +1,4 @@
-"""The way between a whole packed row and its distinct tokens, for `shared_prefixes`."""
+"""Gather a packed row's distinct tokens, and expand them to the whole row again, for `shared_prefixes`."""
 
 from typing import Any, NamedTuple, Self
 

@@ -3,31 +3,13 @@
 from dataclasses import replace
 
 from core_hooks import Config, Footprint, Machine, Speedup, Stages, Work, lazy
-from megaplug_fast.speedups import (
-    architecture,
-    fused_attention,
-    fused_experts,
-    fused_gdn,
-    fused_mamba,
-    fused_mlp,
-    layer,
-    rules,
-)
+from megaplug_fast.speedups import layer, rules, whole_decoder
 
 EXPERT_ROOM = 1.25
 """Under EP, the experts' graph takes this many times the mean load, or the captured pass's load if that is more."""
 
 _RANDOM = "attention_dropout moe_input_jitter_eps moe_router_force_load_balancing moe_router_force_biased"
 """A captured recomputation does not restore the random state."""
-
-_FUSED_LAYERS = {
-    architecture.ATTENTION: fused_attention,
-    architecture.LATENT_ATTENTION: fused_attention,
-    architecture.MLP: fused_mlp,
-    architecture.MOE: fused_experts,
-    "G": fused_gdn,
-    "M": fused_mamba,
-}
 
 _STEP_SECONDS = 1e-3
 """A branch with a step between its graphs has about this much CPU overhead in a forward and a backward pass."""
@@ -43,7 +25,7 @@ def _unavailable(machine: Machine, config: Config) -> str | None:
         or rules.refuses(config.model, f"distribute_saved_activations {_RANDOM}")
         or rules.refuses(config.mixed_precision, "fp8_dot_product_attention", "mixed_precision")
         or rules.refuses(config.peft, "dropout", "peft")
-        or _needs_fused_layers(machine, config)
+        or whole_decoder.needs_fused_layers(machine, config)
     )
 
 
@@ -76,16 +58,6 @@ def _batch_size_changes(config: Config) -> bool:
     return bool(config.train.rampup_batch_size or config.train.step_batch_size_schedule)
 
 
-def _needs_fused_layers(machine: Machine, config: Config) -> str | None:
-    symbols = architecture.branch_symbols(config.model)
-    if not symbols:
-        return "it does not know the layers of this architecture"
-    for speedup in (module.SPEEDUP for symbol, module in _FUSED_LAYERS.items() if symbol in symbols):
-        if reason := speedup.unavailable(machine, config):
-            return f"it needs {speedup.name}, and {reason}"
-    return None
-
-
 def _has_run_on_a_gpu(config: Config) -> bool:
     """A capture that fails ends the run. So `auto` keeps to the dispatchers that a GPU has replayed."""
     model = config.model
@@ -115,10 +87,9 @@ def _memory(machine: Machine, config: Config, footprint: Footprint) -> Footprint
         # Nothing else can use the graphs' pool.
         return replace(footprint, kept={**kept, **footprint.working}, working={})
     if footprint.part == "attention":
-        # The kernel saves its output, and the next graph reads a copy.
-        channels = model.num_attention_heads * architecture.head_size(model) / model.tensor_model_parallel_size
-        kept["heads"] += channels * model.params_dtype.itemsize
-    elif footprint.part == "moe" and model.expert_model_parallel_size > 1 and _captures_experts_under_ep(config):
+        # The graph after the kernel reads a copy of its output.
+        return whole_decoder.with_copied_output(model, footprint)
+    if footprint.part == "moe" and model.expert_model_parallel_size > 1 and _captures_experts_under_ep(config):
         kept |= {name: kept[name] * EXPERT_ROOM for name in ("expert_input", "projection") if name in kept}
     return replace(footprint, kept=kept)
 

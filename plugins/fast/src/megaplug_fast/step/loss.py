@@ -20,8 +20,10 @@ _EMBEDDING_PIECE = 8192
 """The embedding's gradient is summed in FP32, over this many tokens at a time."""
 
 _HAS_RUN: WeakSet[Chunk] = WeakSet()
+"""The manifest names the cross entropy kernel only for these chunks."""
+
 _HAS_SERVED_OBJECTIVE: WeakSet[Chunk] = WeakSet()
-"""The manifest names the cross entropy only for the chunks in the first set, and the softmax for those in this one."""
+"""The manifest names the softmax kernels only for these chunks."""
 
 
 def install(chunk: Chunk) -> None:

@@ -43,15 +43,15 @@ class RolloutCallback(Callback):
         self._has_had_signal = False
         """Whether any step has had something to learn from."""
 
-        self._began_apart = False
+        self._began_from_other_weights = False
         """Whether the run began from other weights than its Hugging Face folder has."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"has_had_signal": self._has_had_signal, "began_apart": self._began_apart}
+        return {"has_had_signal": self._has_had_signal, "began_from_other_weights": self._began_from_other_weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._has_had_signal = state["has_had_signal"]
-        self._began_apart = state["began_apart"]
+        self._began_from_other_weights = state["began_from_other_weights"]
 
     def on_plan(self, parts: RunParts) -> None:
         if not isinstance(parts.objective, OnPolicyObjective):
@@ -91,11 +91,11 @@ class RolloutCallback(Callback):
 
     @property
     def _has_stored_reference(self) -> bool:
-        return self._began_apart and self._objective.has_reference
+        return self._began_from_other_weights and self._objective.has_reference
 
     def _prepare_reference(self, run: Run) -> None:
         if run.step == 0:
-            self._began_apart = starting_weights.differ_from_folder(run.config)
+            self._began_from_other_weights = starting_weights.differ_from_folder(run.config)
             if self._has_stored_reference:
                 starting_weights.store(run)
         elif self._has_stored_reference:
