@@ -14,7 +14,7 @@ from core_hooks.api.callback import HOST_METRICS, Callback, Run, RunParts
 from core_hooks.api.compile_job import CompileJob
 from core_hooks.api.config import is_packed
 from core_hooks.api.environment import Environment
-from core_hooks.api.errors import MegaplugError, suggest
+from core_hooks.api.errors import AllRanksError, MegaplugError, suggest
 from core_hooks.api.footprint import Footprint
 from core_hooks.api.generator import Answer, AnswerScores, Engine, EngineMemory, Generator, Sampling
 from core_hooks.api.head import HeadRows, TrainedRows, head_rows
@@ -55,6 +55,7 @@ from core_hooks.version import HOOK_VERSION, __version__
 __all__ = [
     "HOOK_VERSION",
     "HOST_METRICS",
+    "AllRanksError",
     "Answer",
     "AnswerScores",
     "AttentionBackend",

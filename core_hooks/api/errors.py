@@ -1,4 +1,4 @@
-"""The one error that users see without a traceback."""
+"""The errors that users see without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class MegaplugError(Exception):
     """A mistake that the user can fix. The message names the cause and the remedy."""
+
+
+class AllRanksError(MegaplugError):
+    """Every rank raises this together. From `on_step_start` or `on_validation_start`, it makes the run save first."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

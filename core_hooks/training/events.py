@@ -104,7 +104,7 @@ class Events(bridge.Callback):
     def _start_validation(self) -> None:
         """Keep the metrics that the callbacks return on rank 0, until the validation's other results are there."""
         results = {}
-        with self._maybe_generating():
+        with self._saver.saving_on_failure(), self._maybe_generating():
             for callback in self._plugin_callbacks:
                 for name, value in (callback.on_validation_start(self._run) or {}).items():
                     require_free_name(name)
@@ -138,7 +138,7 @@ class Events(bridge.Callback):
         self._step_start_time = time.perf_counter()
         # Only now does `step` count a step that Bridge has skipped.
         self._run.step = context.state.train_state.step
-        with self._maybe_generating():
+        with self._saver.saving_on_failure(), self._maybe_generating():
             for callback in self._plugin_callbacks:
                 callback.on_step_start(self._run)
 

@@ -1,8 +1,9 @@
 """Decide when the run saves and stops, and which checkpoints it keeps."""
 
+import contextlib
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from megatron.bridge.training.callbacks import Callback, CallbackContext
 from megatron.bridge.training.state import GlobalState
 
+from core_hooks import upstream
 from core_hooks.api.callback import Run
-from core_hooks.api.errors import MegaplugError
+from core_hooks.api.errors import AllRanksError, MegaplugError
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints, fsync_file, saved_step
@@ -59,6 +61,26 @@ class Saver(Callback):
         self._is_writing = False
         self._eval_schedule: tuple[Any, Any] | None = None
         """This holds `eval_interval` and `start_eval_at_iter` while they are changed for the last step."""
+
+    @contextlib.contextmanager
+    def in_bridge_loop(self) -> Iterator[None]:
+        with upstream.saving(self._save, self._after_step, prunes=self.manages_checkpoints) as save_before_failing:
+            self._save_before_failing = save_before_failing
+            yield
+
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Save the steps so far if all ranks fail in the block, which must lie between two steps."""
+        try:
+            yield
+        except AllRanksError as error:
+            if not self._save_before_failing():
+                raise
+            if self.checkpoints:
+                self.checkpoints.sync_committed()
+            # The first rank to fail gets the others killed, so none may fail before rank 0 has finished its files.
+            torch.distributed.barrier()
+            raise MegaplugError(f"{error} Step {self._last_saved_step} is saved, so no training is lost.") from error
 
     def on_train_start(self, context: CallbackContext) -> None:
         self.step = context.state.train_state.step
@@ -119,7 +141,7 @@ class Saver(Callback):
         keeps_best = self.manages_checkpoints and self._most_recent_k >= 0
         self._has_improved = keeps_best and (best is None or loss < best[1])
 
-    def after_step(self) -> tuple[bool, bool]:
+    def _after_step(self) -> tuple[bool, bool]:
         """Return whether to save now, regardless of the save interval, and whether to stop."""
         # Old checkpoints are deleted only once a finite loss has shown the newest one to be good.
         if self._needs_pruning:
@@ -140,7 +162,7 @@ class Saver(Callback):
             self._saved_only_as_best.add(self.step)
         return should_save or is_best, should_stop
 
-    def save(self, state: GlobalState, write: Callable[[], None]) -> None:
+    def _save(self, state: GlobalState, write: Callable[[], None]) -> None:
         """Wrap one of Bridge's saves. A step is written only once, since writing it again would first delete it."""
         step = state.train_state.step
         if step == self._last_saved_step:

@@ -106,7 +106,7 @@ def train(
         if scoring:
             stack.enter_context(scoring.before_training())
         callbacks.compiles.start(stack)
-        stack.enter_context(upstream.saving(saver.save, saver.after_step, prunes=saver.manages_checkpoints))
+        stack.enter_context(saver.in_bridge_loop())
         _run_bridge_loop(plan, step, callbacks, on_failure)
         saver.finish()
     callbacks.events.end()

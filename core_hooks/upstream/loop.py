@@ -72,16 +72,21 @@ def _skipping_warm_up(config: Config) -> contextlib.AbstractContextManager[None]
 @contextlib.contextmanager
 def saving(
     around: Callable[[Any, Callable[[], None]], None], after_step: Callable[[], tuple[bool, bool]], *, prunes: bool
-) -> Iterator[None]:
+) -> Iterator[Callable[[], bool]]:
     """Have Bridge's loop save through `around(state, write)`, and ask `after_step` whether to save and to stop.
 
     Bridge's own signal handler would cost a collective and a GPU synchronization at every step. If the caller
     `prunes` old checkpoints itself, Bridge no longer deletes all but the `most_recent_k`.
+
+    The yielded function saves between two steps, for a run that is about to fail. It returns whether it has saved,
+    which needs one whole pass through the loop.
     """
     original_save = _SAVE.get()
     original_decide = _SAVE_AND_DECIDE_EXIT.get()
     original_delete = _DELETE_OLD.get()
     persistent_folders = set()
+    # Bridge's function for saving takes every argument of its function for deciding, under the same name.
+    loop_arguments: dict[str, Any] = {}
 
     @wraps(original_save)
     def save(*args: Any, **kwargs: Any) -> None:
@@ -95,13 +100,24 @@ def saving(
 
     @wraps(original_decide)
     def save_and_decide_exit(*args: Any, **kwargs: Any) -> bool:
+        loop_arguments.update(arguments_by_name(original_decide, args, kwargs))
         should_save, should_stop = after_step()
-        if should_save:
-            # Bridge's function for saving takes every argument of this one, under the same name.
-            arguments = arguments_by_name(original_decide, args, kwargs)
-            if arguments["state"].cfg.checkpoint.save:
-                save(**arguments)
+        if should_save and loop_arguments["state"].cfg.checkpoint.save:
+            save(**loop_arguments)
         return original_decide(*args, **kwargs) or should_stop
+
+    def save_before_failing() -> bool:
+        state = loop_arguments.get("state")
+        if not (state and state.cfg.checkpoint.save):
+            return False
+        # A save expects this timer to run, and a validation has stopped it.
+        timer = state.timers("interval-time")
+        timer.reset()
+        timer.start()
+        flops = state.train_state.floating_point_operations_so_far
+        save(**loop_arguments | {"num_floating_point_operations_so_far": flops})
+        loop_arguments["checkpoint_manager"].finalize_async_saves(state=state, blocking=True)
+        return True
 
     @wraps(original_delete)
     def delete_unless_pruned(*args: Any, **kwargs: Any) -> None:
@@ -114,7 +130,7 @@ def saving(
         _SAVE_AND_DECIDE_EXIT.replaced(save_and_decide_exit),
         _DELETE_OLD.replaced(delete_unless_pruned),
     ):
-        yield
+        yield save_before_failing
 
 
 def allowing_changed_learning_rates(saved: dict[str, Any], optimizer: Any) -> contextlib.AbstractContextManager[None]:

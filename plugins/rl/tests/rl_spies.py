@@ -21,6 +21,13 @@ def low_tokens(completion_ids, **others):
     return [sum(token < 96 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def unreachable(completion_ids, trainer_state, **others):
+    """It fails on one rank, once the run has done the steps in FAIL_AFTER."""
+    if (os.environ["RANK"], str(trainer_state.global_step)) == ("1", os.environ.get("FAIL_AFTER")):
+        raise ConnectionError("the judge is down")
+    return low_tokens(completion_ids)
+
+
 @cache
 def _signal_and_wait():
     from core_hooks.training import watchdog  # noqa: TID251

@@ -78,6 +78,26 @@ def test_a_killed_run_resumes_with_no_prompt_lost_or_repeated(megaplug, toy, sum
 
 
 @pytest.mark.slow
+def test_a_reward_that_fails_on_one_rank_loses_no_step(megaplug, toy, sums, tmp_path):
+    """It fails in the rollout of step 2, in that of step 2 again after a resume, and in the validation of step 3."""
+    words = (
+        *small_run(toy, sums),
+        *f"""rewards=[{SPIES}:unreachable] train.train_iters=4 dataset.validation_proportion=0.2
+        validation.eval_interval=3 ddp.overlap_grad_reduce=true ddp.overlap_param_gather=true --nproc 2""".split(),
+    )
+    out = tmp_path / "run"
+    for step, has_trained in [(1, True), (1, False), (3, True)]:
+        error = megaplug("run", *words, "--out", out, env={"FAIL_AFTER": str(step)}).error()
+        assert re.search(r"line \d+: the reward unreachable failed \(ConnectionError: the judge is down\)", error)
+        assert (f"Step {step} is saved" in error) == has_trained
+    resumed = megaplug.train(*words, out=out)
+    assert [each["step"] for each in resumed.manifest["resumes"]] == [1, 1, 3]
+    unbroken = megaplug.train(*words)
+    for name in ("loss", "grad_norm", "reward", "tokens"):
+        assert resumed.column(name) == unbroken.column(name)
+
+
+@pytest.mark.slow
 def test_a_mended_reward_resumes_only_when_allowed_and_the_step_is_recorded(megaplug, toy, sums, write, tmp_path):
     source = """
 def score(completion_ids, trainer_state, **others):

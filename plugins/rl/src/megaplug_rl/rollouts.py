@@ -53,12 +53,6 @@ class Sampler:
     max_tokens: int
     temperature: float
 
-    def sample(
-        self, prompts: Sequence[EncodedPrompt], keys: Sequence[object], count: int, steps: tuple[int, int]
-    ) -> list[Group]:
-        """Return `count` scored answers to each prompt. `steps` are the run's completed and planned steps."""
-        return [self.grade(group, steps) for group in self.answer(prompts, keys, count)]
-
     def answer(self, prompts: Sequence[EncodedPrompt], keys: Sequence[object], count: int) -> list[Group]:
         """An answer's seed comes from its prompt's key, so it is the same whichever rank or batch generates it."""
         if not prompts:
@@ -74,6 +68,7 @@ class Sampler:
         ]
 
     def grade(self, group: Group, steps: tuple[int, int] = (0, 0)) -> Group:
+        """`steps` are the run's completed and planned steps."""
         tokens = [answer.tokens for answer in group.answers]
         cut_thoughts = {
             index for index, answer in enumerate(group.answers) if group.prompt.opens_thought and not answer.stopped

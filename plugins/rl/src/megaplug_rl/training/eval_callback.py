@@ -89,11 +89,13 @@ class EvalCallback(Callback):
             # These are the seeds of `megaplug eval`, so the two agree on the same weights.
             keys = [(0, index) for index in own]
             steps = (run.step, run.config.train.train_iters)
-            return self._sampler.sample([self._prompts[index] for index in own], keys, 1, steps)
+            answered = self._sampler.answer([self._prompts[index] for index in own], keys, 1)
+            # The engine sleeps first, so that the run has the memory to save if a reward fails.
+            self._sampler.engine.sleep()
+            return [self._sampler.grade(group, steps) for group in answered]
 
         self._sampler.engine.load_weights(run.hf_weights())
         groups = on_all_ranks(len(self._prompts), work)
-        self._sampler.engine.sleep()
         run.examples += [group.example() for group in groups[:_EXAMPLES_PER_VALIDATION]]
         metrics = logged_metrics(groups) | reward_metrics(groups) | answer_metrics(groups)
         return {f"eval_{name}": value for name, value in metrics.items()}

@@ -166,8 +166,9 @@ class RolloutCallback(Callback):
             start_time = time.perf_counter()
             answered = self._sampler.answer([prompts[i] for i in own], [keys[i] for i in own], count)
             self._generation_seconds = time.perf_counter() - start_time
-            groups = [self._sampler.grade(group, steps) for group in answered]
+            # The engine sleeps first, so that the run has the memory to save if a reward fails.
             self._engines[0].sleep()
+            groups = [self._sampler.grade(group, steps) for group in answered]
             columns = self._score(groups, run) or [{}] * (len(groups) * count)
             return [(group, columns[index * count : (index + 1) * count]) for index, group in enumerate(groups)]
 
