@@ -49,6 +49,8 @@ def _checked_start(plan: Plan) -> Start:
     is_complete = not config.validation.skip_train and 0 < (config.train.train_iters or 0) <= step
     checksums, edits = _compare_code(_component_files(plan), earlier)
     reward_checksums, reward_edits = _compare_code(_reward_files(plan), earlier)
+    # Most callbacks only watch the run, so an edit to one is reported and not refused.
+    callback_checksums, callback_edits = _compare_code(_callback_files(plan), earlier)
     if not plan.request.allow_changes:
         refused = changes | edits
         # A reward that is only reported does not decide what the run learns.
@@ -59,7 +61,9 @@ def _checked_start(plan: Plan) -> Start:
             refused = {key: change for key, change in changes.items() if " " not in key}
         resume.refuse_changes(refused, plan.folder)
     continued = earlier or continued_run(config.checkpoint, None)
-    return Start(step, is_complete, earlier, changes | edits | reward_edits, continued, checksums | reward_checksums)
+    changes |= edits | reward_edits | callback_edits
+    checksums |= reward_checksums | callback_checksums
+    return Start(step, is_complete, earlier, changes, continued, checksums)
 
 
 def _component_files(plan: Plan) -> dict[str, Path | None]:
@@ -71,6 +75,10 @@ def _component_files(plan: Plan) -> dict[str, Path | None]:
 
 def _reward_files(plan: Plan) -> dict[str, Path | None]:
     return {f"reward {reward.name}": entry.plugin.file for reward, entry in plan.components.rewards}
+
+
+def _callback_files(plan: Plan) -> dict[str, Path | None]:
+    return {f"callback {name}": each.entry.plugin.file for name, each in plan.components.callbacks.items()}
 
 
 def _compare_code(files: Mapping[str, Path | None], earlier: dict[str, Any]) -> tuple[dict[str, str], _Changes]:

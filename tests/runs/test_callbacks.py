@@ -32,6 +32,19 @@ def test_events_a_save_a_stop_and_a_resume(small):
     assert "stopped" not in small.manifest and "callback.diary" in small.manifest["components"]
 
 
+def test_a_resume_reports_an_edited_callback(small, tmp_path):
+    plugin = tmp_path / "own.py"
+    plugin.write_text(PLUGIN[1].read_text())
+    words = ("--plugin", plugin, "callbacks=[diary]")
+    small.finish(*words, "train.exit_interval=2")
+    plugin.write_text(plugin.read_text() + "EDITED = True\n")
+
+    assert "changed since the checkpoint: callback diary (checksum of own.py" in small.finish(*words).stderr
+    (resume,) = small.manifest["resumes"]
+    change = "callback diary (checksum of own.py and the modules that it imports from its folder)"
+    assert (resume["step"], list(resume["changes"])) == (2, [change])
+
+
 @pytest.mark.parametrize("name", ["loss", "lm loss", "peak_memory_gib"])
 def test_a_metric_may_not_take_one_of_the_runs_own_names(name, tmp_path):
     run = Run(config=None, folder=tmp_path, rank=0, step=1)
