@@ -26,6 +26,9 @@ class Work:
     learned: float = 1.0
     """The fraction of the tokens that are supervised."""
 
+    attention_flops: float = 0.0
+    """The FLOPs per token of softmax attention's forward pass. `products` leaves them out, since they run slower."""
+
     def without(self, *terms: str) -> Self:
         """Return a copy in which neither `traffic` nor `host` has these terms."""
         traffic = {name: size for name, size in self.traffic.items() if name not in terms}
@@ -37,7 +40,7 @@ def checked_work(revised: object, component: str) -> Work:
     """Return the result of a component's `work` function, or raise if it is no valid `Work`."""
     if not isinstance(revised, Work):
         raise MegaplugError(f"The `work` of {component} returned {revised!r}. It must return a Work for every part.")
-    terms = [revised.products, *revised.traffic.values(), *revised.host.values()]
+    terms = [revised.products, revised.attention_flops, *revised.traffic.values(), *revised.host.values()]
     if not all(term >= 0 for term in terms):
         raise MegaplugError(f"The `work` of {component} returned {revised}. Give it no negative term.")
     return revised

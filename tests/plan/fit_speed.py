@@ -26,7 +26,8 @@ from core_hooks.request.request import Request
 
 BENCHMARKS = Path(__file__).parents[2] / "plugins/fast/benchmarks"
 JOBS = runpy.run_path(str(BENCHMARKS / "jobs.py"))["JOBS"]
-SPEED = tomllib.loads((BENCHMARKS / "results.toml").read_text())["speed"]
+RESULTS = tomllib.loads((BENCHMARKS / "results.toml").read_text())
+SPEED = RESULTS["speed"]
 MEASURED = SPEED["jobs"]
 TITLES = {"long": "Qwen3.5-2B SFT on samples of 32,768 tokens", "35b-4096": "35B-A3B LoRA in rows of 4,096"}
 SUFFIXES = {"baseline": ", baseline", "graphs": ", with CUDA graphs"}
@@ -63,7 +64,7 @@ class Case:
         """Tokens a second on one GPU."""
         plan, backends = self.plan, self.plan.components.backends
         job = job_of(plan, backends)
-        given = replace(GSM8K, rates=rates, sample_lengths=None if self.name == "long" else GSM8K.sample_lengths)
+        given = replace(GSM8K, rates=rates, sample_lengths=None if JOBS[self.name].sample else GSM8K.sample_lengths)
         return estimate_speed(job, plan.machine, backends, given) / plan.world_size
 
     def row(self, rates):
@@ -139,6 +140,12 @@ def in_the_main_table(rates):
         yield {"job": each.title, "speed": [run["tokens_per_second"], each.estimate(rates)], "memory": [0, 0]}
 
 
+def on_long_rows(rates):
+    for name, (_, _, speed, *_) in zip(("9b-262k", "4b-131k"), RESULTS["tables"]["long_rows"]["rows"], strict=True):
+        each = case(name, "speedups")
+        yield {"job": each.title, "speed": [speed, each.estimate(rates)], "memory": [0, 0]}
+
+
 if __name__ == "__main__":
     known = cases()
     found = fit(known)
@@ -147,3 +154,4 @@ if __name__ == "__main__":
     print("\nHeld out:", table(row for row in every if row["held_out"]), sep="\n\n")
     print("\nWith the fast CPU:", table(on_the_fast_cpu(known, found)), sep="\n\n")
     print("\nIn the main table:", table(in_the_main_table(found)), sep="\n\n")
+    print("\nOn long rows:", table(on_long_rows(found)), sep="\n\n")

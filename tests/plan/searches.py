@@ -120,4 +120,6 @@ def fitted():
     cases = fit_speed.cases()
     rows = [case.row(Rates()) for case in cases]
     held_out = fit_speed.table(row for row in rows if row["held_out"])
-    return {"found": vars(fit_speed.fit(cases)), "shipped": vars(Rates()), "rows": rows, "table": held_out}
+    long = [row["speed"] for row in fit_speed.on_long_rows(Rates())]
+    found = vars(fit_speed.fit(cases))
+    return {"found": found, "shipped": vars(Rates()), "rows": rows, "table": held_out, "long": long}

@@ -112,3 +112,4 @@ def test_the_rates_and_the_published_errors_come_from_the_measurements(megaplug)
     assert all(row["memory"][1] == pytest.approx(row["memory"][0], 0.05) for row in result["rows"] if row["memory"][0])
     fast = [row["speed"] for row in result["rows"] if row["held_out"] and "baseline" not in row["job"]]
     assert len(fast) >= 6 and all(estimate == pytest.approx(measured, rel=0.2) for measured, estimate in fast)
+    assert [round(estimate / measured - 1, 2) for measured, estimate in result["long"]] == [0.03, 0.17]

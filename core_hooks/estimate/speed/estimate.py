@@ -10,6 +10,7 @@ from core_hooks.api.work import Work
 from core_hooks.estimate.job import Job, PipelineStage
 from core_hooks.estimate.memory.activations import Activations
 from core_hooks.estimate.memory.state import offload_fraction, owned_parameters
+from core_hooks.estimate.speed.attention import attention_seconds
 from core_hooks.estimate.speed.cards import GpuSpec
 from core_hooks.estimate.speed.network import (
     Collective,
@@ -20,7 +21,9 @@ from core_hooks.estimate.speed.network import (
 from core_hooks.estimate.speed.rates import Rates
 from core_hooks.estimate.speed.samples import SampleLengths
 from core_hooks.estimate.speed.work import OPTIMIZER_WORK, WorkCounter
+from core_hooks.shape.heads import attention_heads
 from core_hooks.shape.linears import Block, mtp_layers
+from core_hooks.shape.model import ATTENTION
 from core_hooks.upstream.tree import read
 
 type ReviseWork = Callable[[Work], Work]
@@ -155,15 +158,21 @@ class _StepTimer:
 
     def _block_seconds(self, block: Block, is_fully_recomputed: bool) -> _Seconds:
         collectives = block_collectives(self._activations, block)
-        work = self._with_launches(self._counter.block_work(block), collectives)
-        seconds = self._seconds(self._revise(work), collectives)
-        if not (is_fully_recomputed or self._job.activations.block_bytes(block).recomputes_gemms):
+        work = self._revise(self._with_launches(self._counter.block_work(block), collectives))
+        seconds = self._seconds(work, collectives)
+        is_recomputed = is_fully_recomputed or self._job.activations.block_bytes(block).recomputes_gemms
+        if is_recomputed:
+            seconds = _Seconds(
+                gpu=seconds.gpu * (1 + 1 / self._counter.gemms_per_weight),
+                cpu=seconds.cpu * _RECOMPUTE_OVERHEAD,
+                network=seconds.network * _RECOMPUTE_OVERHEAD,
+            )
+        if block.symbol != ATTENTION:
             return seconds
-        return _Seconds(
-            gpu=seconds.gpu * (1 + 1 / self._counter.gemms_per_weight),
-            cpu=seconds.cpu * _RECOMPUTE_OVERHEAD,
-            network=seconds.network * _RECOMPUTE_OVERHEAD,
-        )
+        flops = work.attention_flops * self._activations.tokens
+        head_dim = attention_heads(self._job.shape, block.variant).key_dim
+        attention = attention_seconds(flops, head_dim, self._gpu, is_recomputed=is_recomputed)
+        return replace(seconds, gpu=seconds.gpu + attention)
 
     def _with_launches(self, work: Work, collectives: Sequence[Collective]) -> Work:
         seconds = sum(each.count for each in collectives) * self._assumptions.rates.collective_ms / 1000

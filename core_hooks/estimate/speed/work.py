@@ -17,9 +17,6 @@ OPTIMIZER_WORK = Work("optimizer", 0, {"update": 30, "gradients": 8, "unfused": 
 """Adam reads and writes its state once. The gradients are zeroed, and read for their norm. Megatron makes further
 passes to scale, clip and copy."""
 
-_ATTENTION_PASSES = 3.5
-"""Attention's backward pass has five GEMMs and its forward pass two, so both together cost 3.5 forward passes."""
-
 _EAGER_NORM_PASSES = 32
 """Gemma 4's norms read or write about this many FP32 tensors of their input's size, a third in the forward pass."""
 
@@ -64,9 +61,7 @@ class WorkCounter:
         if eager_norms := [norm for norm in block_norms(shape, block) if norm.is_eager]:
             traffic["eager_norms"] = _EAGER_NORM_PASSES * FP32 * sum(map(activations.norm_elements, eager_norms))
             cpu_ms["eager_norms"] = rates.module_ms * len(eager_norms)
-        if block.symbol == ATTENTION:
-            flops += self._attention_flops(block)
-        elif block.symbol == MOE:
+        if block.symbol == MOE:
             num_experts = shape.model.num_moe_experts
             flops += 2 * self.gemms_per_weight * shape.model.hidden_size * num_experts / parallel.sp
             cpu_ms["routing"] = rates.routing_ms
@@ -79,7 +74,8 @@ class WorkCounter:
             traffic["mixing"] = rates.mixing_passes * in_proj.out_features * activations.element_size / parallel.tp
             cpu_ms["mixing_modules"] = rates.module_ms * _MIXING_MODULES
         cpu_seconds = {name: ms / 1000 for name, ms in cpu_ms.items()}
-        return Work(activations.part_name(block), flops, traffic, cpu_seconds)
+        attention_flops = self._attention_flops(block) if block.symbol == ATTENTION else 0
+        return Work(activations.part_name(block), flops, traffic, cpu_seconds, attention_flops=attention_flops)
 
     def loss_work(self, vocab_size: int, supervised_share: float) -> Work:
         """Count the output layer and the loss. The CPU overhead includes that of the embedding."""
@@ -100,14 +96,7 @@ class WorkCounter:
         # In a packed row, latent attention pads its values to the keys' width.
         value_dim = heads.key_dim if activations.is_packed else heads.value_dim
         mean_keys = self.sample_lengths.mean_keys(block.variant.window)
-        return (
-            _ATTENTION_PASSES
-            * 2
-            * mean_keys
-            * heads.query_heads
-            * (heads.key_dim + value_dim)
-            / activations.parallel.tp
-        )
+        return 2 * mean_keys * heads.query_heads * (heads.key_dim + value_dim) / activations.parallel.tp
 
     def _rank_share(self, linear: Linear) -> float:
         """Return how many full-size multiplications with this weight the rank does per token."""
