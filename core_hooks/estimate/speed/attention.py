@@ -1,6 +1,6 @@
 """The cost of softmax attention, whose kernels are slower than GEMMs.
 
-Each efficiency is cuDNN's share of an H100's published FLOP/s, as plugins/fast/benchmarks/long_attention.py measures it.
+Each efficiency is the share of an H100's published FLOP/s that cuDNN reaches in the benchmark long_attention.py.
 """
 
 from core_hooks.estimate.speed.cards import GpuSpec

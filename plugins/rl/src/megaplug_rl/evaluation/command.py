@@ -7,6 +7,7 @@ from typing import Any
 from core_hooks import MegaplugError, printing_to_stderr
 from megaplug_rl.evaluation.evaluate import evaluate
 from megaplug_rl.rewards.grader import DEFAULT_TIMEOUT
+from megaplug_rl.wording import counted
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -106,5 +107,5 @@ def _format_summary(summary: dict[str, Any], prompts: int) -> str:
         low, high = summary["interval"]
         text += f" (95% interval {low:.3f} to {high:.3f})"
     if summary["prompts"] < prompts:
-        text += f" on the {summary['prompts']:,} prompts that it applies to"
+        text += f" on the {counted(summary['prompts'], 'prompt')} that it applies to"
     return text + "".join(f", pass@{k} {share:.3f}" for k, share in summary["pass_at"].items() if k != "1")

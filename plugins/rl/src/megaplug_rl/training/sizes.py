@@ -9,6 +9,7 @@ from core_hooks.inference import model_positions
 from megaplug_rl.training.data import PromptData, model_folder, open_data
 from megaplug_rl.training.packing import round_up
 from megaplug_rl.training.settings import settings_of
+from megaplug_rl.wording import counted
 
 _TARGET_STEPS = 200
 _MIN_ANSWERS_PER_STEP = 32
@@ -50,7 +51,8 @@ def choose_sizes(
     steps = config.train.train_iters or max(1, int((config.train.num_epochs or 1) * prompts / per_step))
     yield Choice(
         [f"dataset.prompts_per_step={per_step}", f"dataset.answers_per_prompt={group_size}"],
-        f"{per_step * group_size:,} answers a step, so about {steps:,} steps; the data has {prompts:,} prompts",
+        f"{counted(per_step * group_size, 'answer')} a step, so about {counted(steps, 'step')}; "
+        f"the data has {counted(prompts, 'prompt')}",
     )
     yield from _choose_lengths(config, given, data, per_step * group_size, ranks)
 
@@ -66,7 +68,7 @@ def choose_sizes(
         every = config.validation.eval_interval if "validation.eval_interval" in given else interval
         yield Choice(
             ["validation.start_eval_at_iter=0", f"validation.eval_interval={every}"],
-            f"validates before the first step, every {every} steps, and after the last",
+            f"validates before the first step, every {counted(every, 'step')}, and after the last",
         )
     yield Choice(
         [f"checkpoint.save_interval={interval}", "checkpoint.most_recent_k=2"],
@@ -114,6 +116,8 @@ def _choose_lengths(
         if "train.global_batch_size" in given:
             per_row = math.ceil(answers / max(config.train.global_batch_size, 1))
         seq_length = per_row * slot
-        yield Choice([f"model.seq_length={seq_length}"], f"a row has room for {per_row} answers with their prompts")
+        yield Choice(
+            [f"model.seq_length={seq_length}"], f"a row has room for {counted(per_row, 'answer')}, with the prompts"
+        )
     rows = round_up(math.ceil(answers / max(seq_length // slot, 1)), ranks)
     yield Choice([f"train.global_batch_size={rows}"], "this many rows hold a step's answers")

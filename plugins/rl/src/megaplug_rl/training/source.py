@@ -9,6 +9,7 @@ from megaplug_rl.prompts import require_positions
 from megaplug_rl.training.data import PromptData, content_digest, model_folder, open_data
 from megaplug_rl.training.packing import Sample, round_up
 from megaplug_rl.training.settings import ANSWER_SETTING, settings_of
+from megaplug_rl.wording import counted
 
 
 def configure(config: Config) -> None:
@@ -59,8 +60,9 @@ def prepare(config: Config) -> PreparedData:
 
     epochs = (config.train.train_iters or 0) * dataset.prompts_per_step / len(data.train)
     summary = (
-        f"{len(data.train):,} prompts, for {epochs:.3g} epochs. A step trains on {dataset.prompts_per_step} prompts x "
-        f"{dataset.answers_per_prompt} answers of up to {dataset.max_answer_tokens} tokens."
+        f"{counted(len(data.train), 'prompt')}, for {epochs:.3g} epochs. A step trains on "
+        f"{counted(dataset.prompts_per_step, 'prompt')} x {counted(dataset.answers_per_prompt, 'answer')} "
+        f"of up to {dataset.max_answer_tokens} tokens."
     )
     return PreparedData(
         fingerprint={"prompts": content_digest(data.train), "prompts a step": dataset.prompts_per_step},
@@ -109,4 +111,4 @@ def _size_validation(config: Config, data: PromptData, per_row: int) -> list[str
             f"validation.eval_iters={validation.eval_iters} has room for {len(data.validation):,} of the "
             f"{available:,} validation prompts. Set it to null for all."
         ]
-    return [f"Every validation samples one answer to each of {available:,} prompts."] if available else []
+    return [f"Every validation samples one answer a prompt, for {counted(available, 'prompt')}."] if available else []
