@@ -29,6 +29,9 @@ class ShorterRow:
     overlong_share: float | None
     """This share of the data's samples is longer than the row. It is None if their lengths are unknown."""
 
+    can_truncate: bool
+    """The dataset has the setting `overlong`."""
+
     @property
     def holds_every_sample(self) -> bool:
         return self.overlong_share == 0
@@ -41,10 +44,9 @@ class ShorterRow:
         if self.holds_every_sample:
             yield "Every sample fits in such a row."
         elif self.overlong_share:
-            yield (
-                f"About {100 * self.overlong_share:.3g}% of your samples are longer; dataset.overlong=truncate would "
-                "cut them, and drop any whose answer lies beyond the cut."
-            )
+            remedy = "; dataset.overlong=truncate would cut them, and drop any whose answer lies beyond the cut"
+            share = f"About {100 * self.overlong_share:.3g}% of your samples are longer"
+            yield f"{share}{remedy}." if self.can_truncate else f"{share}."
 
 
 def longest_row(trials: Trials, shape: Shape, ranks: int, *, beyond: int = 0) -> ShorterRow | None:
@@ -70,7 +72,8 @@ def longest_row(trials: Trials, shape: Shape, ranks: int, *, beyond: int = 0) ->
     fitting = fitting_trials(with_length(length), shape, ranks)
     cpu_memory_gib = min(offloaded_gib_per_node(trial.job, trials.machine) for trial in fitting)
     samples = trials.rows.whole_samples
-    return ShorterRow(length, cpu_memory_gib, samples.share_longer_than(length) if samples else None)
+    overlong_share = samples.share_longer_than(length) if samples else None
+    return ShorterRow(length, cpu_memory_gib, overlong_share, hasattr(trials.config.dataset, "overlong"))
 
 
 def longer_rows_with_lora(

@@ -270,6 +270,20 @@ def test_check_and_plan_count_the_engines_memory(megaplug):
     assert best["memory_gib"] < sft["available"] * 0.95
 
 
+def test_plan_takes_the_lengths_from_the_prompts(megaplug, toy, write):
+    prompts = write([{"prompt": "x" * length} for length in (10, 30)])
+    tokenizer = Tokenizer.from_file(str(toy() / "tokenizer.json"))
+    texts = [f"<|im_start|>user\n{'x' * length}<|im_end|><|im_start|>assistant\n" for length in (10, 30)]
+    mean_prompt = sum(len(tokenizer.encode(text).ids) for text in texts) / 2
+    words = (toy(), "objective=grpo", f"rewards=[{LOW_TOKENS}]", f"dataset.raw_train_data_path={prompts}")
+    fitting, overlong = (
+        megaplug("plan", *words, f"dataset.max_answer_tokens={tokens}", "--on", "h100:1", "--json").json()[0]
+        for tokens in (100, 5000)
+    )
+    assert fitting["sample_lengths"]["mean"] == mean_prompt + 99
+    assert "lower dataset.max_answer_tokens" in overlong["sample_lengths"]["error"]
+
+
 def test_an_engine_cannot_reuse_the_pool_of_cuda_graphs(megaplug):
     words = ("model=qwen35_2b", "model.seq_length=1024", "objective=grpo", "rewards=[math]", "--on", "h100:1", "--json")
     words = ("max_tokens_per_gpu=1024", "dataset.pad_to_max_length=true", *words)

@@ -54,6 +54,7 @@ def megaplug_dataset_sources() -> Iterator[DatasetSource]:
         config=lazy(f"{_TRAINING}.provider:PromptsConfig"),
         configure=lazy(f"{_TRAINING}.source:configure"),
         prepare=lazy(f"{_TRAINING}.source:prepare"),
+        preview_lengths=lazy(f"{_TRAINING}.source:preview_lengths"),
         recognize=lazy(f"{_TRAINING}.recognize:recognize"),
         callback=lazy(f"{_TRAINING}.rollout_callback:RolloutCallback"),
         generators=GENERATORS,

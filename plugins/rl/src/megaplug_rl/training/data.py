@@ -67,6 +67,13 @@ def open_data(config: Config) -> PromptData:
     return settings.opened
 
 
+def first_prompts(config: Config, count: int) -> list[EncodedPrompt]:
+    """Return the first `count` training prompts, less any that are too long, without reading the rest."""
+    settings = settings_of(config)
+    assert settings.raw_train_data_path
+    return _read_split(settings.raw_train_data_path, settings, run_codec(config), [], count)
+
+
 def _read_data(settings: PromptSettings, codec: Codec) -> PromptData:
     if not settings.raw_train_data_path:
         raise MegaplugError("No prompts are named. Add dataset.raw_train_data_path=FILE.")
@@ -84,12 +91,16 @@ def _read_data(settings: PromptSettings, codec: Codec) -> PromptData:
 
 
 def _read_split(
-    paths: str | list[str], settings: PromptSettings, codec: Codec, notes: list[str]
+    paths: str | list[str], settings: PromptSettings, codec: Codec, notes: list[str], count: int | None = None
 ) -> list[EncodedPrompt]:
     paths = [paths] if isinstance(paths, str) else paths
     with setting_hints():
         records, reader_notes = read_prompts(
-            paths, columns=settings.columns, ignore_fields=settings.ignore_fields or (), encoding=settings.encoding
+            paths,
+            columns=settings.columns,
+            ignore_fields=settings.ignore_fields or (),
+            encoding=settings.encoding,
+            limit=count,
         )
     notes += [note for note in reader_notes if note not in notes]
     prompts = codec.encode(records)

@@ -66,9 +66,10 @@ def choose_sizes(
     interval = min(max(steps // _VALIDATIONS_PER_RUN, _INTERVALS[0]), _INTERVALS[1])
     if validates:
         every = config.validation.eval_interval if "validation.eval_interval" in given else interval
+        between = f", every {counted(every, 'step')}," if every else ""
         yield Choice(
             ["validation.start_eval_at_iter=0", f"validation.eval_interval={every}"],
-            f"validates before the first step, every {counted(every, 'step')}, and after the last",
+            f"validates before the first step{between} and after the last",
         )
     yield Choice(
         [f"checkpoint.save_interval={interval}", "checkpoint.most_recent_k=2"],

@@ -1,15 +1,18 @@
 """Configure and prepare the dataset source `prompts`."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
 from core_hooks import Config, MegaplugError, PreparedData
 from megaplug_rl.prompts import require_positions
-from megaplug_rl.training.data import PromptData, content_digest, model_folder, open_data
+from megaplug_rl.training.data import PromptData, content_digest, first_prompts, model_folder, open_data
 from megaplug_rl.training.packing import Sample, round_up
 from megaplug_rl.training.settings import ANSWER_SETTING, settings_of
 from megaplug_rl.wording import counted
+
+_PREVIEWED_PROMPTS = 2000
 
 
 def configure(config: Config) -> None:
@@ -73,6 +76,19 @@ def prepare(config: Config) -> PreparedData:
         longest_sample=longest_sample,
         token_ids=lambda: (np.array([*prompt.ids, *data.codec.end_token_ids]) for prompt in data.train),
     )
+
+
+def preview_lengths(config: Config) -> Counter[int]:
+    """Take every answer to have the full length, which is the slowest case."""
+    dataset = settings_of(config)
+    prompts = first_prompts(config, _PREVIEWED_PROMPTS)
+    lengths = Counter(len(prompt.ids) + dataset.max_answer_tokens - 1 for prompt in prompts)
+    if max(lengths) > config.model.seq_length:
+        raise MegaplugError(
+            f"A prompt with its answer takes up to {max(lengths):,} tokens, and a row has {config.model.seq_length:,}. "
+            f"Raise the sequence length, or lower {ANSWER_SETTING} or dataset.max_prompt_tokens."
+        )
+    return lengths
 
 
 def _require_room(config: Config, data: PromptData, slot: int) -> None:
