@@ -20,7 +20,11 @@ def choose_step(folder: RunFolder) -> tuple[int, str]:
     if predates_best_step_export(manifest):
         return last, "the last"
     if judged := best_by_callback(folder, checkpoints):
-        return judged
+        step, reason = judged
+        if step != last and losses and last not in losses:
+            # A run whose final validation fails still saves its last step, which the callback has then not seen.
+            reason += f"; step {last} was never validated, and `export --step {last}` writes it"
+        return step, reason
     best = checkpoints.best(losses)
     if best is None or last not in losses:
         return last, "the last"
