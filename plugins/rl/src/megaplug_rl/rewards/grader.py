@@ -17,6 +17,7 @@ from megaplug_rl.rewards.bundled import ComparingReward
 from megaplug_rl.rewards.deadline import DeadlineError, deadline
 from megaplug_rl.rewards.metrics import log_metric
 from megaplug_rl.rewards.signature import OWN_ARGUMENTS, signature_advice
+from megaplug_rl.wording import counted
 
 if TYPE_CHECKING:
     from megaplug_parquet_blend import Prompt
@@ -141,7 +142,7 @@ class Grader:
         scores = _as_scores(result)
         if scores is None or len(scores) != count:
             raise MegaplugError(
-                f"{heading} returned {repr(result)[:80]} for {count} answers. "
+                f"{heading} returned {repr(result)[:80]} for {counted(count, 'answer')}. "
                 "It must return a list with a finite number, or None, for each."
             )
         return scores
