@@ -16,7 +16,7 @@ from core_hooks.api.config import is_packed
 from core_hooks.api.environment import Environment
 from core_hooks.api.errors import AllRanksError, MegaplugError, suggest
 from core_hooks.api.footprint import Footprint
-from core_hooks.api.generator import Answer, AnswerScores, Engine, EngineMemory, Generator, Sampling
+from core_hooks.api.generator import Answer, AnswerScores, Engine, EngineMemory, Generator, Sampling, Workload
 from core_hooks.api.head import HeadRows, TrainedRows, head_rows
 from core_hooks.api.hooks import hookimpl
 from core_hooks.api.layout import Parallel, Rule
@@ -105,6 +105,7 @@ __all__ = [
     "TrainedRows",
     "WeightFormat",
     "Work",
+    "Workload",
     "__version__",
     "allow_text_only",
     "context_parallel_order",

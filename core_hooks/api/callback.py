@@ -75,6 +75,9 @@ class Run:
     """Yield the whole model's current weights under their Hugging Face names, with LoRA merged. Every rank must call
     this. The tensors may be the model's own, so they are valid only until the next optimizer step."""
 
+    engine_room_gib: float = 0.0
+    """By the memory estimate, this much of the rank's GPU is unused between two steps, while all engines sleep."""
+
     examples: list[Mapping[str, Any]] = field(default_factory=list)
     """Append JSON objects, such as a prompt with its answer, for the report to show. Only rank 0's are written."""
 

@@ -74,6 +74,20 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A usual call of `generate`, for which an engine may size its cache. It must serve any other call too."""
+
+    prompts: int = 1
+    answers_per_prompt: int = 1
+    prompt_tokens: int = 0
+    """This is the length of the longest prompt."""
+
+    answer_tokens: int = 0
+    room_gib: float = 0.0
+    """By waking, the engine may take this much more of its GPU, even if its own estimate is less."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineMemory:
     """An engine holds this many GiB of its GPU while it generates, and while it sleeps."""
 
@@ -85,8 +99,8 @@ class EngineMemory:
 class Generator(Record):
     """A kind of inference engine, chosen with `generator=NAME` or `--generator NAME`."""
 
-    build: Callable[[str, str], Engine]
-    """Given a Hugging Face folder and a device, such as "cpu" or "cuda:0", return the engine."""
+    build: Callable[[str, str, Workload], Engine]
+    """Given a Hugging Face folder, a device such as "cpu" or "cuda:0", and its workload, return the engine."""
 
     unavailable: Callable[[Machine], str | None] = _nothing
     """Return why it cannot run on this machine, as "cause; remedy", or None if it can."""

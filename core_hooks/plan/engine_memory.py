@@ -27,7 +27,10 @@ def engine_memory(request: Request, config: Config, components: Components, mach
 
 def beyond_training_peak(engine: EngineMemory, parts: Mapping[str, float], revise: ReviseFootprint) -> float:
     """The engine sleeps during a training step. When it wakes, it takes the place of the step's temporary tensors."""
+    return max(engine.asleep, engine.awake - freed_between_steps(parts, revise))
+
+
+def freed_between_steps(parts: Mapping[str, float], revise: ReviseFootprint) -> float:
     # A pool that holds the activations, as that of CUDA graphs does, stays reserved between the steps.
     is_pooled = revise(Footprint("backward", 1, working={"layers": 1})).kept
-    freed = parts["logits"] + parts["other"] + (0 if is_pooled else parts["activations"])
-    return max(engine.asleep, engine.awake - freed)
+    return parts["logits"] + parts["other"] + (0 if is_pooled else parts["activations"])

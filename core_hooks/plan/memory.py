@@ -11,7 +11,7 @@ from core_hooks.estimate.job import Job, read_job
 from core_hooks.estimate.memory.estimate import estimate_memory, ways_to_save_memory
 from core_hooks.estimate.node import cpu_memory_gib, ranks_per_node
 from core_hooks.plan.base_weights import weight_format
-from core_hooks.plan.engine_memory import beyond_training_peak, engine_memory
+from core_hooks.plan.engine_memory import beyond_training_peak, engine_memory, freed_between_steps
 from core_hooks.plan.findings import Findings, has_trained
 from core_hooks.plan.plan import Plan
 
@@ -20,6 +20,10 @@ SAFE_MEMORY_SHARE = 0.95
 
 _LEAST_SPARE_GIB = 1.5
 """The CUDA context and one NCCL communicator take most of this, however small the GPU is."""
+
+_ENGINE_ROOM_SHARE = 0.92
+_ENGINE_ROOM_SHARE_WITH_NCCL = 0.87
+"""An engine may grow until a GPU is this full. It only gains speed by that, so it stays further from the edge."""
 
 _RESUME_MARGIN = 1.15
 """A run that has saved a step has fitted once, so its estimate may exceed the GPU's memory by this factor."""
@@ -66,6 +70,18 @@ def estimate_plan_memory(plan: Plan) -> dict[str, Any] | None:
         memory["engine"] = beyond_training_peak(engine, memory, revise)
         memory["total"] += memory["engine"]
     return memory
+
+
+def engine_room_gib(plan: Plan) -> float:
+    """Return how much of a GPU an engine may take by waking, beside the training state and the sleeping engines."""
+    capacity = plan.machine.hardware.memory_gib
+    engine = engine_memory(plan.request, plan.config, plan.components, plan.machine)
+    if not (capacity and engine and plan.memory) or plan.request.share_gpus:
+        return 0
+    revise = memory_reviser(plan.machine, plan.config, plan.components.backends)
+    held = plan.memory["total"] - plan.memory["engine"] - freed_between_steps(plan.memory, revise)
+    share = _ENGINE_ROOM_SHARE if plan.world_size == 1 else _ENGINE_ROOM_SHARE_WITH_NCCL
+    return max(0, safe_gib(capacity, share) - held - engine.asleep)
 
 
 def _check_cpu_memory(plan: Plan, memory: dict[str, Any], findings: Findings) -> None:

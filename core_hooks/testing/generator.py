@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from core_hooks.api.generator import Answer, Engine, Generator, Sampling
+from core_hooks.api.generator import Answer, Engine, Generator, Sampling, Workload
 from core_hooks.request.request import Request
 from core_hooks.testing.compare import LOSS_ATOL
 
@@ -25,7 +25,9 @@ def generator(request: Request, folder: Path, name: str) -> list[str]:
     # A trainer computes plain probabilities, so an engine must ignore these settings of the folder.
     stored.generation_config.update(do_sample=True, top_k=2, repetition_penalty=1.5)
     stored.save_pretrained(folder / "toy")
-    engine = request.catalog.find(Generator, name, "generator").record.build(str(folder / "toy"), "cpu")
+    # Every call below is larger than this workload, which an engine must not take for a limit.
+    workload = Workload(prompt_tokens=1, answer_tokens=1)
+    engine = request.catalog.find(Generator, name, "generator").record.build(str(folder / "toy"), "cpu", workload)
     try:
         problem = next(_problems(engine, stored), None)
     finally:

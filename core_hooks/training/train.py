@@ -17,6 +17,7 @@ from core_hooks.api.callback import Callback, Run
 from core_hooks.api.errors import MegaplugError
 from core_hooks.api.types import ForwardStep
 from core_hooks.plan.base_weights import weight_format
+from core_hooks.plan.memory import engine_room_gib
 from core_hooks.plan.plan import Plan
 from core_hooks.runs.callback_states import CallbackStates
 from core_hooks.runs.checkpoints import Checkpoints
@@ -128,6 +129,7 @@ def _build_callbacks(
     on_started: Callable[[], None],
 ) -> _Callbacks:
     run = Run(config=plan.config, folder=plan.folder.path, rank=int(os.environ["RANK"]), step=plan.start.step)
+    run.engine_room_gib = engine_room_gib(plan)
     states = CallbackStates(plan.folder.path / "callbacks.json", plan.settings.callbacks)
     if plan.start.earlier:
         states.load(plan.start.step)

@@ -13,10 +13,10 @@ REWARDS = {
 
 
 def wrong_engine(fault):
-    def build(folder, device):
+    def build(folder, device, workload):
         from megaplug_rl.engines.embedded import TransformersEngine
 
-        engine = TransformersEngine(folder, device)
+        engine = TransformersEngine(folder, device, workload)
         generate = engine.generate
         if fault == "stale":
             engine.load_weights = lambda weights: None

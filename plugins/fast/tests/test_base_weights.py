@@ -14,21 +14,23 @@ SIZES = {"dense": "qwen35_tiny", "moe": "qwen35_tiny_moe", "nano": "nemotron_3_n
 LORA_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config"
 
 
+def write_job(megaplug, folder, model, form, words):
+    """Write the data, and the model as `rounded` and as `original`. Return the words that both sides share."""
+    answers = [{"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(8)]
+    samples = [{"prompt": each["prompt"], "response": each["chosen"]} for each in answers]
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, answers if "objective=dpo" in words else samples)))
+    for name, rounded in {"rounded": form, "original": None}.items():
+        megaplug.call(FOLDERS, "save", size=SIZES.get(model, model), folder=folder / name, rounded=rounded)
+    data = f"dataset.raw_train_data_path={folder}/data.jsonl"
+    return ["hf_peft_config", *SHORT.split(), data, "peft.dim=4", "train.global_batch_size=1", *LINEAR, *words]
+
+
 @pytest.fixture
 def job(interpreting_megaplug, tmp_path):
     """Its words for stock on rounded weights, and for the format on the same weights before rounding."""
 
     def make(model, *words, form="fp8"):
-        answers = [{"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(8)]
-        records = (
-            answers if "objective=dpo" in words else [{"prompt": n["prompt"], "response": n["chosen"]} for n in answers]
-        )
-        (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-        for name, rounded in {"rounded": form, "original": None}.items():
-            size = SIZES.get(model, model)
-            interpreting_megaplug.call(FOLDERS, "save", size=size, folder=tmp_path / name, rounded=rounded)
-        common = ["hf_peft_config", *SHORT.split(), f"dataset.raw_train_data_path={tmp_path}/data.jsonl", *words]
-        common += ["peft.dim=4", "train.global_batch_size=1", *LINEAR, *PLUGINS]
+        common = [*write_job(interpreting_megaplug, tmp_path, model, form, words), *PLUGINS]
         fused = f"speedups=[watch,cpu_stand_ins,{','.join(LAYERS[model])}]"
         stock = [*common, f"hf_model={tmp_path}/rounded", "speedups=none"]
         return stock, [*common, f"hf_model={tmp_path}/original", fused, f"base_weights={form}"]
@@ -58,6 +60,30 @@ def test_a_layout_trains_as_stock_does_on_rounded_weights(interpreting_megaplug,
     assert held.manifest["proof"]["status"] == "match" and "at most 0.001%" in held.manifest["proof"]["detail"]
     for name in ("loss", "grad_norm"):
         assert held.column(name) == pytest.approx(stock.column(name), rel=2e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("moe", "-ep 2 train.global_batch_size=2 attention.gdn=reference"),
+        ("toy_gpt_oss", f"-tp 2 -ep 2 -etp 1 {SP}"),
+        ("dense", "-tp 2 objective=dpo model.seq_length=128 attention.gdn=reference"),
+    ],
+)
+def test_nccl_ranks_train_on_nf4_as_stock_does_on_rounded_weights(gpu_megaplug, tmp_path, model, layout):
+    """Both sides are in BF16. Stock on the original weights shows that the bound would notice other weights."""
+    words = f"{layout} peft.dim=16 checkpoint.save=null --share-gpus".split()
+    common = write_job(gpu_megaplug, tmp_path, model, "nf4", words)
+    held = gpu_megaplug.train(*common, f"hf_model={tmp_path}/original", "speedups=auto", "base_weights=nf4")
+    stock, unrounded = (
+        gpu_megaplug.train(*common, f"hf_model={tmp_path}/{name}", "speedups=none") for name in ("rounded", "original")
+    )
+    print(*(run.column(name) for name in ("loss", "grad_norm") for run in (held, stock, unrounded)), sep="\n")
+    assert held.manifest["proof"]["status"] == "match"
+    for name in ("loss", "grad_norm"):
+        assert held.column(name) == pytest.approx(stock.column(name), rel=0.03)
+    assert unrounded.column("grad_norm") != pytest.approx(stock.column("grad_norm"), rel=0.03)
 
 
 @pytest.mark.slow

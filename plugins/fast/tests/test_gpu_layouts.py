@@ -33,6 +33,7 @@ LAYOUTS = ALONE | RECIPES | FAMILIES | {"Nano LoRA": Layout("nano", 2, 4, f"-ep 
 
 LONG_ROWS = f"{FULL_RECOMPUTE} model.recompute_num_layers=2 offload=activations --plugin {HERE}/fast_tiles.py"
 LAYOUTS["MLPs in tiles, offloaded"] = Layout("dense", 1, 1, LONG_ROWS)
+LAYOUTS["tiles and offload with CP"] = Layout("moe", 2, 1, f"-cp 2 {LONG_ROWS}")
 LAYOUTS["latent experts in tiles, offloaded"] = Layout("super", 1, 1, LONG_ROWS)
 
 

@@ -3,13 +3,14 @@
     python speed.py MODEL train.jsonl --out DIR [--lora] [--trl-python PYTHON]
 
 The file is GSM8K's. PYTHON has trl, datasets, PEFT, vLLM and Liger. trl's engine gets megaplug's settings, but it
-does not sleep. It reads MODEL itself, so a Qwen3.5 must be in its released layout.
+sleeps only with --trl-sleep. It reads MODEL itself, so a Qwen3.5 must be in its released layout.
 With random weights, nearly every answer has the full length.
 It prints a line of JSON for each side, with the medians from the third step on.
 """
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def parity(completion_ids: list[list[int]], **others: Any) -> list[float]:
 def time_megaplug(options: argparse.Namespace) -> Steps:
     import torch
 
+    from megaplug_rl.engines.vllm.cache import Cache
     from megaplug_rl.engines.vllm.options import llm_options
 
     is_gpu = torch.cuda.is_available()
@@ -52,8 +54,10 @@ def time_megaplug(options: argparse.Namespace) -> Steps:
     command = [sys.executable, "-m", "core_hooks", "train", options.model, str(options.data), "--out", str(run)]
     lora = ["--lora", str(LORA_RANK)] if options.lora else []
     subprocess.run([*command, "--reward", f"{__file__}:parity", *overrides.split(), *lora], check=True, stdout=2)
-    engine = llm_options(options.model, torch.device("cuda" if is_gpu else "cpu"))
-    (options.out / "vllm.json").write_text(json.dumps({name: engine.get(name) for name in SHARED_VLLM_OPTIONS}))
+    if is_gpu:
+        gib, rows = re.findall(r"cache has (\S+) GiB, for up to (\d+)", (run / "bridge.log").read_text())[0]
+        engine = llm_options(Cache(size=int(float(gib) * 2**30), rows=int(rows)), is_gpu=True)
+        (options.out / "vllm.json").write_text(json.dumps({name: engine.get(name) for name in SHARED_VLLM_OPTIONS}))
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [
         {"step": line["seconds"], "handover": line["handover_seconds"], "generation": line["generation_seconds"]}
@@ -87,6 +91,7 @@ def time_trl(options: argparse.Namespace) -> Steps:
         use_vllm=is_gpu,
         vllm_mode="colocate",
         vllm_max_model_length=1024,
+        vllm_enable_sleep_mode=options.trl_sleep,
         vllm_importance_sampling_mode="token_truncate",
         save_strategy="no",
         report_to=[],
@@ -143,6 +148,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--trl-python", default=sys.executable)
     parser.add_argument("--trl-batch", type=int, default=32, help="the answers in one of trl's micro-batches")
+    parser.add_argument("--trl-sleep", action="store_true", help="for an engine that does not fit beside trl's step")
     parser.add_argument(
         "--side", choices=["megaplug", "trl"], help="run only this side; trl needs the DIR of megaplug's"
     )

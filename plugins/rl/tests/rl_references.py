@@ -92,3 +92,18 @@ def estimated_and_exact_kl(top_k):
     draws = [Distill()(batch | {"loss_mask": mask[None]}, student[None])[0] for mask in torch.eye(7)]
     losses = [torch.stack(draws) @ sampler.exp(), student.exp() @ (student - teacher)]
     return [[loss.item(), *torch.autograd.grad(loss, logits, retain_graph=True)[0].tolist()] for loss in losses]
+
+
+def engine_room(words, on, share_gpus=False):
+    """Return the room that a LoRA run gives its engine, and the run's memory estimate."""
+    from dataclasses import replace
+
+    from core_hooks import Hardware, Machine
+    from core_hooks.plan.build import plan_without_data  # noqa: TID251
+    from core_hooks.plan.memory import engine_room_gib  # noqa: TID251
+    from core_hooks.request.request import Request  # noqa: TID251
+
+    hardware = Hardware.parse(on)
+    request = replace(Request.create("hf_peft_config", words), share_gpus=share_gpus)
+    plan = plan_without_data(request, Machine.described(hardware), ranks=hardware.count)
+    return engine_room_gib(plan), plan.memory

@@ -43,7 +43,7 @@ def slow_and_signalled(completion_ids, **others):
     return arbitrary(completion_ids)
 
 
-def recording(folder, device):
+def recording(folder, device, workload):
     """Its log-probabilities are off by up to 0.6, so that importance weights matter. Each call is a line of a file."""
     from megaplug_rl.engines.embedded import TransformersEngine
 
@@ -58,17 +58,17 @@ def recording(folder, device):
                 print(json.dumps(rows), file=file)
             return answers
 
-    return Recording(folder, device)
+    return Recording(folder, device, workload)
 
 
-def stale(folder, device):
+def stale(folder, device, workload):
     from megaplug_rl.engines.embedded import TransformersEngine
 
     class Stale(TransformersEngine):
         def load_weights(self, weights):
             list(weights)
 
-    return Stale(folder, device)
+    return Stale(folder, device, workload)
 
 
 class KeepWeights(Callback):

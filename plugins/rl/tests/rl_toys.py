@@ -38,10 +38,50 @@ def save_toy(family, folder, seed=0):
             weight.uniform_(-2, 0)  # With a slow decay, a state would reach the next sample.
         else:
             weight.add_(torch.randn_like(weight) * 0.08)
+    _save(model, folder, end_tokens=range(200, 248))
+
+
+def wide_config(family):
+    import transformers
+
+    from megaplug_nemotron.model import hf_config
+    from megaplug_qwen35.model import text_config
+
+    if family == "qwen35":
+        layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "mtp_num_hidden_layers": 0}
+        return text_config("qwen35_9b", vocab_size=384, hidden_size=512, intermediate_size=1024, **layers)
+    if family.endswith("nemotron"):
+        latent = {"moe_latent_size": 1024} if family == "latent_nemotron" else {}
+        return hf_config(
+            "nemotron_3_nano", hybrid_override_pattern="ME*M", vocab_size=384, n_routed_experts=8, **latent
+        )
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
+    sizes = {"vocab_size": 384, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
+    return transformers.Qwen3Config(**heads, **sizes)
+
+
+def save_wide_toy(family, folder):
+    """It is in BF16, and has heads of the real sizes. Each layer adds about as much as the embedding does."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(wide_config(family), dtype=torch.bfloat16)
+    for name, weight in model.state_dict().items():
+        if name.endswith(("A_log", "dt_bias")):
+            weight.uniform_(-2, 0)
+        elif "embed" in name:
+            weight.normal_()
+        elif weight.dim() > 1:
+            weight.normal_(std=weight.size(-1) ** -0.5)
+    _save(model, folder, end_tokens=range(200, 216))
+
+
+def _save(model, folder, end_tokens):
     shutil.copytree(files("megaplug_qwen35") / "sample/tokenizer", folder)
     settings = Path(folder, "tokenizer_config.json")
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATE}))
-    model.generation_config.eos_token_id = list(range(200, 248))
+    model.generation_config.eos_token_id = list(end_tokens)
     model.save_pretrained(folder)
 
 

@@ -6,27 +6,27 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from core_hooks import Callback, CallbackProvider, Generator, Sampling, hookimpl, inference
+from core_hooks import Callback, CallbackProvider, Generator, Sampling, Workload, hookimpl, inference
 from megaplug_rl.engines.vllm.environment import ENVIRONMENT
 
 GREEDY = Sampling(max_tokens=1, temperature=0, end_token_ids=[])
 
 
-def vllm_on_cpu(folder, device, **variables):
+def vllm_on_cpu(folder, device, workload, **variables):
     """The buffer is smaller than some tensors, and its size is odd, so that values are split between two fillings."""
     from megaplug_rl.engines.vllm.engine import VllmEngine
 
     wrapper = Path(__file__).with_name("vllm_on_cpu") / "python"
     variables |= {"MEGAPLUG_VLLM_PYTHON": str(wrapper), "INSTALLED_PYTHON": ENVIRONMENT.python()}
     with mock.patch.dict(os.environ, variables):
-        return VllmEngine(folder, device, staging_bytes=10_001)
+        return VllmEngine(folder, device, workload, staging_bytes=10_001)
 
 
 def start_without_vllm(folder):
     from megaplug_rl.engines.vllm.engine import VllmEngine
 
     with mock.patch.dict(os.environ, MEGAPLUG_VLLM_PYTHON=sys.executable):
-        VllmEngine(str(folder), "cpu").generate([[1]], [0], GREEDY)
+        VllmEngine(str(folder), "cpu", Workload()).generate([[1]], [0], GREEDY)
 
 
 class CompareLoads(Callback):
@@ -42,8 +42,8 @@ class CompareLoads(Callback):
         text_model = [each for each in inference.stored_weights(base) if "visual" not in each[0]]
         save_file(dict(inference.vllm_weights(base, text_model)), served / "model.safetensors")
         files = [str(run.folder / name) for name in ("read.pt", "handed.pt")]
-        reading = vllm_on_cpu(str(served), "cpu", SAVE_PARAMETERS=files[0])
-        handed = vllm_on_cpu(base, "cpu", SAVE_PARAMETERS=files[1])
+        reading = vllm_on_cpu(str(served), "cpu", Workload(), SAVE_PARAMETERS=files[0])
+        handed = vllm_on_cpu(base, "cpu", Workload(), SAVE_PARAMETERS=files[1])
         reading.generate([], [], GREEDY)
         reading.sleep()
         # The second load starts from weights that sleep has lost. Like a rank without prompts, it never generates.

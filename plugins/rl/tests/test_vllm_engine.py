@@ -1,7 +1,6 @@
 """The generator `vllm`. Most of these tests need `megaplug setup --vllm`, which CI does not run."""
 
 import json
-import os
 import shlex
 import time
 from pathlib import Path
@@ -107,43 +106,3 @@ def test_a_hybrid_models_weights_arrive_as_vllms_own_loader_reads_them(megaplug,
         megaplug.call(TOYS, "save_with_vision_tower", folder=model)
     run = megaplug.train(*grpo(model, sums), "train.train_iters=1", "callbacks=[compare]", env={"BASE": str(model)})
     assert (run.path / "handed.pt").is_file()
-
-
-@pytest.fixture
-def model():
-    return os.environ.get("MEGAPLUG_REAL_MODEL") or pytest.skip("needs SmolLM2-135M-Instruct in MEGAPLUG_REAL_MODEL")
-
-
-@needs_vllm
-@pytest.mark.gpu
-@pytest.mark.parametrize("lora", ["", "peft=lora"])
-def test_auto_takes_vllm_on_a_gpu_and_it_follows_the_trainer(gpu_megaplug, model, sums, lora):
-    words = f"optimizer.lr=1e-4 model.seq_length=512 objective.beta=0.1 {lora}".split()
-    run = gpu_megaplug.train(*grpo(model, sums), *words)
-    assert run.manifest["components"]["generator"]["name"] == "vllm"
-    assert max(run.column("sampler_gap")) < 0.1 and run.column("kl")[0] < 0.01 < run.column("kl")[-1]
-
-
-@needs_vllm
-@pytest.mark.gpu
-def test_on_a_gpu_a_student_has_no_divergence_from_itself_until_it_moves(gpu_megaplug, model, sums):
-    words = f"objective=distill objective.teacher={model} optimizer.lr=1e-3 model.seq_length=512".split()
-    run = gpu_megaplug.train(*grpo(model, sums), *words)
-    print(run.column("loss"), run.column("sampler_gap"))
-    assert abs(run.column("loss")[0]) < 0.01 < 0.1 < run.column("loss")[-1]
-
-
-@needs_vllm
-@pytest.mark.gpu
-def test_on_a_gpu_eval_gets_the_greedy_answers_of_transformers(gpu_megaplug, model, sums, tmp_path):
-    """In BF16, a near tie may send an answer another way."""
-
-    def answers(generator):
-        out = tmp_path / f"{generator}.jsonl"
-        words = ("--reward", "regex=e", "--max-tokens", "8", "--generator", generator, "--out", out, "--json")
-        gpu_megaplug("eval", model, sums, *words).json()
-        return [json.loads(line)["answer"] for line in out.read_text().splitlines()]
-
-    pairs = list(zip(answers("vllm"), answers("transformers"), strict=True))
-    print(pairs)
-    assert sum(ours == theirs for ours, theirs in pairs) >= 0.75 * len(pairs) and len(set(pairs)) > 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from core_hooks import Answer, AnswerScores, MegaplugError, Sampling
+from core_hooks import Answer, AnswerScores, MegaplugError, Sampling, Workload
 from core_hooks.inference import is_peft_folder
 from megaplug_rl.engines.common import TokenIds, is_embedding, require_finite
 from megaplug_rl.engines.memory import BATCH_ROWS, BATCH_TOKENS
@@ -20,7 +20,7 @@ _SCORED_TOGETHER = 256
 
 
 class TransformersEngine:
-    def __init__(self, folder: str, device: str) -> None:
+    def __init__(self, folder: str, device: str, workload: Workload) -> None:
         disable_progress_bar()
         self._folder = folder
         self._device = torch.device(device)

@@ -1,14 +1,20 @@
 """Size the engines' caches, and estimate their memory. This imports no torch."""
 
-from core_hooks import Config, EngineMemory, Hardware
+import contextlib
+import math
+import os
+
+from core_hooks import Config, EngineMemory, Hardware, MegaplugError
 
 BATCH_TOKENS = {"cpu": 2**15, "cuda": 2**16}
 """In transformers, a batch's KV cache holds at most this many tokens."""
 
 BATCH_ROWS = 128
 
-VLLM_CACHE_SHARE = 0.2
-"""vLLM's KV cache takes this share of the GPU. A size from the free memory would miss Adam's states before step 1."""
+_VLLM_CACHE_SHARE = 0.2
+"""vLLM's cache takes at least this share of the GPU, unless the user sets its size."""
+
+_VLLM_CACHE_VARIABLE = "MEGAPLUG_VLLM_CACHE_GIB"
 
 VLLM_BATCH_ROWS = 512
 """vLLM decodes at most this many answers at once."""
@@ -39,7 +45,30 @@ def transformers_memory(config: Config, parameters: int, gpu: Hardware) -> Engin
 
 
 def vllm_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
+    """Count the smallest cache. A larger one takes only memory that the run leaves unused."""
     model = config.model
-    weights_and_logits = parameters * model.params_dtype.itemsize + _VLLM_LOGITS_BYTES * (model.vocab_size or 0)
-    cache = VLLM_CACHE_SHARE * (gpu.memory_gib or 0)
-    return EngineMemory(awake=_VLLM_SLEEPING_GIB + cache + weights_and_logits / _GIB, asleep=_VLLM_SLEEPING_GIB)
+    others = vllm_beside_cache_gib(parameters * model.params_dtype.itemsize, model.vocab_size or 0)
+    awake = _VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu.memory_gib or 0)
+    return EngineMemory(awake=awake, asleep=_VLLM_SLEEPING_GIB)
+
+
+def vllm_beside_cache_gib(weight_bytes: int, vocabulary: int) -> float:
+    """Return what waking takes beside the cache."""
+    return (weight_bytes + _VLLM_LOGITS_BYTES * vocabulary) / _GIB
+
+
+def vllm_cache_gib(gpu_gib: float) -> float:
+    return vllm_chosen_cache_gib() or _VLLM_CACHE_SHARE * gpu_gib
+
+
+def vllm_chosen_cache_gib() -> float | None:
+    """Return the size that the user has set, if any."""
+    text = os.environ.get(_VLLM_CACHE_VARIABLE)
+    if not text:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise MegaplugError(
+        f"{_VLLM_CACHE_VARIABLE} is {text!r}. Set it to a number of GiB above 0, such as 8, or unset it."
+    )

@@ -9,7 +9,7 @@ from itertools import batched, count
 from pathlib import Path
 from typing import Any, TextIO
 
-from core_hooks import MegaplugError
+from core_hooks import MegaplugError, Workload
 from megaplug_rl.engines import GENERATORS
 from megaplug_rl.evaluation.summary import summarise
 from megaplug_rl.prompts import Codec, EncodedPrompt, require_positions
@@ -68,13 +68,19 @@ def evaluate(
     grader.check_records(prompts)
     file = _answers_path(out)
 
-    with (
-        inference.open_model(model, disable=disable, plugins=plugins) as folder,
-        contextlib.closing(chosen_generator.build(folder, _device())) as engine,
-    ):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(inference.open_model(model, disable=disable, plugins=plugins))
         codec = Codec(folder, chat_template_kwargs)
         encoded = codec.encode(prompts)
         require_positions(folder, encoded, max_tokens, setting="--max-tokens")
+        workload = Workload(
+            prompts=len(encoded),
+            answers_per_prompt=samples,
+            prompt_tokens=max(len(prompt.ids) for prompt in encoded),
+            answer_tokens=max_tokens,
+            room_gib=math.inf,
+        )
+        engine = stack.enter_context(contextlib.closing(chosen_generator.build(folder, _device(), workload)))
         sampler = Sampler(engine=engine, codec=codec, grader=grader, max_tokens=max_tokens, temperature=temperature)
         try:
             groups = _sample_into(file, sampler, encoded, samples, seed)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from core_hooks import Callback, Config, MegaplugError, Run, RunParts
+from core_hooks import Callback, Config, MegaplugError, Run, RunParts, Workload
 from megaplug_parquet_blend import read_prompts
 from megaplug_rl.prompts import Codec, EncodedPrompt, require_positions
 from megaplug_rl.rewards.grader import DEFAULT_TIMEOUT, Grader
@@ -76,8 +76,10 @@ class EvalCallback(Callback):
         self._prompts, grader, notes = self._read(run.config, codec)
         if notes and run.rank == 0:
             print(*notes, sep="\n")
+        longest = max(len(prompt.ids) for prompt in self._prompts)
+        workload = Workload(prompts=len(self._prompts), prompt_tokens=longest, answer_tokens=self.max_tokens)
         self._sampler = Sampler(
-            engine=start_engine(self._parts, run, model_folder(run.config)),
+            engine=start_engine(self._parts, run, model_folder(run.config), workload),
             codec=codec,
             grader=grader,
             max_tokens=self.max_tokens,

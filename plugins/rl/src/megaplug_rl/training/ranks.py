@@ -1,16 +1,21 @@
 """Share the work of generating among a run's ranks. Each has an engine with the whole model, whatever the layout."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import torch
 
-from core_hooks import AllRanksError, Engine, MegaplugError, Run, RunParts
+from core_hooks import AllRanksError, Engine, MegaplugError, Run, RunParts, Workload
 
 
-def start_engine(parts: RunParts, run: Run, folder: str) -> Engine:
+def start_engine(parts: RunParts, run: Run, folder: str, workload: Workload) -> Engine:
+    """`workload` counts the prompts of all ranks."""
     assert parts.generator
-    return parts.generator.build(folder, str(next(run.model[0].parameters()).device))
+    own_prompts = math.ceil(workload.prompts / torch.distributed.get_world_size())
+    own = replace(workload, prompts=own_prompts, room_gib=run.engine_room_gib)
+    return parts.generator.build(folder, str(next(run.model[0].parameters()).device), own)
 
 
 def on_all_ranks[T](count: int, work: Callable[[range], Sequence[T]]) -> list[T]:

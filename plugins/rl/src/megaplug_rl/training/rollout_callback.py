@@ -5,12 +5,13 @@ hand over the weights -> generate -> reward -> score with a second model -> gath
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from core_hooks import Callback, Config, Engine, MegaplugError, Run, RunParts
+from core_hooks import Callback, Config, Engine, MegaplugError, Run, RunParts, Workload
 from megaplug_rl.prompts import EncodedPrompt, require_positions
 from megaplug_rl.rewards.grader import Grader
 from megaplug_rl.rollouts import Group, Sampler, answer_metrics, logged_metrics, reward_metrics
@@ -79,8 +80,16 @@ class RolloutCallback(Callback):
             tokens = dataset.max_answer_tokens
             require_positions(second_model, [data.longest], tokens, setting=ANSWER_SETTING, who=second_model)
         self._prepare_reference(run)
-        folders = [model_folder(run.config), second_model]
-        self._engines = [start_engine(self._parts, run, folder) for folder in folders if folder]
+        step = Workload(
+            prompts=dataset.prompts_per_step,
+            answers_per_prompt=dataset.answers_per_prompt,
+            prompt_tokens=len(data.longest.ids),
+            answer_tokens=dataset.max_answer_tokens,
+        )
+        self._engines = [start_engine(self._parts, run, model_folder(run.config), step)]
+        if second_model:
+            # This engine only scores, which needs the cache for a few samples at a time.
+            self._engines.append(start_engine(self._parts, run, second_model, replace(step, prompts=1)))
         self._sampler = Sampler(
             engine=self._engines[0],
             codec=data.codec,

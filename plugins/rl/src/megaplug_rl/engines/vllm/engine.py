@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from core_hooks import Answer, AnswerScores, Engine, MegaplugError, Sampling
+from core_hooks import Answer, AnswerScores, Engine, MegaplugError, Sampling, Workload
 from core_hooks.inference import is_peft_folder, stored_weights, vllm_config, vllm_weights
 from megaplug_rl.engines.common import TokenIds, is_embedding, require_finite
 from megaplug_rl.engines.memory import VLLM_STAGING_BYTES
+from megaplug_rl.engines.vllm.cache import CPU_CACHE, gpu_cache
 from megaplug_rl.engines.vllm.handover import hand_over, open_staging
 from megaplug_rl.engines.vllm.options import llm_options
 from megaplug_rl.engines.vllm.process import ServerProcess
@@ -27,20 +28,21 @@ _SPARE_BYTES = 4 * 2**30
 """A later call may need more temporary memory than any earlier one did."""
 
 
-def build(folder: str, device: str) -> Engine:
+def build(folder: str, device: str, workload: Workload) -> Engine:
     if not is_peft_folder(folder):
-        return VllmEngine(folder, device)
+        return VllmEngine(folder, device, workload)
     from megaplug_rl.engines.embedded import TransformersEngine
 
     # vLLM silently skips the parts of a PEFT adapter that it does not know, and a merge would round it.
     print(f"{folder} is an adapter, so transformers runs it in the place of vLLM.", file=sys.stderr)
-    return TransformersEngine(folder, device)
+    return TransformersEngine(folder, device, workload)
 
 
 class VllmEngine:
     """vLLM is built at the first call, since the trainer's weights may have another size or type than the folder's."""
 
-    def __init__(self, folder: str, device: str, staging_bytes: int = VLLM_STAGING_BYTES) -> None:
+    def __init__(self, folder: str, device: str, workload: Workload, staging_bytes: int = VLLM_STAGING_BYTES) -> None:
+        self._workload = workload
         self._folder = folder
         self._device = torch.device(device)
         self._server = ServerProcess(self._device)
@@ -129,8 +131,17 @@ class VllmEngine:
             self._start(folder, load_format="dummy", dtype=embedding.dtype)
         return chain(read, weights)
 
-    def _start(self, folder: str, **changes: Any) -> None:
-        options = llm_options(folder, self._device) | changes
+    def _start(self, folder: str, dtype: torch.dtype | str, **changes: Any) -> None:
+        is_gpu = self._device.type == "cuda"
+        # With "auto", vLLM takes a type of 16 bits on a GPU.
+        itemsize = dtype.itemsize if isinstance(dtype, torch.dtype) else 2
+        if is_gpu:
+            free, total = torch.cuda.mem_get_info(self._device)
+            cache = gpu_cache(self._folder, self._workload, itemsize, free=free, total=total)
+            print(f"vLLM's cache has {cache.size / 2**30:.1f} GiB, for up to {cache.rows} answers.", file=sys.stderr)
+        else:
+            cache = CPU_CACHE
+        options = llm_options(cache, is_gpu=is_gpu) | {"model": folder, "dtype": dtype} | changes
         reduced = self._server.call("start", options, self._device.type, self._staging_bytes)
         self._staging = open_staging(reduced, self._device)
 

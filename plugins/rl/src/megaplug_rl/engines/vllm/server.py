@@ -97,7 +97,14 @@ class Server:
         if "weights" not in self._asleep:
             # A rank without prompts has woken only the weights, and vLLM does not sleep while it is half asleep.
             self._wake("kv_cache")
-            self._llm.sleep(level=1 if keeps_weights else 2)
+            # vLLM fails if the GPU has less free memory afterwards, which any other process on it can cause.
+            accelerator: Any = self._torch.accelerator
+            get_memory_info = accelerator.get_memory_info
+            accelerator.get_memory_info = lambda: (0, 0)
+            try:
+                self._llm.sleep(level=1 if keeps_weights else 2)
+            finally:
+                accelerator.get_memory_info = get_memory_info
             self._asleep = ["weights", "kv_cache"]
 
     def _wake(self, *parts: str) -> None:
