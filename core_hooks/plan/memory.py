@@ -21,9 +21,12 @@ SAFE_MEMORY_SHARE = 0.95
 _LEAST_SPARE_GIB = 1.5
 """The CUDA context and one NCCL communicator take most of this, however small the GPU is."""
 
-_ENGINE_ROOM_SHARE = 0.92
-_ENGINE_ROOM_SHARE_WITH_NCCL = 0.87
-"""An engine may grow until a GPU is this full. It only gains speed by that, so it stays further from the edge."""
+_UNCOUNTED_GIB = 6
+"""An engine that grows leaves this much for the trainer's CUDA context, and for pages that its allocator cannot free.
+Those took 4 GiB in the full training of a 1.7B on an H100."""
+
+_NCCL_GIB = 4
+"""With several ranks, it leaves this much more."""
 
 _RESUME_MARGIN = 1.15
 """A run that has saved a step has fitted once, so its estimate may exceed the GPU's memory by this factor."""
@@ -80,8 +83,8 @@ def engine_room_gib(plan: Plan) -> float:
         return 0
     revise = memory_reviser(plan.machine, plan.config, plan.components.backends)
     held = plan.memory["total"] - plan.memory["engine"] - freed_between_steps(plan.memory, revise)
-    share = _ENGINE_ROOM_SHARE if plan.world_size == 1 else _ENGINE_ROOM_SHARE_WITH_NCCL
-    return max(0, safe_gib(capacity, share) - held - engine.asleep)
+    margin = _UNCOUNTED_GIB + (_NCCL_GIB if plan.world_size > 1 else 0)
+    return max(0, capacity - held - engine.asleep - margin)
 
 
 def _check_cpu_memory(plan: Plan, memory: dict[str, Any], findings: Findings) -> None:

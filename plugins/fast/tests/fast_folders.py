@@ -27,7 +27,7 @@ def nearest(weight):
     return numbers[distances.argmin(-1)] * weight.sign()
 
 
-def save(size, folder, rounded, change=0):
+def save(size, folder, rounded, change=0, takes_all_experts=False):
     """No weight of a layer is tiny, so that each rounds alike under the scale of any matrix that it is joined into.
 
     `rounded` names a format, or is None.
@@ -42,6 +42,8 @@ def save(size, folder, rounded, change=0):
         config = hf_config("nemotron_3_nano_tiny", hybrid_override_pattern="ME*", moe_latent_size=96)
     else:
         config = hf_config(size, hybrid_override_pattern="ME*E")
+    if takes_all_experts and hasattr(config, "num_experts_per_tok"):
+        config.num_experts_per_tok = getattr(config, "num_local_experts", None) or config.num_experts
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, weight in model.state_dict().items():
         if IN_A_LAYER.search(name):

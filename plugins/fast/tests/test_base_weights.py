@@ -14,13 +14,13 @@ SIZES = {"dense": "qwen35_tiny", "moe": "qwen35_tiny_moe", "nano": "nemotron_3_n
 LORA_35B = "qwen35_text_35b_a3b_peft_thd_1gpu_h100_bf16_config"
 
 
-def write_job(megaplug, folder, model, form, words):
+def write_job(megaplug, folder, model, form, words, **options):
     """Write the data, and the model as `rounded` and as `original`. Return the words that both sides share."""
     answers = [{"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(8)]
     samples = [{"prompt": each["prompt"], "response": each["chosen"]} for each in answers]
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, answers if "objective=dpo" in words else samples)))
     for name, rounded in {"rounded": form, "original": None}.items():
-        megaplug.call(FOLDERS, "save", size=SIZES.get(model, model), folder=folder / name, rounded=rounded)
+        megaplug.call(FOLDERS, "save", size=SIZES.get(model, model), folder=folder / name, rounded=rounded, **options)
     data = f"dataset.raw_train_data_path={folder}/data.jsonl"
     return ["hf_peft_config", *SHORT.split(), data, "peft.dim=4", "train.global_batch_size=1", *LINEAR, *words]
 
@@ -72,9 +72,12 @@ def test_a_layout_trains_as_stock_does_on_rounded_weights(interpreting_megaplug,
     ],
 )
 def test_nccl_ranks_train_on_nf4_as_stock_does_on_rounded_weights(gpu_megaplug, tmp_path, model, layout):
-    """Both sides are in BF16. Stock on the original weights shows that the bound would notice other weights."""
+    """Both sides are in BF16, where a near tie would send a token to another expert, so each token takes them all.
+
+    Stock on the original weights shows that the bound would notice other weights.
+    """
     words = f"{layout} peft.dim=16 checkpoint.save=null --share-gpus".split()
-    common = write_job(gpu_megaplug, tmp_path, model, "nf4", words)
+    common = write_job(gpu_megaplug, tmp_path, model, "nf4", words, takes_all_experts=True)
     held = gpu_megaplug.train(*common, f"hf_model={tmp_path}/original", "speedups=auto", "base_weights=nf4")
     stock, unrounded = (
         gpu_megaplug.train(*common, f"hf_model={tmp_path}/{name}", "speedups=none") for name in ("rounded", "original")

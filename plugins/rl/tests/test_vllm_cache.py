@@ -50,7 +50,7 @@ def test_it_is_never_smaller_than_the_estimate_counts(cache_of, change):
 
 def test_it_keeps_within_the_runs_room_and_within_what_is_free(cache_of):
     assert cache_of(replace(STEP, room_gib=25)).size / GIB == pytest.approx(25 - BESIDE_THE_CACHE, abs=0.01)
-    assert cache_of(STEP, free=30).size / GIB == pytest.approx(0.92 * 30 - BESIDE_THE_CACHE, abs=0.01)
+    assert cache_of(STEP, free=30).size / GIB == pytest.approx(0.92 * 30 - 2 - BESIDE_THE_CACHE, abs=0.01)
 
 
 def test_a_hybrid_model_decodes_as_many_answers_as_it_has_states_for(cache_of):
@@ -74,10 +74,10 @@ def test_a_size_that_is_no_number_of_gib_is_refused(cache_of, monkeypatch, text)
         cache_of(STEP)
 
 
-@pytest.mark.parametrize(("on", "share"), [("h100:1", 0.92), ("h100:8", 0.87)])
-def test_a_runs_room_leaves_out_its_training_state_and_each_sleeping_engine(megaplug, on, share):
-    words = "model=qwen35_9b model.seq_length=1024 objective=grpo objective.beta=0.1 rewards=[math]".split()
+@pytest.mark.parametrize(("on", "usable"), [("h100:1", 79.2 - 6), ("h100:8", 79.2 - 10)])
+def test_a_runs_room_leaves_out_its_training_state_and_each_sleeping_engine(megaplug, on, usable):
+    words = ["model=qwen35_9b", "model.seq_length=1024", "objective=grpo", "objective.beta=0.1", "rewards=[math]"]
     room, memory = megaplug.call(REFERENCES, "engine_room", words=words, on=on)
     state = memory["weights"] + memory["gradients"] + memory["optimizer"]
-    assert room == pytest.approx(share * 79.2 - state - 2 * 2, abs=0.05)
+    assert room == pytest.approx(usable - state - 2 * 2, abs=0.05)
     assert megaplug.call(REFERENCES, "engine_room", words=words, on=on, share_gpus=True)[0] == 0

@@ -14,7 +14,7 @@ BATCH_ROWS = 128
 _VLLM_CACHE_SHARE = 0.2
 """vLLM's cache takes at least this share of the GPU, unless the user sets its size."""
 
-_VLLM_CACHE_VARIABLE = "MEGAPLUG_VLLM_CACHE_GIB"
+VLLM_CACHE_VARIABLE = "MEGAPLUG_VLLM_CACHE_GIB"
 
 VLLM_BATCH_ROWS = 512
 """vLLM decodes at most this many answers at once."""
@@ -25,7 +25,7 @@ _GIB = 2**30
 _SAMPLING_BYTES_PER_LOGIT = 32
 """With transformers, sampling holds about four FP64 copies of each row's logits."""
 
-_VLLM_SLEEPING_GIB = 2.0
+VLLM_SLEEPING_GIB = 2.0
 """Its process keeps a CUDA context, its graphs and the staging buffer."""
 
 _VLLM_LOGITS_BYTES = VLLM_BATCH_ROWS * 16
@@ -48,8 +48,8 @@ def vllm_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
     """Count the smallest cache. A larger one takes only memory that the run leaves unused."""
     model = config.model
     others = vllm_beside_cache_gib(parameters * model.params_dtype.itemsize, model.vocab_size or 0)
-    awake = _VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu.memory_gib or 0)
-    return EngineMemory(awake=awake, asleep=_VLLM_SLEEPING_GIB)
+    awake = VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu.memory_gib or 0)
+    return EngineMemory(awake=awake, asleep=VLLM_SLEEPING_GIB)
 
 
 def vllm_beside_cache_gib(weight_bytes: int, vocabulary: int) -> float:
@@ -63,12 +63,12 @@ def vllm_cache_gib(gpu_gib: float) -> float:
 
 def vllm_chosen_cache_gib() -> float | None:
     """Return the size that the user has set, if any."""
-    text = os.environ.get(_VLLM_CACHE_VARIABLE)
+    text = os.environ.get(VLLM_CACHE_VARIABLE)
     if not text:
         return None
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
     raise MegaplugError(
-        f"{_VLLM_CACHE_VARIABLE} is {text!r}. Set it to a number of GiB above 0, such as 8, or unset it."
+        f"{VLLM_CACHE_VARIABLE} is {text!r}. Set it to a number of GiB above 0, such as 8, or unset it."
     )

@@ -7,7 +7,13 @@ from typing import Any
 from transformers import AutoConfig
 
 from core_hooks import Workload
-from megaplug_rl.engines.memory import VLLM_BATCH_ROWS, vllm_beside_cache_gib, vllm_cache_gib, vllm_chosen_cache_gib
+from megaplug_rl.engines.memory import (
+    VLLM_BATCH_ROWS,
+    VLLM_SLEEPING_GIB,
+    vllm_beside_cache_gib,
+    vllm_cache_gib,
+    vllm_chosen_cache_gib,
+)
 from megaplug_rl.folders import count_parameters
 
 _GIB = 2**30
@@ -46,7 +52,7 @@ def gpu_cache(folder: str, workload: Workload, itemsize: int, *, free: int, tota
     size = vllm_cache_gib(total / _GIB) * _GIB
     needed = _needed_bytes(config, workload, itemsize)
     if needed > size and not vllm_chosen_cache_gib():
-        room = min(workload.room_gib * _GIB, _FREE_SHARE * free)
+        room = min(workload.room_gib * _GIB, _FREE_SHARE * free - VLLM_SLEEPING_GIB * _GIB)
         others = vllm_beside_cache_gib(count_parameters(folder) * itemsize, config.vocab_size) * _GIB
         size = max(size, min(needed, room - others))
     # vLLM refuses more rows than its cache has states for.

@@ -50,6 +50,9 @@ class VllmEngine:
         self._staging: Tensor | None = None
         self._has_own_weights = True
         self._has_lost_weights = False
+        self._has_room: bool | None = None
+        """Whether the GPU had room for the engine when it began to wake. It is None while the engine sleeps."""
+
         self._awake_bytes = 0
         """The most GPU memory that the engine has freed by going to sleep. It is unknown before the first sleep."""
 
@@ -88,6 +91,7 @@ class VllmEngine:
             self._server.call("sleep", self._has_own_weights)
             self._awake_bytes = max(self._awake_bytes, self._free_bytes() - free_before)
             self._has_lost_weights = not self._has_own_weights
+            self._has_room = None
 
     def close(self) -> None:
         self._staging = None
@@ -129,6 +133,8 @@ class VllmEngine:
         with tempfile.TemporaryDirectory(prefix="megaplug-vllm-") as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             self._start(folder, load_format="dummy", dtype=embedding.dtype)
+        # The handover's temporary tensors take the place of the cache, which stays asleep until it is needed.
+        self._server.call("sleep", False)
         return chain(read, weights)
 
     def _start(self, folder: str, dtype: torch.dtype | str, **changes: Any) -> None:
@@ -150,8 +156,9 @@ class VllmEngine:
 
         Mapping that again slows the next training step, so the cache stays where the GPU has room for both.
         """
-        has_room = self._awake_bytes and self._free_bytes() > self._awake_bytes + _SPARE_BYTES
-        if self._device.type == "cuda" and (always or not has_room):
+        if self._has_room is None:
+            self._has_room = 0 < self._awake_bytes < self._free_bytes() - _SPARE_BYTES
+        if self._device.type == "cuda" and (always or not self._has_room):
             torch.cuda.empty_cache()
 
     def _free_bytes(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from core_hooks import MegaplugError, own_cache_folder
+from megaplug_rl.engines.memory import VLLM_CACHE_VARIABLE
 from megaplug_rl.engines.vllm.environment import ENVIRONMENT
 
 _SERVER = Path(__file__).with_name("server.py")
@@ -84,6 +85,11 @@ class ServerProcess:
             error, result = self._connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
+        if error and "out of memory" in error:
+            raise MegaplugError(
+                f"vLLM ran out of GPU memory. Give it a smaller cache, as in {VLLM_CACHE_VARIABLE}=4, "
+                "or end any other process on that GPU."
+            )
         if error:
             raise MegaplugError(f"vLLM failed ({error[:400]}). Mend that, or use the generator transformers.")
         return result

@@ -88,6 +88,8 @@ class Server:
             loaded = model.load_weights(self._received_weights())
             finalize_layerwise_reload(model, config.model_config)
         self._llm.reset_prefix_cache()
+        # The cache wakes into the memory that the received tensors had.
+        self._torch.cuda.empty_cache()
         if loaded is None:
             return []
         # A loader reports the experts' weights without the name of the module that holds them.
