@@ -2,7 +2,7 @@
 
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import RunFolder
-from core_hooks.runs.metrics import read_metrics
+from core_hooks.runs.metrics import read_metrics, validation_losses
 
 
 def best_by_callback(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, str] | None:
@@ -23,3 +23,10 @@ def best_by_callback(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, 
     if step is None:
         return None
     return step, f"the saved one with the {'highest' if sign < 0 else 'lowest'} {metric}, {values[step]:.4f}"
+
+
+def unvalidated_last_step(folder: RunFolder, checkpoints: Checkpoints) -> int | None:
+    """Return the last saved step if it could not compete for the best, as after a final validation that failed."""
+    losses = validation_losses(read_metrics(folder.metrics_file))
+    last = checkpoints.latest()
+    return last if losses and last not in losses else None

@@ -9,9 +9,22 @@ import pytest
 
 from core_hooks.api.errors import MegaplugError
 from core_hooks.runs.folder import RunFolder
+from core_hooks.verbs.export.job import _choose_step, checkpoints_of
 from core_hooks.verbs.export.ruin import find_divergence
 from core_hooks.verbs.train.record import Choice, TrainRecord
 from core_hooks.verbs.train.result import choose_step
+
+
+def run_of_20_steps(path, losses, manifest):
+    """It has saved steps 10 and 20. `losses` are the validations of steps 0, 10 and 20."""
+    folder = RunFolder(path)
+    config = {"checkpoint": {"save": str(path / "checkpoints")}}
+    folder.write_manifest({"megaplug": "0.6.0", "config": config, "validation_samples": 50} | manifest)
+    rows = [{"step": 10 * number, "validation": {"loss": loss, "reward": loss}} for number, loss in enumerate(losses)]
+    folder.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name in ("iter_0000010", "iter_0000020"):
+        (path / "checkpoints" / name).mkdir(parents=True)
+    return folder
 
 
 def follows(mode):
@@ -37,15 +50,16 @@ def follows(mode):
     ],
 )
 def test_an_earlier_step_wins_only_clearly(tmp_path, losses, manifest, step, reason):
-    folder = RunFolder(tmp_path)
-    config = {"checkpoint": {"save": str(tmp_path / "checkpoints")}}
-    folder.write_manifest({"megaplug": "0.6.0", "config": config, "validation_samples": 50} | manifest)
-    rows = [{"step": 10 * number, "validation": {"loss": loss, "reward": loss}} for number, loss in enumerate(losses)]
-    folder.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for name in ("iter_0000010", "iter_0000020"):
-        (tmp_path / "checkpoints" / name).mkdir(parents=True)
-    chosen, why = choose_step(folder)
+    chosen, why = choose_step(run_of_20_steps(tmp_path, losses, manifest))
     assert chosen == step and reason in why
+
+
+@pytest.mark.parametrize("manifest", [{}, {"best_step": 10}])
+@pytest.mark.parametrize("losses", [[3.0, 1.0], [3.0, 1.0, 2.0]])
+def test_export_of_the_best_step_names_a_last_one_that_was_never_validated(tmp_path, losses, manifest):
+    folder = run_of_20_steps(tmp_path, losses, manifest)
+    step, notes = _choose_step("best", checkpoints_of(folder, folder.require_manifest()), folder)
+    assert step == 10 and any("--step 20 writes it" in note for note in notes) == (len(losses) == 2)
 
 
 @pytest.mark.parametrize(

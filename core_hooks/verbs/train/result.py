@@ -1,6 +1,6 @@
 """Choose which saved step of a run is its result: the last, unless an earlier one clearly validated better."""
 
-from core_hooks.runs.best import best_by_callback
+from core_hooks.runs.best import best_by_callback, unvalidated_last_step
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import read_metrics, validation_losses
 from core_hooks.runs.migrations import predates_best_step_export
@@ -21,8 +21,7 @@ def choose_step(folder: RunFolder) -> tuple[int, str]:
         return last, "the last"
     if judged := best_by_callback(folder, checkpoints):
         step, reason = judged
-        if step != last and losses and last not in losses:
-            # A run whose final validation fails still saves its last step, which the callback has then not seen.
+        if step != last and unvalidated_last_step(folder, checkpoints):
             reason += f"; step {last} was never validated, and `export --step {last}` writes it"
         return step, reason
     best = checkpoints.best(losses)

@@ -27,10 +27,11 @@ def nearest(weight):
     return numbers[distances.argmin(-1)] * weight.sign()
 
 
-def save(size, folder, rounded, change=0, takes_all_experts=False):
+def save(size, folder, rounded, change=0, for_bf16=False):
     """No weight of a layer is tiny, so that each rounds alike under the scale of any matrix that it is joined into.
 
-    `rounded` names a format, or is None.
+    `rounded` names a format, or is None. With `for_bf16`, loading in BF16 moves no weight to another level of that
+    format. Each token then takes all experts, so that rounding cannot change its route.
     """
     torch.manual_seed(0)
     if size.startswith("toy_"):
@@ -42,13 +43,15 @@ def save(size, folder, rounded, change=0, takes_all_experts=False):
         config = hf_config("nemotron_3_nano_tiny", hybrid_override_pattern="ME*", moe_latent_size=96)
     else:
         config = hf_config(size, hybrid_override_pattern="ME*E")
-    if takes_all_experts and hasattr(config, "num_experts_per_tok"):
+    if for_bf16 and hasattr(config, "num_experts_per_tok"):
         config.num_experts_per_tok = getattr(config, "num_local_experts", None) or config.num_experts
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, weight in model.state_dict().items():
         if IN_A_LAYER.search(name):
             values = torch.randn_like(weight) * 0.1
             values += values.sign() * (0.001 + change)
+            if for_bf16:
+                values = values.bfloat16().float()
             if rounded == "nf4" and "latent_proj" not in name:
                 # gpt-oss stores an expert's matrix as [in, out].
                 swap = torch.Tensor.mT.__get__ if size == "toy_gpt_oss" and weight.dim() == 3 else torch.clone

@@ -72,21 +72,21 @@ def test_a_layout_trains_as_stock_does_on_rounded_weights(interpreting_megaplug,
     ],
 )
 def test_nccl_ranks_train_on_nf4_as_stock_does_on_rounded_weights(gpu_megaplug, tmp_path, model, layout):
-    """Both sides are in BF16, where a near tie would send a token to another expert, so each token takes them all.
-
-    Stock on the original weights shows that the bound would notice other weights.
-    """
+    """Both sides are in BF16. Stock on the original weights shows how far other weights would be."""
     words = f"{layout} peft.dim=16 checkpoint.save=null --share-gpus".split()
-    common = write_job(gpu_megaplug, tmp_path, model, "nf4", words, takes_all_experts=True)
+    common = write_job(gpu_megaplug, tmp_path, model, "nf4", words, for_bf16=True)
     held = gpu_megaplug.train(*common, f"hf_model={tmp_path}/original", "speedups=auto", "base_weights=nf4")
     stock, unrounded = (
         gpu_megaplug.train(*common, f"hf_model={tmp_path}/{name}", "speedups=none") for name in ("rounded", "original")
     )
     print(*(run.column(name) for name in ("loss", "grad_norm") for run in (held, stock, unrounded)), sep="\n")
     assert held.manifest["proof"]["status"] == "match"
-    for name in ("loss", "grad_norm"):
-        assert held.column(name) == pytest.approx(stock.column(name), rel=0.03)
-    assert unrounded.column("grad_norm") != pytest.approx(stock.column("grad_norm"), rel=0.03)
+
+    def error(run):
+        pairs = zip(run.metrics, stock.metrics, strict=True)
+        return max(abs(ours[name] / theirs[name] - 1) for ours, theirs in pairs for name in ("loss", "grad_norm"))
+
+    assert error(held) < min(0.03, error(unrounded) / 2)
 
 
 @pytest.mark.slow
