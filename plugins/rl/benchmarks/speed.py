@@ -2,9 +2,9 @@
 
     python speed.py MODEL train.jsonl --out DIR [--lora] [--trl-python PYTHON]
 
-The file is GSM8K's. PYTHON has trl, datasets, PEFT, vLLM and Liger. trl's engine gets megaplug's settings, but it
-sleeps only with --trl-sleep. It reads MODEL itself, so a Qwen3.5 must be in its released layout.
-With random weights, nearly every answer has the full length.
+The file is GSM8K's. PYTHON has trl, datasets, PEFT, vLLM and Liger, and for Qwen3.5 also FLA and causal-conv1d.
+trl's engine gets megaplug's settings, but it sleeps only with --trl-sleep. It reads MODEL itself, so a Qwen3.5 must be
+in its released layout. With random weights, nearly every answer has the full length.
 It prints a line of JSON for each side, with the medians from the third step on.
 """
 
@@ -71,7 +71,7 @@ def time_trl(options: argparse.Namespace) -> Steps:
     import torch
     import trl
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from transformers import AutoTokenizer, TrainerCallback
     from trl.generation import vllm_generation
 
     is_gpu = torch.cuda.is_available()
@@ -126,7 +126,11 @@ def time_trl(options: argparse.Namespace) -> Steps:
         shared = json.loads((options.out / "vllm.json").read_text())
         build_engine = vllm_generation.LLM
         vllm_generation.LLM = lambda **own: build_engine(**own | shared)
-    trainer = trl.GRPOTrainer(options.model, parity, config, data, callbacks=[Timer()], peft_config=adapter)
+    # For a release with a vision tower, trl would otherwise load the processor of images too.
+    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+    trainer = trl.GRPOTrainer(
+        options.model, parity, config, data, processing_class=tokenizer, callbacks=[Timer()], peft_config=adapter
+    )
     if is_gpu:
         engine = trainer.vllm_generation
         engine.sync_weights = timed("handover", engine.sync_weights)
