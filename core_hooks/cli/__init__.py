@@ -10,7 +10,7 @@ from core_hooks.api.errors import MegaplugError, suggest
 from core_hooks.api.records import Command
 from core_hooks.api.secrets import hide_secrets
 from core_hooks.cli.commands import COMMANDS
-from core_hooks.cli.options import mark_lora_without_rank
+from core_hooks.cli.options import attach_negative_weights, mark_lora_without_rank
 from core_hooks.cli.train import SBATCH_TRAIN
 from core_hooks.registry.catalog import Catalog
 from core_hooks.registry.discovery import discover
@@ -41,7 +41,7 @@ def _dispatch(argv: list[str]) -> int:
     common.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="also load this Python file as a plugin"
     )
-    plugin_options, argv = common.parse_known_args(argv)
+    plugin_options, argv = common.parse_known_args(attach_negative_weights(argv))
     if argv == ["--version"]:
         print(f"megaplug {__version__}")
         return 0

@@ -1,6 +1,7 @@
 """Declare the flags that several verbs share, and print the verbs' results."""
 
 import json
+import re
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
@@ -34,6 +35,17 @@ def mark_lora_without_rank(argv: Sequence[str]) -> list[str]:
         _LORA_WITHOUT_RANK if argument == "--lora" and not following.isdecimal() else argument
         for argument, following in pairwise([*argv, ""])
     ]
+
+
+def attach_negative_weights(argv: Sequence[str]) -> list[str]:
+    """Join a value such as -0.5*math to its flag, or argparse would take it for another flag."""
+    words: list[str] = []
+    for word in argv:
+        if re.match(r"-[\d.][^*]*\*", word) and words and re.fullmatch(r"--[\w-]+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def add_json_flag(parser: ArgumentParser) -> None:

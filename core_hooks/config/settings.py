@@ -82,6 +82,10 @@ def build_settings(request: Request, components: Components) -> Settings:
         callbacks = {source.name: source.callback()} | callbacks
     if objective.learns_from == "rewards" and not components.rewards:
         raise MegaplugError(f"objective={objective.name} needs a reward, such as 'rewards=[math]' or --reward math.")
+    if objective.learns_from == "rewards" and not any(reward.weight for reward, _ in components.rewards):
+        raise MegaplugError(
+            f"Every reward has the weight 0, so objective={objective.name} would learn nothing. Raise one."
+        )
     # early_stop is called last, so that it sees what the others have logged.
     in_order = sorted(callbacks.items(), key=lambda named: isinstance(named[1], EarlyStop))
     settings = Settings(objective.build(), dict(in_order), [reward for reward, _ in components.rewards])

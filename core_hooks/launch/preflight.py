@@ -52,7 +52,12 @@ def restart_notice(variables: Collection[str]) -> str:
 
 def _summary(plan: Plan) -> list[str]:
     if plan.start.is_complete:
-        return [f"{plan.folder.path} is complete at step {plan.start.step}. Raise train.train_iters to train further."]
+        lines = [f"{plan.folder.path} is complete at step {plan.start.step}. Raise train.train_iters to train further."]
+        if plan.start.changes:
+            lines.append(
+                _wrap_indented(f"changed since, with no effect on its weights: {'; '.join(plan.start.changes)}")
+            )
+        return lines
     lines = [f"  {slot}: {each['name']} ({each['reason']})" for slot, each in plan.components.describe().items()]
     lines += [_wrap_indented(notice) for notice in plan.notices]
     lines += platform_lines(plan)

@@ -126,9 +126,9 @@ def _memory_remedy(plan: Plan, memory: dict[str, Any], capacity: float) -> str:
     state_gib = memory["weights"] + memory["gradients"] + memory["optimizer"]
     engine = engine_memory(plan.request, config, plan.components, plan.machine)
     if engine and memory["engine"] > engine.asleep:
-        advice = "Spread that state over more GPUs, or train LoRA."
+        advice = f"Spread that state over more GPUs, or {'take larger ones' if config.peft else 'train LoRA'}."
         if engine.awake > capacity:
-            advice = "An engine is not split over GPUs, so choose a smaller model for it, or a larger GPU."
+            advice = "An engine is not split over GPUs, so choose a smaller model or teacher, or a larger GPU."
         return (
             f"Each GPU's engine takes {engine.awake:.1f} for a whole model and its KV cache, beside "
             f"{state_gib:.1f} of training state. {advice}"

@@ -53,12 +53,12 @@ def _checked_start(plan: Plan) -> Start:
     callback_checksums, callback_edits = _compare_code(_callback_files(plan), earlier)
     if not plan.request.allow_changes:
         refused = changes | edits
-        # A reward that is only reported does not decide what the run learns.
-        if plan.components.objective.record.learns_from == "rewards":
-            refused |= reward_edits
         if is_complete:
             # A key with a space names what only further steps need, such as "optimizer state" or a component's code.
             refused = {key: change for key, change in changes.items() if " " not in key}
+        # A reward that is only reported does not decide what the run learns.
+        if plan.components.objective.record.learns_from == "rewards":
+            refused |= reward_edits
         resume.refuse_changes(refused, plan.folder)
     continued = earlier or continued_run(config.checkpoint, None)
     changes |= edits | reward_edits | callback_edits

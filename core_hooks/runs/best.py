@@ -8,21 +8,24 @@ from core_hooks.runs.metrics import read_metrics, validation_losses
 def best_by_callback(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, str] | None:
     """Return a saved step, and words such as "the best by the run's callback". With None, the loss decides."""
     manifest = folder.require_manifest()
-    if manifest.get("best_step") in checkpoints.steps():
-        return manifest["best_step"], "the best by the run's callback"
-
-    # That checkpoint was deleted, or a release before 0.6 named none. The metric of `early_stop` still decides.
     settings = manifest.get("settings", {}).get("callbacks", {}).get("early_stop", {})
     metric = settings.get("metric", "loss")
-    if metric == "loss":
-        return None
-    sign = -1 if settings["mode"] == "max" else 1
+    sign = -1 if settings.get("mode") == "max" else 1
     validated = [row for row in read_metrics(folder.metrics_file) if "validation" in row]
     values = {row["step"]: row["validation"].get(metric, row.get(metric)) for row in validated}
-    step = checkpoints.best({step: sign * value for step, value in values.items() if value is not None})
-    if step is None:
-        return None
-    return step, f"the saved one with the {'highest' if sign < 0 else 'lowest'} {metric}, {values[step]:.4f}"
+    costs = {step: sign * value for step, value in values.items() if value is not None}
+
+    step = manifest.get("best_step")
+    reason = "the best by the run's callback"
+    if step not in checkpoints.steps():
+        # That checkpoint was deleted, or a release before 0.6 named none. The metric of `early_stop` still decides.
+        step = None if metric == "loss" else checkpoints.best(costs)
+        if step is None:
+            return None
+        reason = f"the saved one with the {'highest' if sign < 0 else 'lowest'} {metric}, {values[step]:.4f}"
+    if settings and {0, step} <= costs.keys() and costs[0] < costs[step]:
+        reason += f"; but the model had a better {metric} before training ({values[0]:.4f} against {values[step]:.4f})"
+    return step, reason
 
 
 def unvalidated_last_step(folder: RunFolder, checkpoints: Checkpoints) -> int | None:

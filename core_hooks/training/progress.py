@@ -24,6 +24,7 @@ class Progress(Callback):
         self._recent_steps: deque[tuple[int, float]] = deque(maxlen=20)
         """Each has its tokens and seconds. Medians are used, so that a slow first step soon stops counting."""
 
+        self._first_step = 1
         self._first_loss: float | None = None
         self._last_loss: float | None = None
         self._first_reward: float | None = None
@@ -48,6 +49,7 @@ class Progress(Callback):
         loss = run.metrics["loss"]
         is_first = self._first_loss is None
         if is_first:
+            self._first_step = step
             self._first_loss = loss
             self._first_reward = run.metrics.get("reward")
         self._last_loss = loss
@@ -94,6 +96,8 @@ class Progress(Callback):
         parts.append(f"step {last_saved} is saved in {save}" if last_saved else "no checkpoint was saved")
         if best := self._saver.describe_best():
             parts.append(best)
+        if has_trained and self._first_step > 1:
+            parts[0] = f"from step {self._first_step} on, {parts[0]}"
         text = "; ".join(parts)
 
         is_early = run.step < (run.config.train.train_iters or 0)

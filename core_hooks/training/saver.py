@@ -80,7 +80,9 @@ class Saver(Callback):
                 self.checkpoints.sync_committed()
             # The first rank to fail gets the others killed, so none may fail before rank 0 has finished its files.
             torch.distributed.barrier()
-            raise MegaplugError(f"{error} Step {self._last_saved_step} is saved, so no training is lost.") from error
+            raise MegaplugError(
+                f"{error} Step {self._last_saved_step} is saved, and the same command resumes."
+            ) from error
 
     def on_train_start(self, context: CallbackContext) -> None:
         self.step = context.state.train_state.step

@@ -19,7 +19,7 @@ from core_hooks.runs.pin import adapter_pin_check, pin_of_folder
 from core_hooks.stack.requirements import require_stack
 from core_hooks.upstream.code_caches import use_own_code_caches
 from core_hooks.verbs.export.export import export
-from core_hooks.verbs.export.record import find_damage, model_to_use
+from core_hooks.verbs.export.record import ExportRecord, find_damage, model_to_use
 from core_hooks.verbs.train.record import is_exported
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -107,10 +107,12 @@ def loadable_folder(
 ) -> Iterator[str]:
     """Yield a folder that transformers or PEFT can load. A run without a current export gets a temporary one."""
     if run and is_exported(run) and not find_damage(run.path / "model"):
+        if record := ExportRecord.read(run.path / "model"):
+            print(f"Using the export of step {record.step} in {run.path / 'model'}.", file=sys.stderr)
         yield str(model_to_use(run.path / "model"))
     elif run:
         with tempfile.TemporaryDirectory(prefix="megaplug-") as scratch:
-            print(f"Exporting the latest checkpoint of {name} for this answer.", file=sys.stderr)
+            print(f"Exporting the latest checkpoint of {name} to a temporary folder.", file=sys.stderr)
             export(run.path, out=Path(scratch, "model"), disable=disable, plugins=plugins)
             yield str(model_to_use(Path(scratch, "model")))
     elif is_peft_folder(path := model_to_use(Path(name).expanduser())):

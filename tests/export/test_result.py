@@ -44,6 +44,7 @@ def follows(mode):
         ([3.0, 1.0, 0.5], follows("max"), 10, "the highest reward, 1.0000"),
         ([3.0, 0.99, 1.0], follows("min"), 10, "the lowest reward, 0.9900"),
         ([3.0, 1.0], {"best_step": 10}, 10, "step 20 was never validated, and `export --step 20` writes it"),
+        ([3.0, 1.0, 0.5], follows("max") | {"best_step": 10}, 10, "better reward before training (3.0000 against 1.0"),
         ([3.0, 1.0], {}, 20, "the last"),
         ([3.0, 0.5, 1.0], {"first_release": "0.5.2"}, 20, "the last"),
         ([], {}, 20, "the last"),

@@ -35,5 +35,6 @@ def choose_step(folder: RunFolder) -> tuple[int, str]:
     if losses[last] - losses[best] < _MIN_MARGIN * abs(losses[last]):
         return last, f"the last; step {best} validated better, but by less than {_MIN_MARGIN:.0%} ({comparison})"
     if samples < _MIN_SAMPLES:
-        return last, f"the last; step {best} validated better ({comparison}), but on only {samples} samples"
+        few = "one sample" if samples == 1 else f"{samples} samples"
+        return last, f"the last; step {best} validated better ({comparison}), but on only {few}"
     return best, f"which validated better than the last, step {last} ({comparison}, on {samples:,} samples)"

@@ -109,3 +109,8 @@ def test_a_mistake_names_its_remedy(sums, arguments, message):
     with pytest.raises(MegaplugError) as refusal:
         evaluate("/no/model", sums, "exact", **arguments)
     assert message in str(refusal.value)
+
+
+def test_a_negative_weight_may_follow_its_flag(megaplug, toy, sums, tmp_path):
+    words = ("--reward", "-0.5*regex=^", "--max-tokens", "1", "--out", tmp_path / "out.jsonl", "--json")
+    assert megaplug("eval", toy(), sums, *words).json()["total"]["mean"] == -0.5

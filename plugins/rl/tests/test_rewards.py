@@ -84,11 +84,35 @@ def grade(write):
         ("math", {"answer": "1e-7"}, ["0.0000001"], ["0.0000002", "0"]),
         ("math", RECORD, ["It's 42", "42!", "£42", "The area is 42 cm^2.", "Thus n + 2 = 44, n = 42"], ["It is 42x^2"]),
         ("math", {"answer": 1000}, ["1 000", "1,000.", "1e3", "\\$1000"], ["1"]),
+        (
+            "math",
+            RECORD,
+            ["42 = 6*7", "4.2 \\times 10^1"],
+            ["I cannot compute 6*7.", "\\boxed{40+2}", "x = 6 \\times 7"],
+        ),
+        ("math", {"answer": 9}, ["81/9 = 9", "3^2"], ["To find 81/9, we", "\\frac{81}{9}", "$81 \\div 9$", "10 - 1"]),
+        ("math", {"answer": -5}, ["The answer is \u22125", "$-5$"], ["5", "10-15"]),
         ("regex=^<a>.*</a>$", {}, ["<a>x\ny</a>"], ["<a>x"]),
     ],
 )
 def test_the_bundled_rewards_conform_and_tell_right_from_wrong(reward, fields, right, wrong):
     assert Conformance().check_reward(reward, right + wrong, fields) == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("question", "truth", "right", "copy"),
+    [
+        ("What is 2^10?", "1024", "4^5", "$2^{10}$"),
+        ("Simplify $\\sqrt{12}$.", "2\\sqrt{3}", "2\\sqrt{3}.", "\\sqrt{12}"),
+        ("Reduce 2/4.", "1/2", "0.5", "$\\frac{2}{4}$"),
+        ("Expand (x + 1)^2.", "x^2+2x+1", "1 + 2x + x^2", "(x+1)^2"),
+        ("Which is larger, 3/4 or 6/9 + 1/12?", "0.75", "It is 3/4.", "$6/9 + 1/12$"),
+        ("Is it $1+\\pi$ or $2\\pi - \\pi + 1$?", "\\pi+1", "$1+\\pi$", "$2\\pi - \\pi + 1$"),
+    ],
+)
+def test_math_pays_nothing_for_the_questions_own_expression(grade, question, truth, right, copy):
+    grades = grade(["math"], [right, copy], [{"question": question, "answer": truth}])
+    assert grades.totals == [1, 0] and grades.metrics == {"math_gave_up": [0]}
 
 
 def test_exact_takes_a_number_as_it_was_typed(grade):

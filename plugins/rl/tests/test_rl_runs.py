@@ -112,8 +112,24 @@ def score(completion_ids, trainer_state, **others):
     assert f"{change}: was" in error and "--allow-changes" in error
     (resume,) = megaplug.train(*words, "--allow-changes", out=out).manifest["resumes"]
     assert (resume["step"], list(resume["changes"])) == (2, [change])
-    reward.write_text(source)
     assert "is complete at step 3" in megaplug("run", *words, "--out", out).stderr
+    reward.write_text(source)
+    assert f"{change}: was" in megaplug("run", *words, "--out", out).error()
+    assert "no effect on its weights: reward score" in megaplug("run", *words, "--allow-changes", "--out", out).stderr
+
+
+@pytest.mark.slow
+def test_a_resume_refuses_a_teacher_whose_weights_have_changed(megaplug, toy, sums, tmp_path):
+    teacher, out = shutil.copytree(toy(seed=1), tmp_path / "teacher"), tmp_path / "run"
+    words = (*small_run(toy, sums), "objective=distill", f"objective.teacher={teacher}", "train.train_iters=3")
+    for _ in range(2):
+        run = megaplug.train(*words, "train.exit_interval=1", "--nproc", "2", out=out)
+    assert len(run.metrics) == 2
+    shutil.copy(toy(seed=2) / "model.safetensors", teacher)
+    assert "has other weights than this run has learned from" in megaplug("run", *words, "--out", out).error()
+    (tmp_path / "link").symlink_to(teacher)
+    resumed = megaplug.train(*words, f"objective.teacher={tmp_path}/link", "--allow-changes", out=out)
+    assert len(resumed.metrics) == 3 and "Done: from step 3 on, reward" in resumed.stderr
 
 
 @pytest.mark.slow
@@ -166,6 +182,7 @@ def test_a_reward_validates_an_sft_run_from_step_0_and_stops_it_early(megaplug, 
     ("words", "message"),
     [
         ("rewards=none", "objective=grpo needs a reward"),
+        ("rewards=['0*math']", "Every reward has the weight 0"),
         ("objective=cross_entropy", "nothing in this run generates answers"),
         ("objective=cross_entropy dataset=prompts", "Add objective=grpo or objective=distill"),
         ("dataset.answers_per_prompt=1", "must be 2 or more"),

@@ -8,6 +8,7 @@ from typing import Any
 from core_hooks import MegaplugError
 from megaplug_rl.rewards.formulas import answer_for_parser, truth_for_parser
 from megaplug_rl.rewards.ground_truth import final_answer, ground_truth
+from megaplug_rl.rewards.unfinished import is_unfinished
 
 type Completion = str | Sequence[Mapping[str, Any]]
 
@@ -57,12 +58,13 @@ class MathReward(ComparingReward):
             expected = parse(truth_for_parser(truth), parsing_timeout=_MATH_SECONDS)
             if not expected:
                 raise MegaplugError(f"math-verify finds no result in the ground truth {truth[:60]!r}. Mend the record.")
+            question = _text(columns["prompts"][index])
             try:
                 answer = parse(answer_for_parser(result), parsing_timeout=_MATH_SECONDS, raise_on_error=True)
                 is_right = verify(
                     expected, answer, _decimals(expected[0]), timeout_seconds=_MATH_SECONDS, raise_on_error=True
                 )
-                scores.append(float(is_right))
+                scores.append(float(is_right and not is_unfinished(answer, expected, question)))
             except (TimeoutException, Exception):  # noqa: BLE001 - SymPy raises anything for what a model may write.
                 # An answer such as 9^9^9^9 is the model's mistake, so it is wrong and is counted, and the run goes on.
                 scores.append(0.0)

@@ -39,5 +39,5 @@ def answer_for_parser(answer: str) -> str:
 
 
 def _respell(text: str) -> str:
-    text = _EXPONENT_FORM.sub(lambda match: f"{Decimal(match[0]):f}", text)
+    text = _EXPONENT_FORM.sub(lambda match: f"{Decimal(match[0]):f}", text.replace("\u2212", "-"))
     return re.sub(r"√\s*(\d+|\w|\([^()]*\))", r"\\sqrt{\1}", text)

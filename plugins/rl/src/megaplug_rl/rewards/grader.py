@@ -137,7 +137,7 @@ class Grader:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             frames = [frame for frame in frames if Path(frame.filename).parent.name != "asyncio"]
             place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-            raise MegaplugError(f"{heading} failed ({cause}){place}. Mend the reward or the record.") from error
+            raise MegaplugError(f"{heading} failed ({cause}){place}. Mend that cause.") from error
 
         scores = _as_scores(result)
         if scores is None or len(scores) != count:

@@ -22,6 +22,7 @@ from megaplug_rl.training.packing import Sample
 from megaplug_rl.training.ranks import on_all_ranks, start_engine
 from megaplug_rl.training.settings import ANSWER_SETTING, settings_of
 from megaplug_rl.training.source import validation_row_count
+from megaplug_rl.training.teacher_weights import sampled_checksum
 
 _EXAMPLES_PER_STEP = 2
 
@@ -47,12 +48,20 @@ class RolloutCallback(Callback):
         self._began_from_other_weights = False
         """Whether the run began from other weights than its Hugging Face folder has."""
 
+        self._teachers: dict[str, str] = {}
+        """This maps the name of each teacher that the run has had to a checksum of its weights."""
+
     def state_dict(self) -> dict[str, Any]:
-        return {"has_had_signal": self._has_had_signal, "began_from_other_weights": self._began_from_other_weights}
+        return {
+            "has_had_signal": self._has_had_signal,
+            "began_from_other_weights": self._began_from_other_weights,
+            "teachers": self._teachers,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._has_had_signal = state["has_had_signal"]
         self._began_from_other_weights = state["began_from_other_weights"]
+        self._teachers = dict(state.get("teachers", {}))
 
     def on_plan(self, parts: RunParts) -> None:
         if not isinstance(parts.objective, OnPolicyObjective):
@@ -79,6 +88,8 @@ class RolloutCallback(Callback):
         if second_model:
             tokens = dataset.max_answer_tokens
             require_positions(second_model, [data.longest], tokens, setting=ANSWER_SETTING, who=second_model)
+            if teacher := getattr(self._objective, "teacher", None):
+                self._require_same_teacher(teacher, second_model)
         self._prepare_reference(run)
         step = Workload(
             prompts=dataset.prompts_per_step,
@@ -97,6 +108,15 @@ class RolloutCallback(Callback):
             max_tokens=dataset.max_answer_tokens,
             temperature=self._objective.temperature,
         )
+
+    def _require_same_teacher(self, name: str, folder: str) -> None:
+        """The teacher's name is a setting, so the host refuses another name."""
+        (checksum,) = on_all_ranks(1, lambda own: [sampled_checksum(folder) for _ in own])
+        if self._teachers.setdefault(name, checksum) != checksum:
+            raise MegaplugError(
+                f"The teacher in {folder} has other weights than this run has learned from. Restore them, or choose "
+                "another --out. To go on with the new ones, name a copy or a link as the teacher, with --allow-changes."
+            )
 
     @property
     def _has_stored_reference(self) -> bool:
