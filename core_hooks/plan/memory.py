@@ -21,9 +21,9 @@ SAFE_MEMORY_SHARE = 0.95
 _LEAST_SPARE_GIB = 1.5
 """The CUDA context and one NCCL communicator take most of this, however small the GPU is."""
 
-_UNCOUNTED_GIB = 6
+_UNCOUNTED_GIB = {"lora": 4, "full": 6.5}
 """An engine that grows leaves this much for the trainer's CUDA context, and for pages that its allocator cannot free.
-Those took 4 GiB in the full training of a 1.7B on an H100."""
+On an H100, those took 1.5 GiB in a 9B's LoRA, and 3.9 in a 1.7B's full training."""
 
 _NCCL_GIB = 4
 """With several ranks, it leaves this much more."""
@@ -83,7 +83,7 @@ def engine_room_gib(plan: Plan) -> float:
         return 0
     revise = memory_reviser(plan.machine, plan.config, plan.components.backends)
     held = plan.memory["total"] - plan.memory["engine"] - freed_between_steps(plan.memory, revise)
-    margin = _UNCOUNTED_GIB + (_NCCL_GIB if plan.world_size > 1 else 0)
+    margin = _UNCOUNTED_GIB["lora" if plan.config.peft else "full"] + (_NCCL_GIB if plan.world_size > 1 else 0)
     return max(0, capacity - held - engine.asleep - margin)
 
 

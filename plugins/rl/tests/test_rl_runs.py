@@ -320,7 +320,7 @@ def test_a_teacher_that_does_not_fit_the_gpu_is_refused(megaplug, toy, sums, tmp
     words = ("objective=distill", f"objective.teacher={teacher}", "--on", "h100:1", "--json")
     report = json.loads(megaplug("check", *small_run(toy, sums), *words).stdout)
     assert report["memory"]["engine"] == pytest.approx(72 + 0.2 * 79.2 + 2 * 2, abs=0.5)
-    assert "Each GPU's engine takes 91.8" in report["problems"][0]
+    assert "Each GPU's engine takes 91.9" in report["problems"][0]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import transformers
 
 from core_hooks import MegaplugError, Workload
 from megaplug_qwen35.sizes import SIZES
+from megaplug_rl.engines.memory import VLLM_SLEEPING_GIB, vllm_beside_cache_gib
 from megaplug_rl.engines.vllm.cache import gpu_cache
 
 REFERENCES = Path(__file__).with_name("rl_references.py")
@@ -22,8 +23,8 @@ QWEN3_1P7B = transformers.Qwen3Config(
     intermediate_size=6144,
     tie_word_embeddings=True,
 )
-BESIDE_THE_CACHE = 1.72e9 * 2 / GIB + 1.16
-"""The 1.7B's weights and logits take this many GiB."""
+BESIDE_THE_CACHE = 1.72e9 * 2 / GIB + 1.16 + 1.56
+"""The 1.7B's weights, logits and prefill take this many GiB."""
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_it_is_never_smaller_than_the_estimate_counts(cache_of, change):
 
 def test_it_keeps_within_the_runs_room_and_within_what_is_free(cache_of):
     assert cache_of(replace(STEP, room_gib=25)).size / GIB == pytest.approx(25 - BESIDE_THE_CACHE, abs=0.01)
-    assert cache_of(STEP, free=30).size / GIB == pytest.approx(0.92 * 30 - 2 - BESIDE_THE_CACHE, abs=0.01)
+    assert cache_of(STEP, free=30).size / GIB == pytest.approx(30 - 3 - 2 - BESIDE_THE_CACHE, abs=0.01)
 
 
 def test_a_hybrid_model_decodes_as_many_answers_as_it_has_states_for(cache_of):
@@ -74,10 +75,29 @@ def test_a_size_that_is_no_number_of_gib_is_refused(cache_of, monkeypatch, text)
         cache_of(STEP)
 
 
-@pytest.mark.parametrize(("on", "usable"), [("h100:1", 79.2 - 6), ("h100:8", 79.2 - 10)])
+@pytest.mark.parametrize(("on", "usable"), [("h100:1", 79.2 - 4), ("h100:8", 79.2 - 8)])
 def test_a_runs_room_leaves_out_its_training_state_and_each_sleeping_engine(megaplug, on, usable):
     words = ["model=qwen35_9b", "model.seq_length=1024", "objective=grpo", "objective.beta=0.1", "rewards=[math]"]
     room, memory = megaplug.call(REFERENCES, "engine_room", words=words, on=on)
     state = memory["weights"] + memory["gradients"] + memory["optimizer"]
     assert room == pytest.approx(usable - state - 2 * 2, abs=0.05)
     assert megaplug.call(REFERENCES, "engine_room", words=words, on=on, share_gpus=True)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("parameters", "vocabulary", "hidden_size", "cache", "measured"),
+    [(1.72e9, 151936, 2048, 16.6, 23.0), (8.95e9, 248320, 4096, 34.7, 58.1)],
+)
+def test_the_estimate_covers_what_an_h100_showed(parameters, vocabulary, hidden_size, cache, measured):
+    """These are the peaks of the engine's process in the speed benchmark, for the 1.7B and the 9B."""
+    estimate = VLLM_SLEEPING_GIB + vllm_beside_cache_gib(2 * parameters, vocabulary, hidden_size, 79.2) + cache
+    assert measured <= estimate < 1.1 * measured
+
+
+def test_the_9bs_lora_has_room_for_all_answers_of_the_benchmark(megaplug, cache_of):
+    """Its trainer held 18.7 GiB when the engine started. vLLM takes 33 GiB for these answers."""
+    words = ["model=qwen35_9b", "model.seq_length=1024", "objective=grpo", "rewards=[math]"]
+    room, _ = megaplug.call(REFERENCES, "engine_room", words=words, on="h100:1")
+    config = transformers.Qwen3_5TextConfig(**SIZES["qwen35_9b"].fields)
+    cache = cache_of(replace(STEP, answer_tokens=256, room_gib=room), config, free=79.2 - 18.7, total=79.2)
+    assert 33.1 < cache.size / GIB < 34

@@ -31,6 +31,9 @@ VLLM_SLEEPING_GIB = 2.0
 _VLLM_LOGITS_BYTES = VLLM_BATCH_ROWS * 16
 """For each token of the vocabulary, its sampler holds about four FP32 logits of each of its answers."""
 
+_VLLM_PREFILL_BYTES = 50
+"""For each token and each element of the hidden size, reading the prompts holds this much. An H100 showed 44 to 50."""
+
 
 def transformers_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
     """Count a whole copy of the weights, the KV cache of the largest batch, and that batch's logits."""
@@ -47,14 +50,19 @@ def transformers_memory(config: Config, parameters: int, gpu: Hardware) -> Engin
 def vllm_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
     """Count the smallest cache. A larger one takes only memory that the run leaves unused."""
     model = config.model
-    others = vllm_beside_cache_gib(parameters * model.params_dtype.itemsize, model.vocab_size or 0)
-    awake = VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu.memory_gib or 0)
+    gpu_gib = gpu.memory_gib or 0
+    weight_bytes = parameters * model.params_dtype.itemsize
+    others = vllm_beside_cache_gib(weight_bytes, model.vocab_size or 0, model.hidden_size, gpu_gib)
+    awake = VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu_gib)
     return EngineMemory(awake=awake, asleep=VLLM_SLEEPING_GIB)
 
 
-def vllm_beside_cache_gib(weight_bytes: int, vocabulary: int) -> float:
+def vllm_beside_cache_gib(weight_bytes: int, vocabulary: int, hidden_size: int, gpu_gib: float) -> float:
     """Return what waking takes beside the cache."""
-    return (weight_bytes + _VLLM_LOGITS_BYTES * vocabulary) / _GIB
+    # By default, vLLM reads at most this many tokens of prompts at once.
+    prefill_tokens = 16384 if gpu_gib >= 70 else 8192
+    prefill = _VLLM_PREFILL_BYTES * prefill_tokens * hidden_size
+    return (weight_bytes + prefill + _VLLM_LOGITS_BYTES * vocabulary) / _GIB
 
 
 def vllm_cache_gib(gpu_gib: float) -> float:

@@ -18,8 +18,8 @@ from megaplug_rl.folders import count_parameters
 
 _GIB = 2**30
 _BLOCK_TOKENS = 16
-_FREE_SHARE = 0.92
-"""The engine grows into at most this share of the memory that is free when it starts."""
+_LEFT_FREE_GIB = 3
+"""Of the memory that is free when it starts, an engine that grows leaves this much."""
 
 _HYBRID_PADDING = 1.1
 """vLLM pads a hybrid model's states and layers, so that they fill pages and groups of one size."""
@@ -52,9 +52,10 @@ def gpu_cache(folder: str, workload: Workload, itemsize: int, *, free: int, tota
     size = vllm_cache_gib(total / _GIB) * _GIB
     needed = _needed_bytes(config, workload, itemsize)
     if needed > size and not vllm_chosen_cache_gib():
-        room = min(workload.room_gib * _GIB, _FREE_SHARE * free - VLLM_SLEEPING_GIB * _GIB)
-        others = vllm_beside_cache_gib(count_parameters(folder) * itemsize, config.vocab_size) * _GIB
-        size = max(size, min(needed, room - others))
+        room_gib = min(workload.room_gib, free / _GIB - VLLM_SLEEPING_GIB - _LEFT_FREE_GIB)
+        weight_bytes = count_parameters(folder) * itemsize
+        others_gib = vllm_beside_cache_gib(weight_bytes, config.vocab_size, config.hidden_size, total / _GIB)
+        size = max(size, min(needed, (room_gib - others_gib) * _GIB))
     # vLLM refuses more rows than its cache has states for.
     row_bytes = _state_bytes(config) * sum(_hybrid_layers(config)) or 1
     return Cache(size=int(size), rows=min(VLLM_BATCH_ROWS, max(1, int(size // row_bytes))))
