@@ -132,7 +132,7 @@ def headline_comparisons() -> str:
         f"{gains[0]:.1f} to {gains[-1]:.1f} times as fast as it is without them.\n"
         f"- LoRA fits [Qwen3.5-122B-A10B on one H100](docs/memory.md), and Qwen3-30B-A3B in 22 GiB, on 4-bit weights. "
         f"The 9B takes a sample of {longest_row:,} tokens.\n"
-        f"- A step of [GRPO](docs/rl.md#speed) on Qwen3-1.7B is {grpo:.1f} times as fast as trl's.\n"
+        f"- A step of [GRPO](docs/rl.md#speed) on Qwen3-1.7B is {grpo:.2f} times as fast as trl's.\n"
         f"- [DPO](docs/preference.md#speed) is {dpo} times as fast as Bridge's.\n"
         f"- [Packing data](docs/data.md#speed) is {small_pack} to {large_pack} times as fast as Bridge's. "
         f"A blend of a billion samples from 100 sources opens in {blend}."
