@@ -1,17 +1,21 @@
 """Find the best step of a run that has a callback such as `early_stop`. `train` and `export` both ask here."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import RunFolder
-from core_hooks.runs.metrics import read_metrics, validation_losses
 
 
-def best_by_callback(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, str] | None:
+def best_by_callback(
+    folder: RunFolder, checkpoints: Checkpoints, metrics: Sequence[Mapping[str, Any]]
+) -> tuple[int, str] | None:
     """Return a saved step, and words such as "the best by the run's callback". With None, the loss decides."""
     manifest = folder.require_manifest()
     settings = manifest.get("settings", {}).get("callbacks", {}).get("early_stop", {})
     metric = settings.get("metric", "loss")
     sign = -1 if settings.get("mode") == "max" else 1
-    validated = [row for row in read_metrics(folder.metrics_file) if "validation" in row]
+    validated = [row for row in metrics if "validation" in row]
     values = {row["step"]: row["validation"].get(metric, row.get(metric)) for row in validated}
     costs = {step: sign * value for step, value in values.items() if value is not None}
 
@@ -28,8 +32,6 @@ def best_by_callback(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, 
     return step, reason
 
 
-def unvalidated_last_step(folder: RunFolder, checkpoints: Checkpoints) -> int | None:
-    """Return the last saved step if it could not compete for the best, as after a final validation that failed."""
-    losses = validation_losses(read_metrics(folder.metrics_file))
-    last = checkpoints.latest()
-    return last if losses and last not in losses else None
+def passes_over_unvalidated(step: int, last: int, losses: Mapping[int, float]) -> bool:
+    """Say whether choosing `step` leaves out a last step that was never validated, as after a failed validation."""
+    return step != last and bool(losses) and last not in losses

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from core_hooks.api.errors import MegaplugError
-from core_hooks.runs.best import best_by_callback, unvalidated_last_step
+from core_hooks.runs.best import best_by_callback, passes_over_unvalidated
 from core_hooks.runs.checkpoints import Checkpoints
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import describe_unsaved_best, read_metrics, validation_losses
@@ -123,22 +123,25 @@ def _choose_step(step: int | str, checkpoints: Checkpoints, folder: RunFolder) -
         # This is not max(steps): if the latest step's folder is gone, an earlier one must not be exported instead.
         return checkpoints.latest(), []
     if step == "best":
-        best, notes = _best_step(folder, checkpoints)
-        if (last := unvalidated_last_step(folder, checkpoints)) and last != best:
-            notes.append(f"The last step was never validated, so it may be better. --step {last} writes it.")
-        return best, notes
+        return _best_step(folder, checkpoints)
     if not str(step).isdecimal() or int(step) not in steps:
         raise MegaplugError(f"--step takes latest, best or a saved step ({', '.join(map(str, steps))}), not {step}.")
     return int(step), []
 
 
 def _best_step(folder: RunFolder, checkpoints: Checkpoints) -> tuple[int, list[str]]:
-    if judged := best_by_callback(folder, checkpoints):
-        step, why = judged
-        return step, [f"Step {step} is {why}."]
-    losses = validation_losses(read_metrics(folder.metrics_file))
-    best = checkpoints.best(losses)
-    if best is None:
+    metrics = read_metrics(folder.metrics_file)
+    losses = validation_losses(metrics)
+    if judged := best_by_callback(folder, checkpoints, metrics):
+        best, why = judged
+        notes = [f"Step {best} is {why}."]
+    elif (lowest := checkpoints.best(losses)) is not None:
+        best = lowest
+        note = describe_unsaved_best(losses, best)
+        notes = [f"{note[0].upper()}{note[1:]}."] if note else []
+    else:
         raise MegaplugError(f"No checkpoint of {folder.path} has a validation loss, so none is best. Drop --step.")
-    note = describe_unsaved_best(losses, best)
-    return best, [f"{note[0].upper()}{note[1:]}."] if note else []
+    last = checkpoints.latest()
+    if last and passes_over_unvalidated(best, last, losses):
+        notes.append(f"The last step was never validated, so it may be better. --step {last} writes it.")
+    return best, notes

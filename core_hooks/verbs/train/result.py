@@ -1,6 +1,6 @@
 """Choose which saved step of a run is its result: the last, unless an earlier one clearly validated better."""
 
-from core_hooks.runs.best import best_by_callback, unvalidated_last_step
+from core_hooks.runs.best import best_by_callback, passes_over_unvalidated
 from core_hooks.runs.folder import RunFolder
 from core_hooks.runs.metrics import read_metrics, validation_losses
 from core_hooks.runs.migrations import predates_best_step_export
@@ -16,12 +16,13 @@ def choose_step(folder: RunFolder) -> tuple[int, str]:
     manifest = folder.require_manifest()
     checkpoints = checkpoints_of(folder, manifest)
     last = checkpoints.latest()
-    losses = validation_losses(read_metrics(folder.metrics_file))
+    metrics = read_metrics(folder.metrics_file)
+    losses = validation_losses(metrics)
     if predates_best_step_export(manifest):
         return last, "the last"
-    if judged := best_by_callback(folder, checkpoints):
+    if judged := best_by_callback(folder, checkpoints, metrics):
         step, reason = judged
-        if step != last and unvalidated_last_step(folder, checkpoints):
+        if passes_over_unvalidated(step, last, losses):
             reason += f"; step {last} was never validated, and `export --step {last}` writes it"
         return step, reason
     best = checkpoints.best(losses)
