@@ -75,7 +75,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A usual call of `generate`, for which an engine may size its cache. It must serve any other call too."""
+    """The size of a usual call of `generate`. An engine may size its cache by this, but must serve larger calls too."""
 
     prompts: int = 1
     answers_per_prompt: int = 1
@@ -84,7 +84,7 @@ class Workload:
 
     answer_tokens: int = 0
     room_gib: float = 0.0
-    """By waking, the engine may take this much more of its GPU, even if its own estimate is less."""
+    """While it is awake, the engine may hold this much more GPU memory than while it sleeps."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,7 +76,7 @@ def estimate_plan_memory(plan: Plan) -> dict[str, Any] | None:
 
 
 def engine_room_gib(plan: Plan) -> float:
-    """Return how much of a GPU an engine may take by waking, beside the training state and the sleeping engines."""
+    """Return the GPU memory that is left for an awake engine, beside the training state and the sleeping engines."""
     capacity = plan.machine.hardware.memory_gib
     engine = engine_memory(plan.request, plan.config, plan.components, plan.machine)
     if not (capacity and engine and plan.memory) or plan.request.share_gpus:

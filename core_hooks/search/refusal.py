@@ -70,7 +70,7 @@ def explain_no_layout(trials: Trials, shape: Shape, ranks: int, *, lora_argument
         if trials.engine:
             sentences.append(
                 f"In every layout, generating takes {trials.engine.awake:.1f} of each GPU, for a whole model and its "
-                "KV cache. With a teacher, the larger of the two counts."
+                "KV cache. In distillation, that model is the larger of the student and the teacher."
             )
         if fits_with_auto_speedups(trials, shape, ranks):
             return Refusal([*sentences, "It would fit with speedups=auto."])

@@ -56,7 +56,7 @@ def time_megaplug(options: argparse.Namespace) -> Steps:
     subprocess.run([*command, "--reward", f"{__file__}:parity", *overrides.split(), *lora], check=True, stdout=2)
     if is_gpu:
         gib, rows = re.findall(r"cache has (\S+) GiB, for up to (\d+)", (run / "bridge.log").read_text())[0]
-        engine = llm_options(Cache(size=int(float(gib) * 2**30), rows=int(rows)), is_gpu=True)
+        engine = llm_options(Cache(size=int(float(gib) * 2**30), max_sequences=int(rows)), is_gpu=True)
         (options.out / "vllm.json").write_text(json.dumps({name: engine.get(name) for name in SHARED_VLLM_OPTIONS}))
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [

@@ -9,7 +9,7 @@ import transformers
 
 from core_hooks import MegaplugError, Workload
 from megaplug_qwen35.sizes import SIZES
-from megaplug_rl.engines.memory import VLLM_SLEEPING_GIB, vllm_beside_cache_gib
+from megaplug_rl.engines.memory import VLLM_SLEEPING_GIB, vllm_weights_and_activations_gib
 from megaplug_rl.engines.vllm.cache import gpu_cache
 
 REFERENCES = Path(__file__).with_name("rl_references.py")
@@ -58,9 +58,9 @@ def test_a_hybrid_model_decodes_as_many_answers_as_it_has_states_for(cache_of):
     """vLLM gives each of the 9B's 32 layers a page of 528 tokens of 4 KiB for each answer."""
     config = transformers.Qwen3_5TextConfig(**SIZES["qwen35_9b"].fields)
     step = replace(STEP, answer_tokens=256)
-    assert cache_of(replace(step, room_gib=0), config).rows == 256
+    assert cache_of(replace(step, room_gib=0), config).max_sequences == 256
     grown = cache_of(step, config)
-    assert grown.rows == 512 and 1 < grown.size / (512 * 32 * 528 * 4096) < 1.1
+    assert grown.max_sequences == 512 and 1 < grown.size / (512 * 32 * 528 * 4096) < 1.1
 
 
 def test_the_user_can_set_its_size(cache_of, monkeypatch):
@@ -90,12 +90,14 @@ def test_a_runs_room_leaves_out_its_training_state_and_each_sleeping_engine(mega
 )
 def test_the_estimate_covers_what_an_h100_showed(parameters, vocabulary, hidden_size, cache, measured):
     """These are the peaks of the engine's process in the speed benchmark, for the 1.7B and the 9B."""
-    estimate = VLLM_SLEEPING_GIB + vllm_beside_cache_gib(2 * parameters, vocabulary, hidden_size, 79.2) + cache
+    estimate = (
+        VLLM_SLEEPING_GIB + vllm_weights_and_activations_gib(2 * parameters, vocabulary, hidden_size, 79.2) + cache
+    )
     assert measured <= estimate < 1.1 * measured
 
 
 def test_the_9bs_lora_has_room_for_all_answers_of_the_benchmark(megaplug, cache_of):
-    """Its trainer held 18.7 GiB when the engine started. vLLM takes 33 GiB for these answers."""
+    """Its trainer held 18.7 GiB when the engine started. By vLLM's page size, these answers need 33 GiB."""
     words = ["model=qwen35_9b", "model.seq_length=1024", "objective=grpo", "rewards=[math]"]
     room, _ = megaplug.call(REFERENCES, "engine_room", words=words, on="h100:1")
     config = transformers.Qwen3_5TextConfig(**SIZES["qwen35_9b"].fields)

@@ -32,7 +32,7 @@ _VLLM_LOGITS_BYTES = VLLM_BATCH_ROWS * 16
 """For each token of the vocabulary, its sampler holds about four FP32 logits of each of its answers."""
 
 _VLLM_PREFILL_BYTES = 50
-"""For each token and each element of the hidden size, reading the prompts holds this much. An H100 showed 44 to 50."""
+"""Prefill's activations take this many bytes, times the tokens and the hidden size. An H100 showed 44 to 50."""
 
 
 def transformers_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
@@ -52,14 +52,14 @@ def vllm_memory(config: Config, parameters: int, gpu: Hardware) -> EngineMemory:
     model = config.model
     gpu_gib = gpu.memory_gib or 0
     weight_bytes = parameters * model.params_dtype.itemsize
-    others = vllm_beside_cache_gib(weight_bytes, model.vocab_size or 0, model.hidden_size, gpu_gib)
+    others = vllm_weights_and_activations_gib(weight_bytes, model.vocab_size or 0, model.hidden_size, gpu_gib)
     awake = VLLM_SLEEPING_GIB + others + vllm_cache_gib(gpu_gib)
     return EngineMemory(awake=awake, asleep=VLLM_SLEEPING_GIB)
 
 
-def vllm_beside_cache_gib(weight_bytes: int, vocabulary: int, hidden_size: int, gpu_gib: float) -> float:
-    """Return what waking takes beside the cache."""
-    # By default, vLLM reads at most this many tokens of prompts at once.
+def vllm_weights_and_activations_gib(weight_bytes: int, vocabulary: int, hidden_size: int, gpu_gib: float) -> float:
+    """The activations are those of prefill, and the logits of decoding."""
+    # By default, vLLM prefills at most this many tokens at once.
     prefill_tokens = 16384 if gpu_gib >= 70 else 8192
     prefill = _VLLM_PREFILL_BYTES * prefill_tokens * hidden_size
     return (weight_bytes + prefill + _VLLM_LOGITS_BYTES * vocabulary) / _GIB

@@ -10,9 +10,9 @@ from core_hooks import Workload
 from megaplug_rl.engines.memory import (
     VLLM_BATCH_ROWS,
     VLLM_SLEEPING_GIB,
-    vllm_beside_cache_gib,
     vllm_cache_gib,
     vllm_chosen_cache_gib,
+    vllm_weights_and_activations_gib,
 )
 from megaplug_rl.folders import count_parameters
 
@@ -36,11 +36,11 @@ class Cache:
     size: int
     """It is in bytes."""
 
-    rows: int
+    max_sequences: int
     """vLLM decodes at most this many answers at once."""
 
 
-CPU_CACHE = Cache(size=2**26, rows=VLLM_BATCH_ROWS)
+CPU_CACHE = Cache(size=2**26, max_sequences=VLLM_BATCH_ROWS)
 
 
 def gpu_cache(folder: str, workload: Workload, itemsize: int, *, free: int, total: int) -> Cache:
@@ -54,20 +54,20 @@ def gpu_cache(folder: str, workload: Workload, itemsize: int, *, free: int, tota
     if needed > size and not vllm_chosen_cache_gib():
         room_gib = min(workload.room_gib, free / _GIB - VLLM_SLEEPING_GIB - _LEFT_FREE_GIB)
         weight_bytes = count_parameters(folder) * itemsize
-        others_gib = vllm_beside_cache_gib(weight_bytes, config.vocab_size, config.hidden_size, total / _GIB)
+        others_gib = vllm_weights_and_activations_gib(weight_bytes, config.vocab_size, config.hidden_size, total / _GIB)
         size = max(size, min(needed, (room_gib - others_gib) * _GIB))
-    # vLLM refuses more rows than its cache has states for.
-    row_bytes = _state_bytes(config) * sum(_hybrid_layers(config)) or 1
-    return Cache(size=int(size), rows=min(VLLM_BATCH_ROWS, max(1, int(size // row_bytes))))
+    # vLLM refuses more sequences than its cache has recurrent states for.
+    sequence_bytes = _state_bytes(config) * sum(_hybrid_layers(config)) or 1
+    return Cache(size=int(size), max_sequences=min(VLLM_BATCH_ROWS, max(1, int(size // sequence_bytes))))
 
 
 def _needed_bytes(config: Any, workload: Workload, itemsize: int) -> float:
-    """Return about what holds all the answers that could be decoded at once, each at its full length."""
+    """Estimate the cache that holds a whole batch of answers at their full length."""
     answers = min(VLLM_BATCH_ROWS, workload.prompts * workload.answers_per_prompt)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * getattr(config, "num_key_value_heads", config.num_attention_heads) * head_size * itemsize
     if state_bytes := _state_bytes(config):
-        # Answers share no prompt here, and an attention layer takes whole pages of a state's size.
+        # A hybrid model has no prefix caching. Its attention layers take whole pages, each as large as a state.
         recurrent_layers, attention_layers = _hybrid_layers(config)
         pages = math.ceil((workload.prompt_tokens + workload.answer_tokens) * token_bytes / state_bytes)
         return answers * (recurrent_layers + attention_layers * pages) * state_bytes * _HYBRID_PADDING

@@ -133,7 +133,7 @@ class VllmEngine:
         with tempfile.TemporaryDirectory(prefix="megaplug-vllm-") as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             self._start(folder, load_format="dummy", dtype=embedding.dtype)
-        # The handover's temporary tensors take the place of the cache, which stays asleep until it is needed.
+        # Free the KV cache until the engine generates, so that the handover has room for its temporary tensors.
         self._server.call("sleep", False)
         return chain(read, weights)
 
@@ -144,7 +144,10 @@ class VllmEngine:
         if is_gpu:
             free, total = torch.cuda.mem_get_info(self._device)
             cache = gpu_cache(self._folder, self._workload, itemsize, free=free, total=total)
-            print(f"vLLM's cache has {cache.size / 2**30:.1f} GiB, for up to {cache.rows} answers.", file=sys.stderr)
+            print(
+                f"vLLM's cache has {cache.size / 2**30:.1f} GiB, for up to {cache.max_sequences} answers.",
+                file=sys.stderr,
+            )
         else:
             cache = CPU_CACHE
         options = llm_options(cache, is_gpu=is_gpu) | {"model": folder, "dtype": dtype} | changes

@@ -13,7 +13,10 @@ def llm_options(cache: Cache, *, is_gpu: bool) -> dict[str, Any]:
     graphs = {
         "mode": 0,
         "cudagraph_mode": "FULL_DECODE_ONLY",
-        "cudagraph_capture_sizes": [*(size for size in _GRAPH_SIZES if size < cache.rows), cache.rows],
+        "cudagraph_capture_sizes": [
+            *(size for size in _GRAPH_SIZES if size < cache.max_sequences),
+            cache.max_sequences,
+        ],
     }
     return {
         "skip_tokenizer_init": True,
@@ -24,7 +27,7 @@ def llm_options(cache: Cache, *, is_gpu: bool) -> dict[str, Any]:
         "max_logprobs": -1,
         # This is the model's own limit, or what the cache holds if that is less.
         "max_model_len": -1,
-        "max_num_seqs": cache.rows,
+        "max_num_seqs": cache.max_sequences,
         "kv_cache_memory_bytes": cache.size,
         # With a fixed cache, vLLM only checks that this share is free.
         "gpu_memory_utilization": 0.01,

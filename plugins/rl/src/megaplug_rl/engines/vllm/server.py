@@ -88,7 +88,7 @@ class Server:
             loaded = model.load_weights(self._received_weights())
             finalize_layerwise_reload(model, config.model_config)
         self._llm.reset_prefix_cache()
-        # The cache wakes into the memory that the received tensors had.
+        # Release the memory of the received tensors, since the KV cache needs it when it wakes.
         self._torch.cuda.empty_cache()
         if loaded is None:
             return []
